@@ -1,0 +1,1 @@
+"""Declarative workload replay for LLM servers."""
