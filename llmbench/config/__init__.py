@@ -1,0 +1,1 @@
+"""Schemas and validation. Everything downstream sees plain dataclasses."""

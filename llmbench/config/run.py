@@ -1,0 +1,62 @@
+"""The root of the config, and its small groups."""
+
+from dataclasses import dataclass, field
+
+from llmbench.config.client import ClientConfig
+from llmbench.config.engine import EngineConfig
+from llmbench.config.rules import require_choice, require_positive, require_range
+from llmbench.config.sampling import SamplingConfig
+from llmbench.config.slo import SloConfig
+from llmbench.config.workload import WorkloadConfig
+from llmbench.errors import UserError
+
+MAX_WARMUP = 10_000
+
+
+@dataclass
+class SearchConfig:
+    name: str = "none"  # the workload key to search: none, rate or concurrency
+    start: float = 1.0
+    min: float = 0.01
+    max: float = 10_000.0
+    precision: float = 0.1
+    max_probes: int = 10
+
+    def __post_init__(self) -> None:
+        require_choice("search.name", self.name, ["none", "rate", "concurrency"])
+        require_positive("search.min", self.min)
+        require_range("search.max", self.max, self.min)
+        require_positive("search.start", self.start)
+        require_positive("search.precision", self.precision, 1)
+        require_range("search.max_probes", self.max_probes, 1, 100)
+
+
+@dataclass
+class MlflowConfig:
+    enabled: bool = True
+    tracking_uri: str | None = None
+    experiment: str = "llmbench"
+
+
+@dataclass
+class RunConfig:
+    engine: EngineConfig
+    workload: WorkloadConfig
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    slo: SloConfig = field(default_factory=SloConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)
+    client: ClientConfig = field(default_factory=ClientConfig)
+    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+    seed: int = 0
+    repeat: int = 0
+    warmup: int = 1
+    preflight: bool = True
+    print_output: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("seed", self.seed, 0, 2**63 - 1)
+        require_range("warmup", self.warmup, 0, MAX_WARMUP)
+        if self.search.name != "none" and not self.slo.limits_ms:
+            raise UserError(
+                f"search={self.search.name} needs a limit to meet: set slo.ttft_ms, slo.tpot_ms or slo.e2el_ms"
+            )

@@ -1,0 +1,137 @@
+"""What happened, as a run folder stores it. Times ending in `_s` count from the run's origin."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Status = Literal["ok", "error", "timeout", "empty", "cancelled"]
+Metrics = dict[str, Any]
+
+
+class Acceptance(Struct, gc=False):
+    """Speculation counts. A draft is one verification step that had drafted tokens."""
+
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
+    """The token that the target adds after a draft is not among them."""
+    drafts: int | None = None
+    accepted_per_position: list[int] | None = None
+
+
+class Record(Struct, gc=False):
+    """One measured request. What is missing is None, never 0."""
+
+    id: str
+    status: Status
+    error: str | None = None
+    http_status: int | None = None
+    conversation: str | None = None
+    turn: int = 0
+    category: str | None = None
+    adapter: str | None = None
+    worker: int = 0
+    scheduled_s: float | None = None
+    ready_s: float | None = None
+    """When the concurrency cap and the earlier turn let it go."""
+    started_s: float | None = None
+    """When the client took it up, before connecting."""
+    sent_s: float | None = None
+    """The start of the request's write. The `_ms` fields count from here."""
+    ended_s: float | None = None
+    """When the reply ended or failed."""
+    ttft_ms: float | None = None
+    first_answer_ms: float | None = None
+    """The first output that is not reasoning."""
+    e2el_ms: float | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    token_source: Literal["usage", "tokenizer", "chunks"] | None = None
+    cached_tokens: int | None = None
+    hidden_reasoning_tokens: int | None = None
+    """Reasoning that the usage counts and the stream never showed."""
+    asked_prompt_tokens: int | None = None
+    asked_output_tokens: int | None = None
+    """Set when the plan or the sampling wanted exactly this many."""
+    finish_reason: str | None = None
+    acceptance: Acceptance | None = None
+    merged_chunks: int = 0
+    """Chunks that were read together with a later one, and so carry its time."""
+    prompt: str | None = None
+    """The turn's own text. None for a synthetic prompt."""
+    text: str | None = None
+    chunk_ms: list[float] = []
+
+
+class Check(Struct, frozen=True):
+    """A warning: a reason to doubt a run's numbers."""
+
+    name: str
+    message: str
+
+
+class Verdict(Struct, frozen=True):
+    """What the preflight saw of one setting."""
+
+    setting: str
+    outcome: Literal["applied", "rejected", "ignored", "not_shown"]
+    detail: str = ""
+
+
+class Sample(Struct):
+    """The server's and the GPU's state at one moment.
+
+    Gauges: `running`, `queued`, `kv_cache_usage` (0 to 1), `gpu_utilization` (0 to 1), `gpu_memory_gib`,
+    `gpu_power_w`. Running totals: `prefix_cache_hits`, `prefix_cache_queries`, `preemptions`,
+    `gpu_energy_j`. Any of them may be absent.
+    """
+
+    at_s: float
+    values: dict[str, float]
+
+
+class WorkerStats(Struct):
+    """How one load-generating process fared."""
+
+    host: str
+    clock: Literal["kernel", "process"]
+    """Who stamped the received bytes."""
+    cpu_s: float
+    wall_s: float
+    p99_loop_delay_ms: float
+    max_loop_delay_ms: float
+    stopped: str | None = None
+    """Why it ended before its shard did."""
+    clock_offset_s: float = 0.0
+    clock_uncertainty_s: float = 0.0
+
+
+class Provenance(Struct):
+    """All that is known of a run besides its config and records. Written at the start, and again at the end."""
+
+    started_unix_s: float
+    command: list[str]
+    """The arguments after `llmbench` that run this one job."""
+    versions: dict[str, str]
+    hardware: dict[str, Any]
+    engine: dict[str, Any]
+    """`name`, `model`, `version`, `url`, `max_model_len`, `adapters`, `launch_command` and the like."""
+    data: dict[str, Any]
+    """The plan's `Source`."""
+    plan_hash: str
+    planned_requests: int | None
+    """None when a duration, not the plan's end, stops the run."""
+    open_loop: bool
+    synthetic: bool
+    prefix_sharing: bool = False
+    """Whether the plan's prompts share prefixes on purpose."""
+    logit_bias: dict[str, Any] | None = None
+    """Its `size` and `digest`."""
+    preflight: list[Verdict] = []
+    checks: list[Check] = []
+    """Warnings that were raised outside the analysis."""
+    state: Literal["running", "finished", "killed", "aborted"] = "running"
+    """`killed` is by a signal, `aborted` by a lost server or worker. A saved `running` never got to end."""
+    stop_reason: str | None = None
+    workers: list[WorkerStats] = []
+    counter_acceptance: Acceptance | None = None
+    """The difference of the server's counters over the measured requests."""
