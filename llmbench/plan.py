@@ -96,5 +96,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         digest = hashlib.sha256(str(self.seed).encode() if self.is_synthetic else b"")
         encode = msgspec.json.Encoder(order="sorted").encode
         for conversation in self.conversations:
-            digest.update(encode([(turn.prompt, turn.max_tokens, turn.answer) for turn in conversation.turns]))
+            digest.update(
+                encode([(turn.prompt, turn.max_tokens, turn.answer) for turn in conversation.turns])
+            )
         return digest.hexdigest()

@@ -83,7 +83,9 @@ def validated_bias(key: str, bias: dict[Any, Any]) -> dict[int, float]:
 def _validated_stop(stop: Any) -> list[str]:
     strings = [] if stop is None else stop if isinstance(stop, list) else [stop]
     if not all(isinstance(each, str) and each for each in strings):
-        raise UserError(f"sampling.stop must be a non-empty string or a list of them (quote it), not {stop!r}")
+        raise UserError(
+            f"sampling.stop must be a non-empty string or a list of them (quote it), not {stop!r}"
+        )
     return strings
 
 
@@ -91,4 +93,6 @@ def _refuse_collisions(mapping: str, extras: dict[str, Any]) -> None:
     ways_out = {each.name: f"set sampling.{each.name}" for each in fields(SamplingConfig)} | RESERVED_FIELDS
     for name in extras:
         if name in ways_out:
-            raise UserError(f"sampling.{mapping}.{name} collides with a field of llmbench's: {ways_out[name]}")
+            raise UserError(
+                f"sampling.{mapping}.{name} collides with a field of llmbench's: {ways_out[name]}"
+            )

@@ -1,0 +1,1 @@
+"""Metrics, checks and comparisons: pure functions of saved runs."""
