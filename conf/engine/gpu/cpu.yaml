@@ -1,0 +1,2 @@
+# No GPU, even where there is one.
+name: cpu
