@@ -1,0 +1,21 @@
+# Synthetic prompts of exact token lengths, with forced output lengths.
+defaults:
+  - /workload_schema@_here_: poisson
+  - _self_
+
+num_prompts: null         # null: 24, or what fills duration_s
+input_len: 64             # a count, or a uniform range such as [64,512]
+output_len: 16            # likewise
+prefix_len: 0             # how many of the input tokens are a shared prefix
+num_prefixes: 1           # how many different prefixes there are
+endpoint: null            # null: completions
+overflow: error           # or skip or truncate, for requests that exceed the context
+
+rate: null                # requests a second. null: 1, or a closed loop if concurrency is set. inf: all at once
+burstiness: null          # the gamma shape of the gaps. null or 1: Poisson; below 1: bursty; inf: even
+concurrency: null         # the cap on requests in flight; without a rate, a closed loop
+duration_s: null
+
+adapter_mix: round_robin  # or uniform, zipf, base (no adapter), or weights such as {sql: 3, base: 1}
+base_share: 0.0           # the share of conversations that use no adapter
+zipf_exponent: 1.0

@@ -1,0 +1,23 @@
+# Spec-Bench (Xia et al., 2024): 480 questions in six groups, downloaded once.
+defaults:
+  - /workload_schema@_here_: spec_bench
+  - _self_
+
+path: null                # another file in the same format
+require_official: false   # true: stop if the official file can't be had, instead of using the shipped sample
+category: null            # one label, several as [qa,rag], or mt_bench for its eight
+num_prompts: null         # null: 12, or what fills duration_s. 0: all. Spread evenly over the groups
+max_turns: null           # 1: first turns only
+think_s: 0.0              # the pause before a second turn
+output_len: 64            # at most this many tokens an answer
+endpoint: null            # null: chat. With completions, llmbench applies the chat template
+overflow: error           # or skip or truncate, for prompts that exceed the context
+
+rate: null                # conversations a second, as an open loop. inf: all at once
+burstiness: null          # the gamma shape of the gaps. null or 1: Poisson; below 1: bursty; inf: even
+concurrency: auto         # the cap on requests in flight. auto: 4, or no cap with a rate. null: no cap
+duration_s: null
+
+adapter_mix: round_robin  # or uniform, zipf, base (no adapter), or weights such as {sql: 3, base: 1}
+base_share: 0.0           # the share of conversations that use no adapter
+zipf_exponent: 1.0

@@ -1,0 +1,188 @@
+"""Which rows are sent, and when."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S, RecordingConfig, WorkloadConfig
+from llmbench.errors import UserError
+from llmbench.plan import Source
+from llmbench.workloads.seeds import random_stream
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+AUTO_CONCURRENCY = 4
+# A closed loop with a duration needs a plan that outlasts it: enough for a server faster than any real one.
+FASTEST_SLOT_TOKENS_PER_S = 2_000
+MIN_TIMED_LOOP_PROMPTS = 10_000
+MAX_TIMED_LOOP_PROMPTS = 200_000
+
+
+@dataclass
+class Schedule:
+    rows: Integers
+    """The rows to send, in order. A row appears again when a duration needs more than there are."""
+    at_s: Floats | None
+    """None in a closed loop."""
+    concurrency: int | None
+    duration_s: float | None = None
+    speedup: float = 1.0
+    notes: list[str] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def annotate(self, source: Source) -> Source:
+        return replace(source, notes=(*source.notes, *self.notes), warnings=source.warnings | self.warnings)
+
+
+def draw_times(count: int, rate: float, burstiness: float | None, seed: int) -> Floats:
+    """From 0, with gamma gaps of shape `burstiness` and mean 1 / rate. Another rate only stretches them."""
+    shape = burstiness or 1.0
+    gaps = np.ones(count - 1)
+    if shape != math.inf:
+        gaps = random_stream(seed, "arrivals").gamma(shape, 1 / shape, count - 1)
+    return np.concatenate([[0.0], np.cumsum(gaps)]) / rate
+
+
+def schedule_untimed(
+    workload: WorkloadConfig, seed: int, *, available: int | None, default_count: int, mean_output: float
+) -> Schedule:
+    """For rows with no times. `available` is None when rows can be made without end."""
+    rate, duration_s, wanted = workload.rate, workload.duration_s, workload.num_prompts
+    cap = workload.concurrency
+    if cap == "auto":
+        cap = AUTO_CONCURRENCY if rate is None else None
+    if wanted is not None and wanted <= 0:
+        wanted = available
+    count = min(wanted or default_count, available or MAX_REQUESTS)
+    fills_duration = duration_s is not None and wanted is None
+
+    if rate is None and cap is not None:
+        if fills_duration and duration_s:
+            enough = math.ceil(cap * duration_s * FASTEST_SLOT_TOKENS_PER_S / mean_output)
+            count = min(max(enough, MIN_TIMED_LOOP_PROMPTS), MAX_TIMED_LOOP_PROMPTS)
+        until = f", for {duration_s:g} s or {count:,} prompts, whichever ends first" if duration_s else ""
+        schedule = Schedule(np.arange(count), None, cap, duration_s)
+        schedule.notes.append(f"Closed loop at concurrency {cap}{until}.")
+        if workload.burstiness is not None:
+            schedule.notes.append("workload.burstiness has no effect without workload.rate.")
+    else:
+        rate = rate or math.inf
+        if fills_duration and duration_s and rate != math.inf:
+            count = _count_to_outlast(duration_s, rate, workload.burstiness, seed)
+        at_s = draw_times(count, rate, workload.burstiness, seed)
+        at_s = _within_limit(at_s[at_s < (duration_s or math.inf)])
+        schedule = Schedule(np.arange(len(at_s)), at_s, cap)
+        schedule.notes.append(_open_loop_note(_drawn_gaps(rate, workload.burstiness), cap))
+
+    if available is not None and len(schedule.rows) > available:
+        schedule.rows %= available
+        repeats = (
+            f"The {available:,} prompts repeat to fill workload.duration_s, which a prefix cache favours."
+        )
+        if schedule.at_s is None:  # whether a closed loop gets that far is not known yet
+            schedule.notes.append(repeats)
+        else:
+            schedule.warnings["repeated_prompts"] = repeats
+    elif available is not None and wanted is not None and wanted > available:
+        schedule.warnings["fewer_prompts"] = (
+            f"workload.num_prompts is {wanted:,}, but there are only {available:,}. Each is sent once."
+        )
+    return schedule
+
+
+def schedule_recorded(
+    times_s: Floats, usable: NDArray[np.bool_], workload: RecordingConfig, seed: int, mean_output: float
+) -> Schedule:
+    """For rows with times, in any order. The window is in the file's own seconds, from its earliest row."""
+    end_s = workload.start_s + ((workload.keep_times and workload.duration_s) or math.inf)
+    rows = np.flatnonzero(usable & (times_s >= workload.start_s) & (times_s < end_s))
+    if not len(rows):
+        raise UserError(
+            f"The selection is empty: no usable row is in the window from {workload.start_s:g} s, and the "
+            f"file spans {times_s.max():,.3f} s. Change workload.start_s or workload.duration_s"
+        )
+    notes = []
+    if len(rows) < usable.sum():
+        notes.append(f"The window holds {len(rows):,} of {usable.sum():,} rows.")
+    at_s = times_s[rows]
+    if out_of_order := np.count_nonzero(at_s[1:] < at_s[:-1]):
+        order = np.argsort(at_s, kind="stable")
+        rows, at_s = rows[order], at_s[order]
+        notes.append(f"Sorted by time: {out_of_order:,} rows were earlier than the row before.")
+
+    if not workload.keep_times:
+        count = len(rows)
+        schedule = schedule_untimed(
+            workload, seed, available=count, default_count=count, mean_output=mean_output
+        )
+        schedule.rows = rows[schedule.rows]
+        schedule.notes[:0] = notes
+        return schedule
+
+    if workload.num_prompts is not None and workload.num_prompts > 0:
+        rows, at_s = rows[: workload.num_prompts], at_s[: workload.num_prompts]
+    at_s -= at_s[0]
+    speedup = _speedup(at_s, workload)
+    if workload.rate is not None and workload.speedup != 1:
+        notes.append("workload.rate takes the place of workload.speedup.")
+    if workload.burstiness is None:
+        at_s /= speedup
+        pace = f"at the recorded times, {speedup:.4g}× as fast" if speedup != 1 else "at the recorded times"
+    else:
+        rate = workload.rate or speedup * (mean_rate(at_s) or math.inf)
+        at_s, pace = (
+            draw_times(len(rows), rate, workload.burstiness, seed),
+            _drawn_gaps(rate, workload.burstiness),
+        )
+    cap = None if workload.concurrency == "auto" else workload.concurrency
+    return Schedule(
+        rows, _within_limit(at_s), cap, speedup=speedup, notes=[*notes, _open_loop_note(pace, cap)]
+    )
+
+
+def mean_rate(at_s: Floats) -> float | None:
+    """One over the mean gap."""
+    span_s = float(at_s[-1] - at_s[0])
+    return (len(at_s) - 1) / span_s if span_s else None
+
+
+def _speedup(at_s: Floats, workload: RecordingConfig) -> float:
+    if workload.rate is None:
+        return workload.speedup
+    recorded = mean_rate(at_s)
+    if recorded is None and len(at_s) > 1 and workload.burstiness is None and workload.rate != math.inf:
+        raise UserError(
+            "The selected rows all have one time, so no speed-up gives workload.rate. "
+            "Widen the window, or set workload.keep_times=false"
+        )
+    return workload.rate / (recorded or workload.rate) if workload.rate != math.inf else math.inf
+
+
+def _count_to_outlast(duration_s: float, rate: float, burstiness: float | None, seed: int) -> int:
+    count = math.ceil(min(duration_s * rate, MAX_REQUESTS)) + 1
+    while count <= MAX_REQUESTS:
+        if draw_times(count, rate, burstiness, seed)[-1] >= duration_s:
+            return count
+        count += count // 4 + 1
+    raise UserError(f"workload.rate for workload.duration_s is past the limit of {MAX_REQUESTS:,} requests")
+
+
+def _within_limit(at_s: Floats) -> Floats:
+    if not at_s[-1] <= MAX_SPAN_S:
+        raise UserError("The run would last over a year, the limit. Raise workload.rate or workload.speedup")
+    return at_s
+
+
+def _drawn_gaps(rate: float, burstiness: float | None) -> str:
+    if rate == math.inf:
+        return "with everything sent at once"
+    gaps = {1.0: "Poisson", math.inf: "even"}.get(burstiness or 1.0, f"gamma (shape {burstiness})")
+    return f"at {rate:.4g} arrivals a second, with {gaps} gaps"
+
+
+def _open_loop_note(pace: str, cap: int | None) -> str:
+    return f"Open loop {pace}; {f'at most {cap}' if cap else 'no cap on requests'} in flight."

@@ -1,0 +1,68 @@
+"""Turns the conversations of a file into a plan: the selection, the turns kept and the times."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from llmbench.config.rules import require_choice
+from llmbench.config.workload import FileConfig, RecordingConfig
+from llmbench.errors import UserError
+from llmbench.plan import Conversation, Endpoint, Plan, Source
+from llmbench.workloads.arrivals import Schedule, schedule_recorded, schedule_untimed
+
+
+def require_categories(wanted: Sequence[str], present: Collection[str | None]) -> None:
+    labels = sorted(filter(None, present))
+    if wanted and not labels:
+        raise UserError("The selection is empty: workload.category is set, and the rows have no category")
+    for category in wanted:
+        require_choice("workload.category", category, labels[:100] if category not in labels else [category])
+
+
+def schedule_conversations(rows: Sequence[Conversation], workload: RecordingConfig, seed: int) -> Schedule:
+    wanted = workload.categories
+    require_categories(wanted, {each.category for each in rows})
+    usable = np.array([not wanted or each.category in wanted for each in rows])
+    mean_output = sum(each.turns[0].max_tokens for each in rows) / len(rows)
+    if rows[0].turns[0].at_s is not None:
+        times_s = np.array([each.turns[0].at_s for each in rows])
+        return schedule_recorded(times_s, usable, workload, seed, mean_output)
+    if workload.start_s or workload.speedup != 1:
+        raise UserError(
+            "workload.start_s and workload.speedup need rows with times. Set workload.rate instead"
+        )
+    count = int(usable.sum())
+    schedule = schedule_untimed(workload, seed, available=count, default_count=count, mean_output=mean_output)
+    schedule.rows = np.flatnonzero(usable)[schedule.rows]
+    return schedule
+
+
+def assemble(
+    rows: Sequence[Conversation],
+    schedule: Schedule,
+    workload: FileConfig,
+    source: Source,
+    endpoint: Endpoint,
+    seed: int,
+) -> Plan:
+    keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times
+    starts_s = [None] * len(schedule.rows) if schedule.at_s is None else schedule.at_s.tolist()
+    times_used = [0] * len(rows)
+    conversations = []
+    for index, start_s in zip(schedule.rows.tolist(), starts_s, strict=True):
+        row = rows[index]
+        first, *later = row.turns[: workload.max_turns]
+        turns = [replace(first, at_s=start_s)]
+        for turn in later:
+            at_s = turn.at_s if keeps_times else None
+            if at_s is not None and start_s is not None and (start_s, schedule.speedup) != (first.at_s, 1):
+                at_s = start_s + (at_s - (first.at_s or 0)) / schedule.speedup
+            turns.append(replace(turn, at_s=at_s, think_s=turn.think_s or workload.think_s))
+        repeat = f"#{times_used[index]}" if times_used[index] else ""
+        times_used[index] += 1
+        conversations.append(replace(row, id=row.id + repeat, turns=tuple(turns)))
+    if workload.endpoint is not None:
+        endpoint = "chat" if workload.endpoint == "chat" else "completions"
+    source = schedule.annotate(source)
+    return Plan(tuple(conversations), source, endpoint, seed, schedule.concurrency, schedule.duration_s)

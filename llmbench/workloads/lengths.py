@@ -1,0 +1,60 @@
+"""A plan of lengths alone, in columns, so that millions of rows are described without an object for each."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from llmbench.config.workload import MAX_REQUESTS
+from llmbench.errors import UserError
+from llmbench.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
+from llmbench.workloads.arrivals import Integers, Schedule
+from llmbench.workloads.prefixes import Blocks, ideal_reuse
+
+
+@dataclass
+class LengthPlan:
+    """Each column has one value for each scheduled request."""
+
+    input_len: Integers
+    output_len: Integers
+    schedule: Schedule
+    origin: Source
+    endpoint: Endpoint
+    seed: int
+    blocks: Blocks | None = None
+    block_size: int = 0
+    category: NDArray[Any] | None = None
+    adapter: NDArray[Any] | None = None
+
+    def source(self) -> Source:
+        reuse = ideal_reuse(self.input_len, self.blocks, self.block_size) if self.blocks else None
+        return replace(self.schedule.annotate(self.origin), ideal_prefix_reuse=reuse)
+
+    def to_plan(self) -> Plan:
+        count, schedule = len(self.input_len), self.schedule
+        if count > MAX_REQUESTS:
+            raise UserError(
+                f"{count:,} rows are past the limit of {MAX_REQUESTS:,} for one run. "
+                "Cut a window with workload.start_s and workload.duration_s"
+            )
+        blocks: list[tuple[int, ...]] = [()] * count
+        if self.blocks:
+            ids = self.blocks.ids.tolist()
+            blocks = [tuple(ids[start:end]) for start, end in pairwise(self.blocks.offsets.tolist())]
+        columns = (self.input_len, self.output_len, schedule.at_s, self.category, self.adapter)
+        rows = zip(*([None] * count if each is None else each.tolist() for each in columns), strict=True)
+        conversations = tuple(
+            Conversation(
+                str(index),
+                (Turn(Synthetic(length, index, blocks[index], self.block_size), output, True, at_s),),
+                category,
+                adapter,
+            )
+            for index, (length, output, at_s, category, adapter) in enumerate(rows)
+        )
+        return Plan(
+            conversations, self.source(), self.endpoint, self.seed, schedule.concurrency, schedule.duration_s
+        )

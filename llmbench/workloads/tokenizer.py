@@ -1,0 +1,161 @@
+"""A model's tokenizer and chat template, without the seconds that importing transformers takes."""
+
+import json
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+from llmbench.errors import UserError
+from llmbench.plan import Message
+
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "config.json"]
+MAX_WORD_CANDIDATES = 8192
+
+
+@dataclass
+class Tokenizer:
+    name: str
+    backend: Any
+    """A `tokenizers.Tokenizer`."""
+    chat_template: str | None
+    named_tokens: dict[str, str]
+    """`bos_token` and the like, which templates refer to."""
+    vocab_size: int
+    """The model's where it is known, since some pad theirs beyond the tokenizer's."""
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """Every added token too: not all that steer a model are marked as special."""
+        named = (self.backend.token_to_id(token) for token in self.named_tokens.values())
+        return frozenset(self.backend.get_added_tokens_decoder()) | {
+            each for each in named if each is not None
+        }
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        return sorted(set(range(self.backend.get_vocab_size(with_added_tokens=False))) - self.special_ids)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def count(self, text: str) -> int:
+        return len(self.backend.encode(text, add_special_tokens=False))
+
+    def count_prompt(self, prompt: str | list[Message]) -> int:
+        """As a server counts it: text gains the tokenizer's own special tokens, and messages the template."""
+        if isinstance(prompt, str):
+            return len(self.backend.encode(prompt))
+        return self.count(self.render_chat(prompt))
+
+    def drop_start(self, text: str, tokens: int) -> str:
+        offsets = self.backend.encode(text, add_special_tokens=False).offsets
+        return text[offsets[tokens][0] :] if tokens < len(offsets) else ""
+
+    def single_token_words(self) -> list[str]:
+        """Words that are one token each, first in a text or after a space."""
+        tokens = map(self.backend.id_to_token, self.ordinary_ids)
+        matches = (re.fullmatch("[Ġ▁ ]?([a-z]{2,})", token or "") for token in tokens)
+        words = list(dict.fromkeys(match[1] for match in matches if match))[:MAX_WORD_CANDIDATES]
+        pairs = self.backend.encode_batch_fast([f"{word} {word}" for word in words], add_special_tokens=False)
+        return [word for word, pair in zip(words, pairs, strict=True) if len(pair) == 2]
+
+    def render_chat(self, messages: list[Message]) -> str:
+        """Ready for the assistant's answer. With no template, the texts are joined by blank lines."""
+        messages = [message | {"content": message_text(message)} for message in messages]
+        if self.chat_template is None:
+            return "\n\n".join(message["content"] for message in messages)
+        try:
+            template = _compile(self.chat_template)
+            return str(template.render(messages=messages, add_generation_prompt=True, **self.named_tokens))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise UserError(f"The chat template of {self.name} refuses a conversation: {error}") from None
+
+    def chat_as_completion(self, messages: list[Message]) -> str:
+        """The rendered chat, less the start token that the server's tokenizer will add again."""
+        return self.render_chat(messages).removeprefix(self._added_start)
+
+    @cached_property
+    def _added_start(self) -> str:
+        start = self.named_tokens.get("bos_token", "")
+        return start if self.backend.encode("a").tokens[:1] == [start] else ""
+
+
+def message_text(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
+    return str(content)
+
+
+def load_tokenizer(name_or_dir: str) -> Tokenizer:
+    import tokenizers
+
+    try:
+        folder = _find_folder(name_or_dir)
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        config, model = (_read_json(folder / name) for name in ("tokenizer_config.json", "config.json"))
+    except Exception as error:  # tokenizers raises plain Exception
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load a tokenizer for {name_or_dir!r} ({cause}). "
+            "Set engine.tokenizer to a Hugging Face name, or to a folder that has tokenizer.json"
+        ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    template = config.get("chat_template")
+    if (folder / "chat_template.jinja").is_file():
+        template = (folder / "chat_template.jinja").read_text("utf-8")
+    elif isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    named_tokens = {
+        key: token["content"] if isinstance(token, dict) else token
+        for key, token in config.items()
+        if key.endswith("_token") and isinstance(token, str | dict)
+    }
+    vocab_size = max(backend.get_vocab_size(), model.get("vocab_size") or 0)
+    return Tokenizer(name_or_dir, backend, template, named_tokens, vocab_size)
+
+
+def _find_folder(name_or_dir: str) -> Path:
+    local = Path(name_or_dir).expanduser()
+    if local.exists():
+        return local if local.is_dir() else local.parent
+
+    import huggingface_hub
+
+    cached = [huggingface_hub.try_to_load_from_cache(name_or_dir, name) for name in TOKENIZER_FILES[:2]]
+    if isinstance(cached[0], str) and cached[1] is not None:
+        return Path(cached[0]).parent
+    return Path(huggingface_hub.snapshot_download(name_or_dir, allow_patterns=TOKENIZER_FILES))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+@cache
+def _compile(template: str) -> Any:
+    """In the environment that transformers gives a template."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def raise_exception(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False} | options
+    )
+    environment.globals.update(
+        raise_exception=raise_exception,
+        strftime_now=lambda layout: datetime.now().strftime(layout),
+        tools=None,
+        documents=None,
+    )
+    # A generation block only marks the assistant's text for training.
+    template = re.sub(r"(\{%-?\s*)(end)?generation\b", lambda tag: f"{tag[1]}{tag[2] or ''}with", template)
+    return environment.from_string(template)
