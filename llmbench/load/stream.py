@@ -89,6 +89,7 @@ class Reply:
     reasoning: str = ""
     finish_reason: str | None = None
     done: bool = False
+    error_event: bool = False
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
@@ -185,7 +186,7 @@ class ReplyDecoder:
         elif event.message and not event.error:
             event.error = event.message
         if event.error and reply.error is None:
-            reply.error = _message_in(event.error)
+            reply.error, reply.error_event = _message_in(event.error), True
         if event.usage is not None:
             _read_usage(event.usage, reply)
         if event.metrics or event.sglext or event.timings:
