@@ -1,5 +1,6 @@
 """Which rows are sent, and when."""
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
 
@@ -94,6 +95,18 @@ def schedule_untimed(
     return schedule
 
 
+def schedule_in_order(rows: Integers, workload: RecordingConfig, seed: int, mean_output: float) -> Schedule:
+    """For a file's rows without their times."""
+    if workload.start_s or workload.speedup != 1:
+        raise UserError(
+            "workload.start_s and workload.speedup need the rows' times. Set workload.rate instead"
+        )
+    count = len(rows)
+    schedule = schedule_untimed(workload, seed, available=count, default_count=count, mean_output=mean_output)
+    schedule.rows = rows[schedule.rows]
+    return schedule
+
+
 def schedule_recorded(
     times_s: Floats, usable: NDArray[np.bool_], workload: RecordingConfig, seed: int, mean_output: float
 ) -> Schedule:
@@ -115,11 +128,7 @@ def schedule_recorded(
         notes.append(f"Sorted by time: {out_of_order:,} rows were earlier than the row before.")
 
     if not workload.keep_times:
-        count = len(rows)
-        schedule = schedule_untimed(
-            workload, seed, available=count, default_count=count, mean_output=mean_output
-        )
-        schedule.rows = rows[schedule.rows]
+        schedule = schedule_in_order(rows, dataclasses.replace(workload, start_s=0), seed, mean_output)
         schedule.notes[:0] = notes
         return schedule
 
@@ -181,7 +190,7 @@ def _drawn_gaps(rate: float, burstiness: float | None) -> str:
     if rate == math.inf:
         return "with everything sent at once"
     gaps = {1.0: "Poisson", math.inf: "even"}.get(burstiness or 1.0, f"gamma (shape {burstiness})")
-    return f"at {rate:.4g} arrivals a second, with {gaps} gaps"
+    return f"at {rate:.4g}/s, with {gaps} gaps"
 
 
 def _open_loop_note(pace: str, cap: int | None) -> str:

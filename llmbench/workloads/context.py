@@ -54,18 +54,21 @@ def fit_context(
         cut_at = (turn.sampling or {}).get("truncate_prompt_tokens", truncate_prompt_tokens)
         return min(tokens, cut_at or tokens)
 
-    needs_by_prompt: dict[int, int] = {}  # repeats of a row share its prompt object
+    counted: dict[object, int] = {}
 
     def need(conversation: Conversation) -> int:
-        key = id(conversation.turns[0].prompt)
-        if key in needs_by_prompt:
-            return needs_by_prompt[key]
-        tokens = max(
-            count_input(conversation, at) + turn.max_tokens for at, turn in enumerate(conversation.turns)
+        first = conversation.turns[0]
+        if isinstance(first.prompt, Synthetic) and len(conversation.turns) == 1:
+            return count_input(conversation, 0) + first.max_tokens
+        # A row that repeats to fill a duration is the same objects, and is tokenized once.
+        row = tuple(
+            (id(each.prompt), each.max_tokens, id(each.answer), id(each.sampling))
+            for each in conversation.turns
         )
-        if "#" in conversation.id:
-            needs_by_prompt[key] = tokens
-        return tokens
+        if row not in counted:
+            turns = enumerate(conversation.turns)
+            counted[row] = max(count_input(conversation, at) + turn.max_tokens for at, turn in turns)
+        return counted[row]
 
     needs = [need(each) for each in plan.conversations]
     over = sum(tokens > max_model_len for tokens in needs)

@@ -9,7 +9,9 @@ from llmbench.config.rules import require_choice
 from llmbench.config.workload import FileConfig, RecordingConfig
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source
-from llmbench.workloads.arrivals import Schedule, schedule_recorded, schedule_untimed
+from llmbench.workloads.arrivals import Schedule, schedule_in_order, schedule_recorded
+
+MAX_LABELS_LISTED = 50
 
 
 def require_categories(wanted: Sequence[str], present: Collection[str | None]) -> None:
@@ -17,7 +19,8 @@ def require_categories(wanted: Sequence[str], present: Collection[str | None]) -
     if wanted and not labels:
         raise UserError("The selection is empty: workload.category is set, and the rows have no category")
     for category in wanted:
-        require_choice("workload.category", category, labels[:100] if category not in labels else [category])
+        if category not in labels:
+            require_choice("workload.category", category, labels[:MAX_LABELS_LISTED])
 
 
 def schedule_conversations(rows: Sequence[Conversation], workload: RecordingConfig, seed: int) -> Schedule:
@@ -28,14 +31,7 @@ def schedule_conversations(rows: Sequence[Conversation], workload: RecordingConf
     if rows[0].turns[0].at_s is not None:
         times_s = np.array([each.turns[0].at_s for each in rows])
         return schedule_recorded(times_s, usable, workload, seed, mean_output)
-    if workload.start_s or workload.speedup != 1:
-        raise UserError(
-            "workload.start_s and workload.speedup need rows with times. Set workload.rate instead"
-        )
-    count = int(usable.sum())
-    schedule = schedule_untimed(workload, seed, available=count, default_count=count, mean_output=mean_output)
-    schedule.rows = np.flatnonzero(usable)[schedule.rows]
-    return schedule
+    return schedule_in_order(np.flatnonzero(usable), workload, seed, mean_output)
 
 
 def assemble(

@@ -78,7 +78,7 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
     if start.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Fetch the file with `git lfs pull`")
     if start.startswith(b"PAR1"):
-        with _parquet(path) as table:
+        with open_parquet(path) as table:
             return RowFile(path, "parquet", table.schema_arrow.names)
     if b"\0" in head:
         raise UserError(f"{path} is not UTF-8 text (UTF-16, a workbook or an archive?). Save it as UTF-8 CSV")
@@ -190,12 +190,12 @@ def _json_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
 
 
 def _parquet_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
-    with _parquet(file.path) as table:
+    with open_parquet(file.path) as table:
         yield from enumerate((row for batch in table.iter_batches(4096) for row in batch.to_pylist()), 1)
 
 
 @contextmanager
-def _parquet(path: Path) -> Iterator[Any]:
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     with open_bytes(path) as stream:

@@ -1,0 +1,111 @@
+"""Reads chosen columns of a large file in batches, and keeps them compact."""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from llmbench.errors import UserError
+from llmbench.workloads.cells import Column, compact, join_chunks, to_arrow
+from llmbench.workloads.files import RowFile, open_bytes, open_parquet, plain_name
+from llmbench.workloads.prefixes import Blocks
+
+MAX_ROWS = 50_000_000
+BATCH_ROWS = 8192
+LABEL_ROLES = ("category", "adapter")
+
+Batch = dict[str, Any]
+"""Plain name to an Arrow array, or to a list."""
+
+
+def read_table(file: RowFile, columns: dict[str, str]) -> tuple[dict[str, Column], Blocks | None]:
+    """The column of each role, and the `hash_ids`, renumbered from 0 in order of appearance."""
+    names = set(columns.values())
+    if file.container == "parquet":
+        return _collect(file, columns, _parquet_batches(file, names))
+    if file.container == "csv":
+        # Arrow refuses ragged rows without saying where. The row reader takes them, or gives the line.
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _collect(file, columns, _csv_batches(file, names))
+    return _collect(file, columns, _row_batches(file, names))
+
+
+def _collect(
+    file: RowFile, columns: dict[str, str], batches: Iterator[Batch]
+) -> tuple[dict[str, Column], Blocks | None]:
+    chunks: dict[str, list[Any]] = defaultdict(list)
+    numbering: dict[Any, int] = defaultdict(count().__next__)
+    block_ids, block_counts, rows = [], [], 0
+    for batch in batches:
+        for role, name in columns.items():
+            values = batch[name]
+            if role == "hash_ids":
+                cells = values if isinstance(values, list) else values.to_pylist()
+                lists = [_block_list(file, rows + index, name, cell) for index, cell in enumerate(cells)]
+                block_ids.append(np.array([numbering[each] for ids in lists for each in ids], np.int64))
+                block_counts += map(len, lists)
+            else:
+                values = to_arrow(values) if isinstance(values, list) else values
+                keeps_text = role in LABEL_ROLES or "date" in columns
+                chunks[role].append(values.cast(pa.string()) if keeps_text else compact(values))
+        rows += len(values)
+        if rows > MAX_ROWS:
+            raise UserError(f"{file.path} is past the limit of {MAX_ROWS:,} rows. Split it")
+    if not rows:
+        raise UserError(f"{file.path} is empty: it has no rows under its header")
+    table = {role: Column(file, columns[role], join_chunks(each)) for role, each in chunks.items()}
+    if "date" in table:
+        table["time"].values = pc.binary_join_element_wise(
+            table.pop("date").values, table["time"].values, " "
+        )
+    return table, Blocks.from_counts(np.concatenate(block_ids), block_counts) if block_ids else None
+
+
+def _block_list(file: RowFile, index: int, name: str, cell: Any) -> list[Any]:
+    if cell is None or isinstance(cell, str):
+        return re.findall(r"[-\w]+", cell or "")
+    if not isinstance(cell, list) or not {*map(type, cell)} <= {int, str, float}:
+        raise file.error(index, name, "must be a list of ids")
+    return cell
+
+
+def _csv_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:
+    positions = [str(position) for position in range(len(file.fields))]
+    with open_bytes(file.path) as stream:
+        for _ in range(file.header_line):
+            stream.readline()
+        reader = pyarrow.csv.open_csv(
+            stream,
+            pyarrow.csv.ReadOptions(column_names=positions, use_threads=False),
+            pyarrow.csv.ParseOptions(
+                file.separator,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip(file.separator + " \t") else "skip",
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
+        )
+        for batch in reader:
+            cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
+            filled = np.any([np.asarray(pc.binary_length(column)) for column in cells], axis=0)
+            if filled.any():
+                named = zip(map(plain_name, file.fields), cells, strict=True)
+                yield {name: column.filter(filled) for name, column in named if name in names}
+
+
+def _parquet_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:
+    with open_parquet(file.path) as table:
+        for batch in table.iter_batches(columns=[each for each in file.fields if plain_name(each) in names]):
+            yield {plain_name(name): batch[name] for name in batch.schema.names}
+
+
+def _row_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:
+    rows = file.rows()
+    while batch := list(islice(rows, BATCH_ROWS)):
+        yield {name: [row.get(name) for row in batch] for name in names}
