@@ -1,0 +1,1 @@
+"""Launches or attaches to a server, and speaks its dialect."""

@@ -1,0 +1,16 @@
+"""One dialect for each server: config to command line, sampling to fields, counters to common names."""
+
+from llmbench.config.engine import EngineConfig
+from llmbench.engines.dialects import embedded, llamacpp, openai, sglang, vllm
+from llmbench.engines.dialects.base import Dialect
+
+DIALECTS = {
+    "embedded": embedded.DIALECT,
+    "vllm": vllm.DIALECT,
+    "sglang": sglang.DIALECT,
+    "llamacpp": llamacpp.DIALECT,
+}
+
+
+def dialect_of(config: EngineConfig) -> Dialect:
+    return openai.dialect_with(config.extensions) if config.name == "openai" else DIALECTS[config.name]

@@ -1,0 +1,96 @@
+"""vLLM."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from llmbench.config.engine import EngineConfig, LimitsConfig
+from llmbench.config.sampling import SamplingConfig
+from llmbench.engines.adapters import Adapter
+from llmbench.engines.control import Control
+from llmbench.engines.dialects.base import Dialect, Launcher, Server, flags, is_scalar, same_names
+from llmbench.engines.process import HOST
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank takes these only
+
+
+def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> list[str]:
+    options: dict[str, object] = {
+        "--host": HOST,
+        "--port": port,
+        "--tokenizer": config.tokenizer,
+        "--dtype": config.dtype,
+        "--max-model-len": config.max_model_len,
+        "--max-num-seqs": config.max_batch,
+        "--tensor-parallel-size": config.gpu.tensor_parallel,
+        "--gpu-memory-utilization": config.gpu.memory_fraction,
+        "--logits-processors": config.logits_processors,
+        "--enable-prompt-tokens-details": True,
+    }
+    if adapters:
+        rank = max(adapter.rank or 1 for adapter in adapters)
+        options |= {
+            "--enable-lora": True,
+            "--lora-modules": [f"{adapter.name}={adapter.path}" for adapter in adapters],
+            "--max-loras": len(adapters),  # its default of 1 would run the adapters in turns
+            "--max-lora-rank": next((allowed for allowed in LORA_RANKS if allowed >= rank), rank),
+        }
+    if (speculative := config.speculative).method != "none":
+        method = "draft_model" if speculative.method == "draft" else speculative.method
+        settings: dict[str, object] = {"method": method, "num_speculative_tokens": speculative.num_tokens}
+        if speculative.needs_model:
+            settings["model"] = speculative.model
+        if method == "ngram":
+            settings |= {
+                "prompt_lookup_min": speculative.ngram_min,
+                "prompt_lookup_max": speculative.ngram_max,
+            }
+        options |= {
+            "--speculative-config": json.dumps(settings),
+            "--per-request-spec-decode-metrics": "summary",
+        }
+    return [str(config.model), *flags(options)]
+
+
+def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
+    for name, value in sampling.extra_args.items():
+        if not all(map(is_scalar, value if isinstance(value, list) else [value])):
+            yield f"sampling.extra_args.{name} must be text, a number or a flat list of them"
+
+
+def discover(control: Control, server: Server) -> None:
+    about = control.optional_json("/version", dict[str, Any]) or {}
+    server.facts |= {name: about[name] for name in ("version", "dtype", "device") if name in about}
+
+
+DIALECT = Dialect(
+    owner="vllm",
+    cache="salt",
+    fields={
+        **same_names("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens"),
+        **same_names("truncate_prompt_tokens"),
+        "extra_args": "vllm_xargs",
+    },
+    # Past 1,024 entries, a bias raises an exception inside the GPU worker.
+    limits=LimitsConfig(logit_bias_entries=1024, stop_strings=4, temperature=2),
+    metrics={
+        "vllm:num_requests_running": "running",
+        "vllm:num_requests_waiting": "queued",
+        "vllm:kv_cache_usage_perc": "kv_cache_usage",
+        "vllm:prefix_cache_hits_total": "prefix_cache_hits",
+        "vllm:prefix_cache_queries_total": "prefix_cache_queries",
+        "vllm:num_preemptions_total": "preemptions",
+        "vllm:spec_decode_num_drafts_total": "drafts",
+        "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
+        "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
+        "vllm:spec_decode_num_accepted_tokens_per_pos_total": "accepted_per_position",
+    },
+    objections=objections,
+    discover=discover,
+    launcher=Launcher(
+        ("vllm", "serve"),
+        launch_flags,
+        install="pip install vllm",
+        env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST},
+    ),
+)
