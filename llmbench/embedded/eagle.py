@@ -88,7 +88,7 @@ class EagleDrafter(Drafter):
         while states:
             predicted = self._advance(states)
             tokens = self._lm_head(predicted).argmax(-1).tolist()
-            guesses = zip(states, tokens, predicted.split(1), strict=True)
+            guesses = zip(states, tokens, predicted[:, None], strict=True)
             states = {}
             for seq, token, state in guesses:
                 if self.room(seq):

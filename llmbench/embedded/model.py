@@ -56,10 +56,10 @@ class CacheLayout:
 
 class Model:
     def __init__(self, source: str, config: Any, device: torch.device, dtype: torch.dtype) -> None:
-        module: Any
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, config=config, dtype=dtype, attn_implementation=RAGGED_ATTENTION, output_loading_info=True
         )
+        module, report = loaded
         if report["missing_keys"]:  # transformers would fill them with noise
             raise StartupError(f"it is not a whole causal model: it lacks {min(report['missing_keys'])}")
         self.module = module.requires_grad_(False).to(device)

@@ -21,7 +21,7 @@ class Options:
     speculative_tokens: int = 4
     speculative_model: str | None = None
     ngram_min: int = 2
-    ngram_max: int = 5
+    ngram_max: int = 4
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_batch", "speculative_tokens", "ngram_min", "ngram_max"):

@@ -14,9 +14,10 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight, linear.bias)
+        self._kernel = torch.ops.quantized.linear_dynamic_fp16.op  # without the slow Python wrapper
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed)
+        outputs: Tensor = self._kernel(inputs, self._packed)
         return outputs
 
 

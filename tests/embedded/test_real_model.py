@@ -1,0 +1,87 @@
+"""The default model, in float32."""
+
+import peft
+import pytest
+
+from llmbench.embedded.drafters import ModelDrafter, NgramDrafter
+from llmbench.embedded.eagle import EagleDrafter
+from llmbench.embedded.fit_eagle import builtin_prompts, encode_prompt
+from tests.embedded.support import (
+    REAL_MODEL,
+    acceptance,
+    outputs,
+    prompt_of_each_group,
+    reference_greedy,
+    reference_model,
+    request,
+    save_adapter,
+    save_eagle_head,
+    start_engine,
+    variant,
+)
+
+FITTED_TEXTS = ("Why is the sky blue?", "Name three rivers.", "Write a poem about snow.")
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    return save_adapter(tmp_path_factory.mktemp("adapter"), REAL_MODEL, seed=0)
+
+
+@pytest.fixture(scope="module")
+def engine(adapter):
+    return start_engine(REAL_MODEL, adapters={"a": adapter})
+
+
+@pytest.fixture(scope="module")
+def fitted_prompts(engine):
+    return [engine.tokenizer.encode(f"Question: {text}\nAnswer:") for text in FITTED_TEXTS]
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory, engine, fitted_prompts):
+    return save_eagle_head(tmp_path_factory.mktemp("head"), engine, fitted_prompts, 24, epochs=40)
+
+
+def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine):
+    passage = engine.tokenizer.encode(" ".join(builtin_prompts(60, seed=0)))
+    lengths = [*range(1, 32, 2), 50, 270]  # the last needs two chunks
+    prompts = [passage[7 * index : 7 * index + length] for index, length in enumerate(lengths)]
+    prompts += [encode_prompt(engine.tokenizer, text) for text in FITTED_TEXTS[:2]]
+    reference = reference_model(REAL_MODEL)
+    expected = [reference_greedy(reference, prompt, 6) for prompt in prompts]
+    assert len(expected) == 20
+    assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts] == expected
+    assert outputs(engine, [request(prompt, 6) for prompt in prompts]) == expected
+
+
+def test_an_adapter_beside_the_base_model_equals_peft(engine, adapter, fitted_prompts):
+    prompt = fitted_prompts[2]
+    base, adapted = outputs(engine, [request(prompt, 8), request(prompt, 8, "a")])
+    reference = peft.PeftModel.from_pretrained(reference_model(REAL_MODEL), adapter)
+    assert base != adapted == reference_greedy(reference, prompt, 8)
+
+
+def test_a_head_fitted_to_a_few_prompts_is_accepted_on_them(engine, head, fitted_prompts):
+    eagle = variant(engine, EagleDrafter(3, head, engine.model), prefill_tokens=7)
+    accepted, drafted = acceptance(eagle.generate([request(prompt, 24) for prompt in fitted_prompts]))
+    assert accepted / drafted > 0.8
+
+
+def test_each_method_is_lossless_on_every_group_with_an_adapter_penalties_and_a_bias(engine, head):
+    prompts = [engine.tokenizer.encode(text)[-40:] for text in prompt_of_each_group()]
+    changed = {"adapter": "a", "frequency_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": {260: -100}}
+
+    def batch():
+        return [request(p, 10, **(changed if index % 2 else {})) for index, p in enumerate(prompts)]
+
+    expected = outputs(engine, batch())
+    for drafter in (
+        NgramDrafter(2, 1, 4),
+        ModelDrafter(2, engine.model),
+        EagleDrafter(2, head, engine.model),
+    ):
+        sequences = batch()
+        accepted, drafted = acceptance(variant(engine, drafter).generate(sequences))
+        assert [seq.output for seq in sequences] == expected
+        assert accepted < drafted

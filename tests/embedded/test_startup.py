@@ -1,0 +1,87 @@
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from llmbench.embedded.__main__ import bind, parse_adapters
+from llmbench.embedded.options import StartupError
+from llmbench.embedded.processors import import_processor
+from tests.embedded.support import (
+    REPOSITORY,
+    call,
+    engine_command,
+    free_port,
+    running_server,
+    start_engine,
+    wait_until,
+)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"speculative_method": "mtp"}, "eagle3 and mtp need an external engine"),
+        ({"speculative_method": "draft"}, "needs --speculative-model"),
+        ({"speculative_model": "some/model"}, "needs --speculative-method"),
+        ({"ngram_min": 9, "ngram_max": 2}, "is above --ngram-max"),
+        ({"max_batch": 0}, "--max-batch must be at least 1"),
+        ({"max_model_len": 9000}, "context is 8192 tokens"),
+        ({"memory_fraction": 1e-6}, "raise --memory-fraction"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(tiny_model, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        start_engine(tiny_model, **options)
+
+
+def test_an_unsupported_architecture_is_refused(tmp_path):
+    AutoConfig.for_model("mamba").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"architecture is mamba.*llama"):
+        start_engine(str(tmp_path))
+
+
+def test_a_model_without_a_tokenizer_needs_one_named(tmp_path, tiny_model):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(Path(tiny_model, name), tmp_path)
+    with pytest.raises(StartupError, match="can't load tokenizer"):
+        start_engine(str(tmp_path))
+    assert len(start_engine(str(tmp_path), tokenizer=tiny_model).tokenizer) == 258
+
+
+@pytest.mark.parametrize("specs", [["no-path"], ["a=x", "a=y"], ["base=x"]])
+def test_an_adapter_needs_a_name_of_its_own(specs):
+    with pytest.raises(StartupError, match=r"NAME=PATH|is taken"):
+        parse_adapters(specs, "base")
+
+
+@pytest.mark.parametrize("path", ["no_such_module:Name", "json:Absent", "json:JSONDecoder"])
+def test_a_path_that_is_no_logits_processor_is_refused(path):
+    with pytest.raises(StartupError, match=f"logits processor {path}"):
+        import_processor(path)
+
+
+def test_a_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="can't use port"):
+        bind(taken.getsockname()[1])
+
+
+def test_a_refusal_is_one_last_line_without_a_traceback(tmp_path):
+    command = engine_command(free_port(), "--model", str(tmp_path / "absent"))
+    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert (
+        result.stderr.splitlines()[-1]
+        == f"error: can't load model {tmp_path}/absent: there is no such folder"
+    )
+    assert "Traceback" not in result.stderr
+
+
+def test_the_engine_ends_when_its_parent_is_killed(tiny_model):
+    launcher = [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"]
+    with running_server("--model", tiny_model, launcher=launcher) as (url, parent):
+        parent.kill()
+        wait_until(lambda: call(f"{url}/health")[0] is None, timeout_s=30)
