@@ -45,7 +45,7 @@ def draw_times(count: int, rate: float, burstiness: float | None, seed: int) -> 
     gaps = np.ones(count - 1)
     if shape != math.inf:
         gaps = random_stream(seed, "arrivals").gamma(shape, 1 / shape, count - 1)
-    return np.concatenate([[0.0], np.cumsum(gaps)]) / rate
+    return np.asarray(np.concatenate([[0.0], np.cumsum(gaps)]) / rate)
 
 
 def schedule_untimed(

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND, RecordingConfig
+from llmbench.errors import UserError
 from llmbench.workloads.arrivals import Floats, Integers
 from llmbench.workloads.columns import UNIT_IN_NAME
 from llmbench.workloads.files import RowFile
@@ -33,11 +34,11 @@ class Column:
 
     def require(self, good: Any, problem: str) -> None:
         if not (good := np.asarray(good)).all():
-            self.refuse(int(good.argmin()), problem)
+            raise self.error(int(good.argmin()), problem)
 
-    def refuse(self, index: int, problem: str) -> NoReturn:
+    def error(self, index: int, problem: str) -> UserError:
         value = self.values[index].cast(pa.string()).as_py()
-        raise self.file.error(index, self.name, f"{value[:60]!r} {problem}" if value else "has no value")
+        return self.file.error(index, self.name, f"{value[:60]!r} {problem}" if value else "has no value")
 
 
 def to_arrow(values: Sequence[Any]) -> Any:
@@ -70,7 +71,7 @@ def token_counts(column: Column, limit: int) -> Integers:
         (numbers >= 0) & (numbers <= limit) & (numbers == np.floor(numbers)),
         f"is not a whole number of tokens from 0 to the limit of {limit:,}",
     )
-    return numbers.astype(np.int64, copy=False)
+    return np.asarray(numbers, np.int64)
 
 
 def seconds(column: Column, workload: RecordingConfig, format_unit: str | None = None) -> tuple[Floats, str]:
@@ -93,7 +94,7 @@ def seconds(column: Column, workload: RecordingConfig, format_unit: str | None =
         offsets_s = offsets_s.round(6 if ticks.max() / UNITS_PER_SECOND[unit] > 1e6 else 9)
     if offsets_s.max() > MAX_SPAN_S:
         outlier = int(np.abs(offsets_s - np.median(offsets_s)).argmax())
-        column.refuse(outlier, f"makes the trace (in {label}) longer than a year, the limit")
+        raise column.error(outlier, f"makes the trace (in {label}) longer than a year, the limit")
     return offsets_s, label
 
 
@@ -101,7 +102,7 @@ def _epoch_unit(column: Column, ticks: Any) -> str:
     for unit, per_second in UNITS_PER_SECOND.items():
         if EPOCH_RANGE_S[0] <= np.median(ticks) / per_second < EPOCH_RANGE_S[1]:
             return unit
-    column.refuse(len(ticks) - 1, "could be in any unit. Set workload.time_unit to s, ms, us or ns")
+    raise column.error(len(ticks) - 1, "could be in any unit. Set workload.time_unit to s, ms, us or ns")
 
 
 def _numbers(column: Column, *, whole: bool) -> Any:
@@ -142,7 +143,9 @@ def _groups_thousands(column: Column, text: Any, mark: str, whole: bool) -> bool
         return False
     if whole and column.file.container == "csv" and mark == column.file.separator:
         return True
-    column.refuse(int(marked.argmax()), "could have decimals or thousands. Save it without the separator")
+    raise column.error(
+        int(marked.argmax()), "could have decimals or thousands. Save it without the separator"
+    )
 
 
 def _matches(text: Any, pattern: str) -> Any:
@@ -166,15 +169,17 @@ def _parse_dates(column: Column, day_first: bool | None) -> Floats:
         starts_s = np.empty(len(spellings))
         for code, spelling in enumerate(spellings):
             if (start_s := _parse_hour(spelling, day_first)) is None:
-                column.refuse(int((codes == code).argmax()), "is not a date that can be read. Use ISO 8601")
+                raise column.error(
+                    int((codes == code).argmax()), "is not a date that can be read. Use ISO 8601"
+                )
             starts_s[code] = start_s
-        return starts_s - starts_s.min()
+        return np.asarray(starts_s - starts_s.min())
 
     if day_first is None:
         day_first = _shows_day_first(spellings)
     starts_s = read(bool(day_first))
     if day_first is None and (differs := starts_s != read(True)).any():
-        column.refuse(
+        raise column.error(
             int(differs[codes].argmax()),
             "could be day or month first. Set workload.day_first to true or false",
         )
@@ -191,12 +196,12 @@ def _shows_day_first(spellings: list[str]) -> bool | None:
 
 
 def _parse_hour(text: str, day_first: bool) -> float | None:
-    from dateutil import parser
+    from dateutil import parser  # type: ignore[import-untyped]
 
     text = re.sub(r"(\d{4}):(\d\d:)", r"\1 \2", text)  # a web server's 16/Nov/2023:18:15
     with warnings.catch_warnings(action="error"):  # an unknown zone is only a warning
         try:
-            moment = parser.parse(
+            moment: datetime = parser.parse(
                 text, default=datetime(2000, 1, 1), dayfirst=day_first and bool(DAY_AND_MONTH.search(text))
             )
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -45,7 +45,7 @@ class Blocks:
         """For each block, a 64-bit hash of its row up to and including it."""
         sums = np.cumsum(_mix(_mix(self.ids.astype(np.uint64)) + self.positions().astype(np.uint64)))
         before = np.concatenate([np.zeros(1, np.uint64), sums])[self.offsets[:-1]]
-        return sums - np.repeat(before, self.counts)
+        return np.asarray(sums - np.repeat(before, self.counts))
 
 
 def scale_blocks(blocks: Blocks, block_size: int, scale: float) -> tuple[Blocks, int]:

@@ -42,7 +42,8 @@ def _collect(
 ) -> tuple[dict[str, Column], Blocks | None]:
     chunks: dict[str, list[Any]] = defaultdict(list)
     numbering: dict[Any, int] = defaultdict(count().__next__)
-    block_ids, block_counts, rows = [], [], 0
+    block_counts: list[int] = []
+    block_ids, rows = [], 0
     for batch in batches:
         for role, name in columns.items():
             values = batch[name]
@@ -85,7 +86,7 @@ def _csv_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:
             stream,
             pyarrow.csv.ReadOptions(column_names=positions, use_threads=False),
             pyarrow.csv.ParseOptions(
-                file.separator,
+                delimiter=file.separator,
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "error" if row.text.strip(file.separator + " \t") else "skip",
             ),

@@ -165,4 +165,4 @@ def _resized(lengths: Integers, fixed: int | None, scale: float, limit: int) -> 
         return lengths
     if lengths.max() * scale > limit:
         raise UserError(f"workload.length_scale={scale:g} makes a length past the limit of {limit:,} tokens")
-    return np.maximum(np.rint(lengths * scale), 1).astype(np.int64)
+    return np.asarray(np.maximum(np.rint(lengths * scale), 1), np.int64)
