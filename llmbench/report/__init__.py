@@ -1,0 +1,1 @@
+"""Views of runs and comparisons, for a terminal, a browser and a spreadsheet."""

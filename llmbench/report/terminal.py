@@ -1,0 +1,134 @@
+"""Prints results. Text is never read as markup, and a table is split rather than have a figure cut."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from llmbench.analysis.summary import Analysis
+from llmbench.records import Record
+from llmbench.report import run_view
+from llmbench.report.grid import Grid, number, one_line, plain
+
+__all__ = ["plain", "print_outputs", "print_plan", "print_run"]
+
+MIN_WIDTH = 60
+PIPED_WIDTH = 100
+COLUMN_GAP = 2
+HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+
+
+def print_run(analysis: Analysis) -> None:
+    console, summary = _console(), analysis.summary
+    console.print()
+    _print_facts(console, run_view.setup_facts(analysis) + run_view.result_facts(analysis))
+    if summary["completed"]:
+        latencies = run_view.latency_grid(summary)
+        _print_grids(
+            console, [latencies, *run_view.group_grids(summary), *run_view.speculation_grids(summary)]
+        )
+    if summary["errors"]:
+        console.print("\nErrors", style="bold red")
+        for error in summary["errors"]:
+            console.print(f"{error['count']:,} x {one_line(error['message'])}", soft_wrap=True)
+    # Last, where the eye rests when the command ends.
+    _print_warnings(console, [f"({check['name']}) {check['message']}" for check in summary["checks"]])
+
+
+def print_outputs(records: Iterable[Record]) -> None:
+    console = _console()
+    for record in records:
+        labels = filter(None, [record.id, record.category, record.adapter, record.status])
+        console.print("\n" + one_line(", ".join(labels)), style="bold", soft_wrap=True)
+        prompt = record.prompt or f"({number(record.asked_prompt_tokens)} synthetic tokens)"
+        for label, text in (("Prompt", prompt), ("Answer", record.text), ("Error", record.error)):
+            if text:
+                indented = plain(text).replace("\n", "\n    ")  # so that no line of it can pass for ours
+                console.print(Text.assemble((f"  {label}: ", "cyan"), indented), soft_wrap=True)
+
+
+def print_plan(description: Mapping[str, Any]) -> None:
+    console = _console()
+    facts = {key: value for key, value in description.items() if key != "warnings"}
+    _print_facts(console, [fact for key, value in facts.items() for fact in _described(key, value)])
+    _print_warnings(console, [f"({name}) {text}" for name, text in description.get("warnings", {}).items()])
+
+
+def _described(key: str, value: Any) -> Iterator[run_view.Fact]:
+    def shown(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return ", ".join(f"{name} {shown(each)}" for name, each in value.items() if each is not None)
+        return number(value) if type(value) in (int, float) else str(value)
+
+    for place, each in enumerate(value if isinstance(value, list | tuple) else [value]):
+        if each is not None and shown(each):
+            yield "" if place else key, shown(each)
+
+
+def _console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = max(console.width, MIN_WIDTH if console.is_terminal else PIPED_WIDTH)
+    return console
+
+
+def _print_facts(console: Console, facts: Iterable[run_view.Fact]) -> None:
+    table = Table.grid(padding=(0, COLUMN_GAP))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in facts:
+        table.add_row(Text(one_line(label)), Text(one_line(text)))
+    console.print(table)
+
+
+def _print_warnings(console: Console, warnings: list[str]) -> None:
+    if warnings:
+        console.print()
+    for warning in warnings:
+        console.print(
+            Text.assemble(("WARNING ", "bold yellow"), (one_line(warning), "yellow")), soft_wrap=True
+        )
+
+
+def _print_grids(console: Console, grids: Iterable[Grid]) -> None:
+    for grid in grids:
+        console.print("\n" + one_line(grid.title), style="bold")
+        for table in _fitted_tables(grid, console.width):
+            console.print(table)
+        if grid.note:
+            console.print(one_line(grid.note), style="dim")
+
+
+def _fitted_tables(grid: Grid, width: int) -> Iterator[Table]:
+    """Names and headers fold. Figures that don't fit go to a further table, beside the same names."""
+    header, *rows = [[one_line(cell) for cell in row] for row in (grid.header, *grid.rows)]
+    widths = [
+        max(map(cell_len, [*name.split(), " ", *cells])) for name, *cells in zip(header, *rows, strict=True)
+    ]
+    names = list(range(grid.text_columns))
+    for column in names:
+        others = sum(widths) - widths[column] + COLUMN_GAP * (len(widths) - 1)
+        widths[column] = min(widths[column], max(width - others, width // 4))
+    parts = [[*names]]
+    for column in range(grid.text_columns, len(widths)):
+        if (
+            parts[-1] != names
+            and sum(widths[each] + COLUMN_GAP for each in parts[-1]) + widths[column] > width
+        ):
+            parts.append([*names])
+        parts[-1].append(column)
+    for part in parts:
+        table = Table(box=HEADER_RULE, show_edge=False, pad_edge=False, padding=(0, 0, 0, COLUMN_GAP - 1))
+        for column in part:
+            table.add_column(
+                Text(header[column]),
+                width=widths[column],
+                justify="left" if column in names else "right",
+                overflow="fold",
+            )
+        for row in rows:
+            table.add_row(*(Text(row[column]) for column in part))
+        yield table

@@ -1,0 +1,120 @@
+import re
+
+import pytest
+
+from llmbench.records import Acceptance, Check, Sample, Verdict
+from llmbench.report.grid import number, percent
+from llmbench.report.terminal import plain, print_outputs, print_plan, print_run
+from tests.report.saved_runs import HOSTILE, failure, record, save_run
+
+
+@pytest.fixture
+def printed(tmp_path, capsys):
+    def run(*arguments, **provenance):
+        print_run(save_run(tmp_path, *arguments, **provenance))
+        return capsys.readouterr().out
+
+    return run
+
+
+def row(output, label):
+    return next(line for line in output.splitlines() if line.startswith(label)).removeprefix(label).split()
+
+
+def test_percentiles_with_too_few_samples_are_marked(printed):
+    output = printed([record(index) for index in range(10)])
+    assert row(output, "TTFT") == ["100", "100", "100", "100*", "100*"]
+    assert row(output, "ITL") == ["10.0"] * 5  # a hundred gaps
+    assert "Too few samples" in output
+
+
+def test_a_healthy_run_of_one_group_has_no_warning_and_no_breakdown(printed):
+    output = printed([record(index, category="qa") for index in range(3)])
+    assert "3 completed, 0 failed, in 1.20 s" in output
+    assert "27.5 output tok/s" in output
+    assert not re.search("WARNING|By category|By adapter|from schedule|Speculation|SLO|GPU", output)
+
+
+def test_each_category_and_adapter_has_its_own_row(printed):
+    output = printed(
+        [record(0, category="qa"), record(1, 300, category="rag", adapter="sql"), failure(2, category="rag")]
+    )
+    assert row(output, "qa")[:4] == ["1", "0", "9.17", "100*"]
+    assert row(output, "rag")[:4] == ["1", "1", "9.17", "300*"]
+    assert row(output, "sql")[:2] == ["1", "0"]
+    assert "1 x HTTP 500: out of memory" in output
+
+
+def test_queueing_in_the_client_and_the_missed_limit_are_shown(printed):
+    records = [record(0), record(1, scheduled_s=0.0)]
+    output = " ".join(printed(records, {"slo.ttft_ms": 200, "slo.tpot_ms": 50}).split())
+    assert "TTFT from schedule 350 350" in output
+    assert "MISSED: 50.0% of requests were good (95.0% needed)" in output
+    assert "1 over the TTFT limit of 200 ms, 0 over the TPOT limit of 50 ms" in output
+
+
+def test_the_data_the_preflight_the_cache_and_the_energy_are_stated(printed):
+    data = {"name": "day.csv", "format": "azure", "time_unit": "ms", "notes": ["2 rows left out"]}
+    output = printed(
+        [record(0, cached_tokens=5, asked_prompt_tokens=19)],
+        samples=[Sample(0, {"gpu_energy_j": 100}), Sample(1, {"gpu_energy_j": 122})],
+        data=data | {"ideal_prefix_reuse": 0.4},
+        preflight=[Verdict("logit_bias", "applied")],
+    )
+    assert "day.csv, format azure, time unit ms" in output
+    assert "2 rows left out" in output
+    assert "logit_bias applied" in output
+    assert "20 served, 19 asked, 25.0% cached, 40.0% ideal reuse" in output
+    assert "22.0 J, 0.500 output tok/J" in output
+
+
+def test_speculation_is_shown_overall_and_per_category(printed):
+    records = [
+        record(0, category="qa", acceptance=Acceptance(8, 2, 4, [2, 0])),
+        record(1, category="rag", acceptance=Acceptance(8, 6, 4, [4, 2])),
+    ]
+    table, positions = printed(records).split("Speculation")[1].split("by draft position")
+    assert row(table, "overall") == ["8", "16", "8", "50.0", "2.00", "1.67"]
+    assert row(table, "rag") == ["4", "8", "6", "75.0", "2.50", "2.50"]
+    assert row(positions, "qa") == ["50.0%", "0.0%"]
+
+
+@pytest.mark.parametrize("columns", [60, 80, 100])
+def test_a_narrow_terminal_splits_a_table_and_cuts_no_figure(printed, monkeypatch, columns):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    records = [
+        record(index, 12_345_678, 1_234_567, category=name) for index, name in enumerate(["long" * 30, "b"])
+    ]
+    output = re.sub(r"\x1b\[[\d;]*m", "", printed(records, {"slo.ttft_ms": 1}))
+    assert max(map(len, output.splitlines())) <= columns
+    assert "…" not in output
+    assert output.split("By category")[1].count("12,345,678*") == 4
+    assert output.split("By category")[1].count("24,691,348*") == 2
+
+
+@pytest.mark.parametrize("records", [[], [failure(0)]])
+def test_a_run_with_no_good_request_still_prints(printed, records):
+    assert "0 completed" in printed(records, {"slo.ttft_ms": 1}, state="killed")
+
+
+def test_foreign_text_is_neither_an_escape_nor_markup(printed, capsys):
+    records = [
+        record(0, category=HOSTILE, adapter=HOSTILE, text=HOSTILE),
+        failure(1, HOSTILE + "\nWARNING forged"),
+    ]
+    output = printed(records, checks=[Check("server", HOSTILE)], engine={"name": "openai", "model": HOSTILE})
+    print_outputs(records)
+    print_plan({"categories": {HOSTILE: 2}, "notes": [HOSTILE], "warnings": {"data": HOSTILE}})
+    output += capsys.readouterr().out
+    assert not re.search("[\x1b\x9b\u202e]|^WARNING forged", output, re.M)
+    assert f"Answer: {plain(HOSTILE)}" in output
+    assert "[bold]$\\frac$|\\x1b[2J\\x9b\\u202e" in output
+
+
+def test_figures_keep_three_digits_and_never_round_to_none_or_all():
+    assert [number(each) for each in (None, 7, 0.0, 0.01234, 1.234, 12.34, 1234.5678)] == [
+        *("-", "7", "0", "0.0123", "1.23", "12.3", "1,235")
+    ]
+    assert [percent(each) for each in (0, 0.0001, 0.9999, 1)] == ["0.0%", "<0.1%", ">99.9%", "100.0%"]
