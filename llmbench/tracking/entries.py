@@ -1,0 +1,84 @@
+"""A run in MLflow's terms: params, metrics, series and tags, under names that every store accepts."""
+
+import hashlib
+import math
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llmbench.analysis.series import over_time
+from llmbench.analysis.summary import Analysis
+
+MAX_NAME_CHARS = 120  # of one part; MLflow takes 250 for the whole
+MAX_VALUE_CHARS = 5000
+MAX_GROUPS = 100  # of one kind
+SERIES_POINTS = 300
+
+
+def params(analysis: Analysis) -> dict[str, str]:
+    config, bias = analysis.config, analysis.provenance.logit_bias
+    config = config | {"sampling": config["sampling"] | {"logit_bias": bias or {}}}
+    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in _flat(config)}
+
+
+def metrics(summary: Mapping[str, Any]) -> dict[str, float]:
+    found = dict(_numbers(summary))
+    for kind, groups in summary["groups"].items():
+        largest = sorted(groups, key=lambda name: -groups[name]["completed"])[:MAX_GROUPS]
+        for name in largest if len(groups) > 1 else ():
+            found |= {f"{kind}/{_safe_name(name)}/{key}": value for key, value in _numbers(groups[name])}
+    return found
+
+
+def series(analysis: Analysis) -> Iterator[tuple[str, float, int]]:
+    """Name, value and milliseconds from the run's origin."""
+    for name, (times_s, values) in over_time(analysis, SERIES_POINTS).items():
+        for at_s, value in zip(times_s.tolist(), values.tolist(), strict=True):
+            if math.isfinite(value):
+                yield f"series/{_safe_name(name)}", value, round(1000 * at_s)
+
+
+def tags(analysis: Analysis) -> dict[str, str]:
+    provenance, summary = analysis.provenance, analysis.summary
+    found = {
+        "command": shlex.join(["python", "-m", "llmbench", *provenance.command]),
+        "folder": str(analysis.folder.path.resolve()),
+        **{key: summary[key] for key in ("data", "data_digest", "plan_hash")},
+        "checks": ",".join(check["name"] for check in summary["checks"]) or "none",
+        "check": {check["name"]: check["message"] for check in summary["checks"]},
+        "preflight": {verdict.setting: verdict.outcome for verdict in provenance.preflight},
+        "engine": {key: provenance.engine.get(key) for key in ("name", "model", "version")},
+        "version": provenance.versions,
+        "hardware": provenance.hardware,
+    }
+    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in _flat(found) if value}
+
+
+def status(analysis: Analysis) -> str:
+    if analysis.provenance.state in ("killed", "running"):
+        return "KILLED"
+    too_many_failed = (analysis.summary["failure_rate"] or 0) > analysis.config["client"]["max_failure_rate"]
+    return "FAILED" if too_many_failed or analysis.provenance.state == "aborted" else "FINISHED"
+
+
+def _flat(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in summary.items():
+        if key == "spec_decode_per_position_acceptance_rates":
+            yield from ((f"{key}.{position}", rate) for position, rate in enumerate(value or ()))
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield key, float(value)
+
+
+def _safe_name(name: str) -> str:
+    """One refused name would lose its whole batch. A changed name ends in a digest, so that no two merge."""
+    safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"

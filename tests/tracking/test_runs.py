@@ -1,0 +1,182 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llmbench.config.run import MlflowConfig
+from llmbench.errors import UserError
+from llmbench.records import Acceptance, Check, Sample
+from llmbench.tracking import close_parent, entries, fetch_runs, log_run, open_parent
+from tests.report.saved_runs import HOSTILE, at_pace, failure, record, save_run
+
+LOG_IN_A_PROCESS = """
+import sys
+from pathlib import Path
+from llmbench import tracking
+from llmbench.analysis.summary import analyse
+from llmbench.config.run import MlflowConfig
+from llmbench.run_folder import RunFolder
+assert "mlflow" not in sys.modules
+logged = tracking.log_run(analyse(RunFolder(Path(sys.argv[1]))), MlflowConfig())
+from mlflow.telemetry import get_telemetry_client
+assert get_telemetry_client() is None
+print(logged.experiment_id, logged.run_id)
+"""
+
+
+def test_a_run_reads_back_through_mlflows_client(tmp_path, config, client):
+    analysis = save_run(
+        tmp_path / "run",
+        [
+            record(0, category="qa", acceptance=Acceptance(8, 3, 4, [2, 1])),
+            *(record(1, 300, category=name) for name in ("c++", "c##", "..", "a//b", HOSTILE)),
+        ],
+        {"sampling.frequency_penalty": 0.5, "sampling.logit_bias": dict.fromkeys(range(500), -100)},
+        [Sample(0.0, {"queued": 3}), Sample(0.5, {"queued": 1})],
+        logit_bias={"size": 500, "digest": "beef"},
+        checks=[Check("warm_cache", "The cache was warm.")],
+        started_unix_s=1_700_000_000.0,
+    )
+    logged = log_run(analysis, config, "mine")
+    run = client.get_run(logged.run_id)
+    params, metrics, tags = run.data.params, run.data.metrics, run.data.tags
+    assert (run.info.run_name, run.info.status) == ("mine", "FINISHED")
+    assert (run.info.start_time, run.info.end_time) == (1_700_000_000_000, 1_700_000_000_900)
+    assert params["sampling.frequency_penalty"] == "0.5"
+    assert {key: params[key] for key in params if "logit_bias." in key} == {
+        "sampling.logit_bias.size": "500",
+        "sampling.logit_bias.digest": "beef",
+    }
+    assert metrics["output_throughput"] == pytest.approx(66 / 0.9)
+    assert metrics["category/qa/median_ttft_ms"] == 100
+    assert len([key for key in metrics if key.endswith("/completed")]) == 6
+    assert metrics["spec_decode_per_position_acceptance_rates.1"] == 0.25
+    history = client.get_metric_history(logged.run_id, "series/queued")
+    assert [(each.step, each.value) for each in history] == [(0, 3), (500, 1)]
+    assert (tags["check.warm_cache"], tags["plan_hash"]) == ("The cache was warm.", "cd" * 32)
+    assert tags["command"].startswith("python -m llmbench sampling.frequency_penalty=0.5")
+    (data,) = run.inputs.dataset_inputs
+    assert (data.dataset.name, data.dataset.digest) == ("questions", "ab" * 16)
+    assert {"requests.jsonl", "summary.json"} <= {each.path for each in client.list_artifacts(logged.run_id)}
+    assert run.info.artifact_uri.startswith((tmp_path / "outputs").as_uri())
+    assert logged.ui_command == "python -m llmbench ui"
+    assert logged.link.endswith(f"/#/experiments/{logged.experiment_id}/runs/{logged.run_id}")
+
+
+@pytest.mark.parametrize(
+    ("state", "failures", "status"),
+    [
+        ("finished", 1, "FINISHED"),
+        ("finished", 2, "FAILED"),
+        ("aborted", 0, "FAILED"),
+        ("killed", 2, "KILLED"),
+        ("running", 0, "KILLED"),
+    ],
+)
+def test_the_status_says_how_the_run_ended(tmp_path, state, failures, status):
+    records = at_pace(1, 19) + [failure(19)] * failures
+    assert entries.status(save_run(tmp_path, records, state=state)) == status
+
+
+def test_logging_twice_makes_one_run_unless_the_folder_holds_a_new_one(tmp_path, config, client):
+    analysis = save_run(tmp_path / "run", [failure(0)])
+    first = log_run(analysis, config)
+    assert log_run(analysis, config) == first
+    assert log_run(save_run(tmp_path / "run", []), config) != first
+    assert len(client.search_runs([first.experiment_id])) == 2
+
+
+def test_a_half_logged_run_is_replaced(tmp_path, config, client):
+    analysis = save_run(tmp_path / "run", at_pace(1))
+    first = log_run(analysis, config)
+    client.update_run(first.run_id, "RUNNING")
+    second = log_run(analysis, config)
+    assert [run.info.run_id for run in client.search_runs([first.experiment_id])] == [second.run_id]
+    assert second != first
+
+
+def test_a_sweep_is_one_parent_whose_children_come_back_in_order(tmp_path, config, client):
+    sweep = tmp_path / "sweep"
+    jobs = {job: save_run(sweep / str(job), at_pace(1), {"repeat": job}) for job in (10, 0, 2)}
+    parent = open_parent(sweep, config, "study")
+    children = [log_run(analysis, config, parent_id=parent.run_id) for analysis in jobs.values()]
+    (sweep / "comparison.json").write_text("{}")
+    close_parent(sweep, config, "KILLED")
+    assert client.get_run(parent.run_id).info.status == "KILLED"
+    assert [each.path for each in client.list_artifacts(parent.run_id)] == ["comparison.json"]
+    assert open_parent(sweep, config, "study") == parent
+    fetched = fetch_runs(parent.run_id, config, tmp_path / "fetched")
+    assert [folder.read_config()["repeat"] for folder in fetched] == [0, 2, 10]
+    (child,) = fetch_runs(children[0].run_id, config, tmp_path / "fetched")
+    assert child.requests_path.read_bytes() == jobs[10].folder.requests_path.read_bytes()
+
+
+def test_fetching_says_what_is_missing(tmp_path, config, client):
+    with pytest.raises(UserError, match="not found"):
+        fetch_runs("0" * 32, config, tmp_path)
+    foreign = client.create_run(client.create_experiment("other", (tmp_path / "other").as_uri()))
+    with pytest.raises(UserError, match="no llmbench records"):
+        fetch_runs(foreign.info.run_id, config, tmp_path)
+    with pytest.raises(UserError, match="no MLflow store"):
+        fetch_runs("0" * 32, MlflowConfig(tracking_uri="sqlite:///absent.db"), tmp_path)
+
+
+def test_a_moved_store_is_pointed_out(tmp_path, config, capsys):
+    log_run(save_run(tmp_path / "first", at_pace(1)), config)
+    shutil.copytree(tmp_path / "outputs", tmp_path / "moved")
+    logged = log_run(
+        save_run(tmp_path / "second", at_pace(1)), MlflowConfig(True, "sqlite:///moved/mlflow.db")
+    )
+    assert "store has moved" in capsys.readouterr().err
+    assert logged.ui_command.endswith(f"--tracking-uri sqlite:///{tmp_path}/moved/mlflow.db")
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("listens", [False, True], ids=["closed", "silent"])
+def test_a_dead_server_costs_one_wait_and_shows_no_secret(tmp_path, config, capfd, listens):
+    analysis = save_run(tmp_path / "run", at_pace(1))
+    os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "1"
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listens:
+            server.listen()
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        os.environ["MLFLOW_TRACKING_URI"] = f"http://me:hunter2pass@{address}/?token=hunter2token"
+        assert log_run(analysis, config) is None
+        assert log_run(analysis, config) is None
+    first, second = "".join(capfd.readouterr()).splitlines()
+    assert address in first
+    assert first.endswith(f"python -m llmbench log {tmp_path / 'run'}")
+    assert "failed earlier" in second
+    assert "hunter2" not in first + second
+    del os.environ["MLFLOW_TRACKING_URI"]
+    assert log_run(analysis, config)
+
+
+@pytest.mark.timeout(60)
+def test_a_database_that_cannot_be_opened_is_a_warning(tmp_path, capsys):
+    (tmp_path / "folder.db").mkdir()
+    config = MlflowConfig(tracking_uri=f"sqlite:///{tmp_path}/folder.db")
+    assert log_run(save_run(tmp_path / "run", at_pace(1)), config) is None
+    assert "unable to open" in capsys.readouterr().err
+
+
+def test_two_runs_share_a_new_store_with_telemetry_off(tmp_path):
+    # MLflow turns its telemetry off by itself under CI and pytest, so these processes see neither.
+    environment = {"PATH": os.environ["PATH"], "PYTHONPATH": str(Path(__file__).parents[2])}
+    commands = [
+        [sys.executable, "-c", LOG_IN_A_PROCESS, save_run(tmp_path / name, at_pace(1)).folder.path]
+        for name in "ab"
+    ]
+    processes = [
+        subprocess.Popen(each, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) for each in commands
+    ]
+    first, second = (process.communicate()[0].split() for process in processes)
+    assert [process.returncode for process in processes] == [0, 0]
+    assert first[0] == second[0]
+    assert first[1] != second[1]
+    assert not (tmp_path / "mlruns").exists()
