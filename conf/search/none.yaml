@@ -1,0 +1,2 @@
+# One run at the workload's own load.
+name: none

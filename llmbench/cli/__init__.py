@@ -1,0 +1,5 @@
+"""The command line: Hydra overrides, or a verb."""
+
+from llmbench.cli.entry import main
+
+__all__ = ["main"]

@@ -1,0 +1,98 @@
+"""What is said while a command runs: a live line on a terminal, and plain lines when piped."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rich.console import Console
+from rich.text import Text
+
+from llmbench.records import Metrics, Record
+from llmbench.report.grid import number, plain
+
+LIVE_EVERY_S = 0.5
+PIPED_EVERY_S = 5.0
+BAR_CELLS = 20
+CLEAR_LINE = "\r\x1b[K"
+
+
+class Logged(Protocol):
+    @property
+    def link(self) -> str: ...
+    @property
+    def ui_command(self) -> str | None: ...
+
+
+@dataclass
+class Progress:
+    planned: int | None
+    origin_s: float | None = None
+    done: int = 0
+    failed: int = 0
+    tokens: int = 0
+
+    def count(self, record: Record) -> None:
+        self.done += 1
+        self.failed += record.status != "ok"
+        self.tokens += record.output_tokens or 0
+
+    def line(self, with_bar: bool) -> str:
+        elapsed_s = 0.0 if self.origin_s is None else max(time.monotonic() - self.origin_s, 0)
+        filled = BAR_CELLS * self.done // (self.planned or 1)
+        bar = f"[{'#' * filled:<{BAR_CELLS}}] " if with_bar and self.planned else ""
+        of_planned = f"/{self.planned:,}" if self.planned else ""
+        rate = self.tokens / elapsed_s if elapsed_s else 0
+        return f"{bar}{self.done:,}{of_planned} requests, {self.failed:,} failed, {rate:,.0f} tok/s, {elapsed_s:.0f} s"
+
+
+@contextmanager
+def show_progress(planned: int | None) -> Iterator[Progress]:
+    """One formatted string at a time, since this thread shares the interpreter with the load."""
+    progress, ended, is_live = Progress(planned), threading.Event(), sys.stderr.isatty()
+
+    def show() -> None:
+        while not ended.wait(LIVE_EVERY_S if is_live else PIPED_EVERY_S):
+            line = progress.line(with_bar=is_live)
+            sys.stderr.write(CLEAR_LINE + line if is_live else line + "\n")
+            sys.stderr.flush()
+
+    say(f"Sending {planned:,} requests" if planned else "Sending requests")
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield progress
+    finally:
+        ended.set()
+        thread.join()
+        if is_live:
+            sys.stderr.write(CLEAR_LINE)
+
+
+def say(message: str, *, is_warning: bool = False) -> None:
+    text = Text(f"Warning: {plain(message)}", style="bold yellow") if is_warning else Text(plain(message))
+    Console(stderr=True).print(text, soft_wrap=True)
+
+
+def say_brief(summary: Metrics) -> None:
+    """A job of a sweep, whose full report is in its folder."""
+    line = (
+        f"{summary['completed']:,} ok, {summary['failed']:,} failed, {number(summary['output_throughput'])} tok/s, "
+        f"median TTFT {number(summary['median_ttft_ms'])} ms, median TPOT {number(summary['median_tpot_ms'])} ms"
+    )
+    attainment = summary.get("slo_attainment")
+    say(line if attainment is None else f"{line}, {attainment:.1%} within the SLO")
+    for check in summary["checks"]:
+        say(f"({check['name']}) {check['message']}", is_warning=True)
+
+
+def print_whereabouts(path: Path, logged: Logged | None) -> None:
+    lines = [f"Saved in {path}", f"Report:  {path / 'report.html'}"]
+    if logged is not None:
+        lines.append(f"MLflow:  {logged.link}")
+        lines += [f"Open it: {logged.ui_command}"] if logged.ui_command else []
+    print(plain("\n".join(["", *lines])), flush=True)

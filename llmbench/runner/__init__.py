@@ -1,0 +1,1 @@
+"""Runs jobs: one run, a sweep of them, or a search for capacity."""

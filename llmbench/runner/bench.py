@@ -1,0 +1,75 @@
+"""Takes a job from its config to a saved, reported and logged run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llmbench import tracking
+from llmbench.analysis.summary import Analysis, analyse
+from llmbench.config.job import Job
+from llmbench.errors import UserError
+from llmbench.report import terminal
+from llmbench.report.progress import print_whereabouts
+from llmbench.run_folder import RunFolder
+from llmbench.runner.engine_host import EngineHost, open_host
+from llmbench.runner.interrupts import Interrupts
+from llmbench.runner.measure import measure
+from llmbench.runner.preparation import Preparer
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What the jobs of one command share."""
+
+    host: EngineHost
+    interrupts: Interrupts
+    preparer: Preparer = field(default_factory=Preparer)
+
+    def run(self, job: Job, path: Path) -> Analysis:
+        folder = RunFolder(path)
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            with self.host.lend(job, folder.engine_log_path) as engine:
+                measure(job, self.preparer.prepare(job.config, engine), engine, folder, self.interrupts)
+        except UserError as fault:
+            raise UserError(job.secrets().mask(str(fault))) from None
+        analysis = rebuild(folder)
+        if analysis.provenance.state == "aborted":
+            self.host.close()  # it may hang, or still hold the requests
+        if job.config.print_output:
+            terminal.print_outputs(folder.read_records())
+        return analysis
+
+
+@contextmanager
+def open_bench(interrupts: Interrupts) -> Iterator[Bench]:
+    with open_host() as host:
+        yield Bench(host, interrupts)
+
+
+def run_single(job: Job, path: Path, bench: Bench) -> bool:
+    """Returns whether it went well."""
+    if RunFolder(path).holds_run():
+        raise UserError(f"{path} holds a run already: give hydra.run.dir a new folder, or delete that one")
+    bench.preparer.validate(job.config)
+    analysis = bench.run(job, path)
+    bench.host.close()
+    terminal.print_run(analysis)
+    print_whereabouts(path, tracking.log_run(analysis, job.config.mlflow))
+    return went_well(job, analysis.summary)
+
+
+def rebuild(folder: RunFolder) -> Analysis:
+    """Writes the summary and the report from the records."""
+    from llmbench.report.html import write_run_report
+
+    analysis = analyse(folder)
+    folder.write_summary(analysis.summary)
+    write_run_report(analysis)
+    return analysis
+
+
+def went_well(job: Job, summary: dict[str, Any]) -> bool:
+    return not summary["partial"] and (summary["failure_rate"] or 0) <= job.config.client.max_failure_rate

@@ -1,0 +1,66 @@
+"""Keeps one engine up for consecutive jobs that want the same one, and gives each job its part of the log."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from llmbench.config.client import ClientConfig
+from llmbench.config.engine import EngineConfig
+from llmbench.config.job import Job
+from llmbench.engines.engine import Engine, open_engine
+from llmbench.redaction import Secrets
+from llmbench.report.progress import say
+
+
+class EngineHost:
+    def __init__(self, scratch: Path) -> None:
+        self._live_log = scratch / "engine.log"  # a server may print a secret, so a run gets a masked copy
+        self._copied_bytes = 0
+        self._stack = ExitStack()
+        self._engine: Engine | None = None
+        self._opened_for: tuple[EngineConfig, ClientConfig] | None = None
+
+    @contextmanager
+    def lend(self, job: Job, log_path: Path) -> Iterator[Engine]:
+        try:
+            engine = self._engine_for(job.config.engine, job.config.client)
+            self._copy_log(log_path, job.secrets())
+            yield engine
+        finally:
+            self._copy_log(log_path, job.secrets())
+
+    def close(self) -> None:
+        """The next job gets a new engine."""
+        self._engine = None
+        self._stack.close()
+
+    def _engine_for(self, config: EngineConfig, client: ClientConfig) -> Engine:
+        wanted = (config, ClientConfig(headers=client.headers, ca_file=client.ca_file))
+        if self._engine is None or wanted != self._opened_for or self._engine.exit_report():
+            self.close()
+            self._live_log.unlink(missing_ok=True)
+            self._copied_bytes = 0
+            if config.url is None:
+                say(f"Starting engine={config.name} with {config.model}")
+            self._engine = self._stack.enter_context(open_engine(config, client, self._live_log))
+            self._opened_for = wanted
+        return self._engine
+
+    def _copy_log(self, log_path: Path, secrets: Secrets) -> None:
+        if not self._live_log.exists():
+            return
+        with self._live_log.open("rb") as live, log_path.open("a", encoding="utf-8") as copy:
+            live.seek(self._copied_bytes)
+            copy.writelines(secrets.mask(line.decode(errors="replace")) for line in live)
+            self._copied_bytes = live.tell()
+
+
+@contextmanager
+def open_host() -> Iterator[EngineHost]:
+    with tempfile.TemporaryDirectory(prefix="llmbench-") as scratch:
+        host = EngineHost(Path(scratch))
+        try:
+            yield host
+        finally:
+            host.close()

@@ -1,0 +1,49 @@
+"""Ctrl-C and SIGTERM. While load is sent they ask it to stop; at other times they raise at once."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._deferring = False
+
+    @property
+    def reason(self) -> str | None:
+        return None if self.received is None else f"it was stopped by {self.received.name}"
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        # A signal that is ignored, as SIGHUP is under nohup, stays so. A shell's `&` does that to SIGINT unasked.
+        wanted = [
+            each for each in SIGNALS if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN
+        ]
+        before = {each: signal.signal(each, self._handle) for each in wanted}
+        try:
+            yield
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A second signal still raises."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def raise_if_received(self) -> None:
+        if self.received is not None:
+            raise KeyboardInterrupt(self.received)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        is_first, self.received = self.received is None, signal.Signals(number)
+        if not (self._deferring and is_first):
+            self.raise_if_received()

@@ -1,0 +1,71 @@
+"""What a run records of its software, hardware and data."""
+
+import hashlib
+import os
+import platform
+import time
+from importlib.metadata import PackageNotFoundError, version
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from llmbench.config.job import Job
+from llmbench.engines.engine import Engine
+from llmbench.plan import Plan, Synthetic
+from llmbench.records import Provenance
+
+PACKAGES = ("llmbench", "aiohttp", "hydra-core", "numpy", "tokenizers", "torch", "transformers")
+PROMPTS_SAMPLED = 200
+SHARED_TEXT_SHARE = 0.1
+
+
+def describe_run(job: Job, plan: Plan, engine: Engine, logit_bias: dict[int, float]) -> Provenance:
+    bias_digest = hashlib.sha256(msgspec.json.encode(sorted(logit_bias.items()))).hexdigest()
+    ends_by_time = plan.duration_s is not None and not plan.is_open_loop
+    return Provenance(
+        started_unix_s=time.time(),
+        command=job.command,
+        versions={"python": platform.python_version()} | _package_versions(),
+        hardware=_hardware(),
+        engine=engine.describe(),
+        data=msgspec.to_builtins(plan.source),
+        plan_hash=plan.digest(),
+        planned_requests=None if ends_by_time else plan.num_requests,
+        open_loop=plan.is_open_loop,
+        synthetic=plan.is_synthetic,
+        prefix_sharing=bool(plan.source.ideal_prefix_reuse) or _shares_text(plan),
+        logit_bias={"size": len(logit_bias), "digest": bias_digest} if logit_bias else None,
+    )
+
+
+def _package_versions() -> dict[str, str]:
+    versions = {}
+    for name in PACKAGES:
+        try:
+            versions[name] = version(name)
+        except PackageNotFoundError:
+            continue  # a client alone needs no torch
+    return versions
+
+
+def _hardware() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": next(names, platform.machine()),
+        "cpu_count": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+    }
+
+
+def _shares_text(plan: Plan) -> bool:
+    """Whether different prompts start alike, as they do behind one long system prompt."""
+    prompts = (each.turns[0].prompt for each in plan.conversations[:PROMPTS_SAMPLED])
+    texts = sorted({str(prompt) for prompt in prompts if not isinstance(prompt, Synthetic)})
+    shared = sum(len(os.path.commonprefix(pair)) for pair in pairwise(texts))  # noqa: RUF071
+    return shared > SHARED_TEXT_SHARE * sum(map(len, texts))

@@ -1,0 +1,21 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.scripted import Scripted
+
+os.environ |= {
+    "LLMBENCH_OFFLINE": "1",  # no test downloads data
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "OMP_NUM_THREADS": "1",  # tests run side by side, and spinning threads would starve each other
+}
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture
+def serve():
+    """Starts scripted servers, and stops them after the test."""
+    with ExitStack() as servers:
+        yield lambda script=None, **options: servers.enter_context(Scripted(script, **options))
