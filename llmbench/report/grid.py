@@ -13,9 +13,8 @@ class Grid:
     title: str
     header: list[str]
     rows: list[list[str]]
+    """Each starts with a name, and goes on with figures."""
     note: str = ""
-    text_columns: int = 1
-    """How many of the leading columns hold names. The rest hold figures."""
 
 
 def plain(text: str) -> str:

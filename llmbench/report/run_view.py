@@ -93,7 +93,7 @@ def _stated(*facts: Fact) -> list[Fact]:
 
 def latency(metrics: Metrics, name: str, statistic: str) -> str:
     value = metrics[f"{statistic}_{name}_ms"]
-    samples = metrics.get(f"num_{name}_samples", metrics["completed"])
+    samples = metrics[f"num_{name}_samples" if name in ("tpot", "itl") else "completed"]
     is_sound = value is None or statistic == "mean" or has_enough_samples(PERCENTILES[statistic], samples)
     return number(value) + ("" if is_sound else FEW_SAMPLES)
 

@@ -9,16 +9,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from llmbench.analysis.capacity import Capacity
+from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.summary import Analysis
 from llmbench.records import Record
-from llmbench.report import run_view
+from llmbench.report import run_view, sweep_view
 from llmbench.report.grid import Grid, number, one_line, plain
 
-__all__ = ["plain", "print_outputs", "print_plan", "print_run"]
+__all__ = ["plain", "print_capacity", "print_comparison", "print_outputs", "print_plan", "print_run"]
 
 MIN_WIDTH = 60
 PIPED_WIDTH = 100
 COLUMN_GAP = 2
+VERDICT_STYLES = {"better": "bold blue", "worse": "bold red"}
 HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
@@ -37,6 +40,22 @@ def print_run(analysis: Analysis) -> None:
             console.print(f"{error['count']:,} x {one_line(error['message'])}", soft_wrap=True)
     # Last, where the eye rests when the command ends.
     _print_warnings(console, [f"({check['name']}) {check['message']}" for check in summary["checks"]])
+
+
+def print_comparison(comparison: Comparison) -> None:
+    console = _console()
+    _print_grids(console, [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)])
+    console.print()
+    for line in sweep_view.comparison_lead(comparison):
+        console.print(one_line(line), soft_wrap=True)
+    _print_warnings(console, [f"({each.name}) {each.message}" for each in comparison.warnings])
+
+
+def print_capacity(result: Capacity) -> None:
+    console = _console()
+    _print_grids(console, [sweep_view.probes_grid(result)])
+    console.print("\n" + "\n".join(sweep_view.capacity_lead(result)), style="bold", soft_wrap=True)
+    _print_warnings(console, [f"({each.name}) {each.message}" for each in result.caveats])
 
 
 def print_outputs(records: Iterable[Record]) -> None:
@@ -105,30 +124,21 @@ def _print_grids(console: Console, grids: Iterable[Grid]) -> None:
 def _fitted_tables(grid: Grid, width: int) -> Iterator[Table]:
     """Names and headers fold. Figures that don't fit go to a further table, beside the same names."""
     header, *rows = [[one_line(cell) for cell in row] for row in (grid.header, *grid.rows)]
-    widths = [
-        max(map(cell_len, [*name.split(), " ", *cells])) for name, *cells in zip(header, *rows, strict=True)
-    ]
-    names = list(range(grid.text_columns))
-    for column in names:
-        others = sum(widths) - widths[column] + COLUMN_GAP * (len(widths) - 1)
-        widths[column] = min(widths[column], max(width - others, width // 4))
-    parts = [[*names]]
-    for column in range(grid.text_columns, len(widths)):
-        if (
-            parts[-1] != names
-            and sum(widths[each] + COLUMN_GAP for each in parts[-1]) + widths[column] > width
-        ):
-            parts.append([*names])
+    columns = zip(header, *rows, strict=True)
+    widths = [min(max(map(cell_len, [*name.split(), " ", *cells])), width // 2) for name, *cells in columns]
+    widths[0] = min(widths[0], max(width - sum(each + COLUMN_GAP for each in widths[1:]), width // 3))
+    parts = [[0]]
+    for column in range(1, len(widths)):
+        if sum(widths[each] + COLUMN_GAP for each in parts[-1]) + widths[column] > width:
+            parts.append([0])
         parts[-1].append(column)
     for part in parts:
-        table = Table(box=HEADER_RULE, show_edge=False, pad_edge=False, padding=(0, 0, 0, COLUMN_GAP - 1))
+        table = Table(box=HEADER_RULE, show_edge=False, padding=0)
         for column in part:
+            padded = widths[column] + (COLUMN_GAP - 1 if column else 0)  # the box draws the rest of the gap
             table.add_column(
-                Text(header[column]),
-                width=widths[column],
-                justify="left" if column in names else "right",
-                overflow="fold",
+                Text(header[column]), width=padded, justify="right" if column else "left", overflow="fold"
             )
         for row in rows:
-            table.add_row(*(Text(row[column]) for column in part))
+            table.add_row(*(Text(row[column], VERDICT_STYLES.get(row[column], "")) for column in part))
         yield table

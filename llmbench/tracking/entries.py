@@ -9,6 +9,7 @@ from typing import Any
 
 from llmbench.analysis.series import over_time
 from llmbench.analysis.summary import Analysis
+from llmbench.analysis.variants import flatten
 
 MAX_NAME_CHARS = 120  # of one part; MLflow takes 250 for the whole
 MAX_VALUE_CHARS = 5000
@@ -19,7 +20,7 @@ SERIES_POINTS = 300
 def params(analysis: Analysis) -> dict[str, str]:
     config, bias = analysis.config, analysis.provenance.logit_bias
     config = config | {"sampling": config["sampling"] | {"logit_bias": bias or {}}}
-    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in _flat(config)}
+    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(config)}
 
 
 def metrics(summary: Mapping[str, Any]) -> dict[str, float]:
@@ -52,7 +53,7 @@ def tags(analysis: Analysis) -> dict[str, str]:
         "version": provenance.versions,
         "hardware": provenance.hardware,
     }
-    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in _flat(found) if value}
+    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(found) if value}
 
 
 def status(analysis: Analysis) -> str:
@@ -60,14 +61,6 @@ def status(analysis: Analysis) -> str:
         return "KILLED"
     too_many_failed = (analysis.summary["failure_rate"] or 0) > analysis.config["client"]["max_failure_rate"]
     return "FAILED" if too_many_failed or analysis.provenance.state == "aborted" else "FINISHED"
-
-
-def _flat(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

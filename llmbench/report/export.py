@@ -1,0 +1,52 @@
+"""A comparison as Markdown and as CSV, with text kept as text."""
+
+import csv
+import re
+from pathlib import Path
+
+from msgspec.structs import astuple
+
+from llmbench.analysis.comparison import Change, Comparison
+from llmbench.report import sweep_view
+from llmbench.report.grid import Grid, one_line
+
+MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_markdown(path: Path, comparison: Comparison) -> None:
+    grids = [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)]
+    blocks = [
+        "## Comparison",
+        _escaped(" ".join(sweep_view.comparison_lead(comparison))),
+        *(f"> **Warning** {_escaped(f'({each.name}) {each.message}')}" for each in comparison.warnings),
+        *(block for grid in grids for block in _markdown_blocks(grid) if block),
+    ]
+    path.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, comparison: Comparison) -> None:
+    """A row for each variant and metric, with the names of the comparison's warnings on every one."""
+    warnings = " ".join(warning.name for warning in comparison.warnings)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow([*Change.__struct_fields__, "warnings"])
+        writer.writerows(map(_cell, (*astuple(change), warnings)) for change in comparison.comparisons)
+
+
+def _markdown_blocks(grid: Grid) -> list[str]:
+    header, *rows = [[_escaped(cell) for cell in row] for row in (grid.header, *grid.rows)]
+    rule = [":--", *["--:"] * (len(header) - 1)]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+    return [f"### {_escaped(grid.title)}", table, _escaped(grid.note)]
+
+
+def _escaped(text: str) -> str:
+    return MARKDOWN_SYNTAX.sub(r"\\\g<0>", one_line(text))
+
+
+def _cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = one_line(value)
+    return f"'{text}" if text.startswith(FORMULA_STARTS) else text

@@ -1,0 +1,104 @@
+"""`report.html`: one file with no script and no link outside itself."""
+
+import shlex
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from llmbench.analysis.capacity import Capacity
+from llmbench.analysis.comparison import Comparison
+from llmbench.analysis.summary import Analysis
+from llmbench.analysis.variants import flatten
+from llmbench.records import Record
+from llmbench.report import run_charts, run_view, sweep_charts, sweep_view
+from llmbench.report.grid import number, plain
+
+SHOWN_REQUESTS = 20  # of each: the first, the slowest and the failed
+MAX_TEXT_CHARS = 3000
+
+
+def write_run_report(analysis: Analysis) -> None:
+    summary, provenance = analysis.summary, analysis.provenance
+    about = {"config": analysis.config, "hardware": provenance.hardware, "versions": provenance.versions}
+    _write(
+        analysis.folder.report_path,
+        "run.html",
+        summary=summary,
+        model=provenance.engine.get("model") or provenance.engine.get("name"),
+        started=f"{datetime.fromtimestamp(provenance.started_unix_s, UTC):%Y-%m-%d %H:%M} UTC",
+        command=shlex.join(["python", "-m", "llmbench", *provenance.command]),
+        facts=run_view.setup_facts(analysis) + run_view.result_facts(analysis),
+        latency=run_view.latency,
+        latency_grid=run_view.latency_grid(summary),
+        distribution_charts=run_charts.distribution_charts(analysis),
+        timeline_charts=run_charts.timeline_charts(analysis),
+        time_charts=run_charts.time_charts(analysis),
+        group_grids=list(run_view.group_grids(summary)),
+        group_charts=run_charts.group_charts(summary),
+        speculation_grids=list(run_view.speculation_grids(summary)),
+        acceptance_charts=run_charts.acceptance_charts(summary),
+        records=_shown_records(analysis),
+        about={name: _settings(values) for name, values in (about | {"engine": provenance.engine}).items()},
+    )
+
+
+def write_sweep_report(path: Path, comparison: Comparison, capacity: Capacity | None = None) -> None:
+    """A search's probes are no rivals, so with `capacity` the verdicts are left out."""
+    if capacity:
+        lead, grids = sweep_view.capacity_lead(capacity), [sweep_view.probes_grid(capacity)]
+    else:
+        lead, grids = sweep_view.comparison_lead(comparison), list(sweep_view.comparison_grids(comparison))
+    _write(
+        path,
+        "sweep.html",
+        title="Capacity search" if capacity else "Comparison",
+        axes=list(comparison.variants[0].axes),
+        lead=lead,
+        warnings=(capacity.caveats if capacity else []) + comparison.warnings,
+        grids=grids,
+        capacity_charts=sweep_charts.capacity_charts(capacity) if capacity else [],
+        means_grid=sweep_view.means_grid(comparison),
+        metric_charts=sweep_charts.metric_charts(comparison),
+        tradeoff_charts=sweep_charts.tradeoff_charts(comparison),
+    )
+
+
+def _shown_records(analysis: Analysis) -> list[Record]:
+    table = analysis.table
+    slowest = np.argsort(-table["e2el_ms"])[:SHOWN_REQUESTS]
+    rows = {*range(SHOWN_REQUESTS), *slowest.tolist(), *np.flatnonzero(~table.ok)[:SHOWN_REQUESTS].tolist()}
+    records = islice(analysis.folder.read_records(), max(rows) + 1)
+    return [record for row, record in enumerate(records) if row in rows]
+
+
+def _settings(values: dict[str, Any]) -> list[tuple[str, Any]]:
+    """A logit bias of thousands of entries stays one setting, and is cut like any long text."""
+    if sampling := values.get("sampling"):
+        values = values | {"sampling": sampling | {"logit_bias": str(sampling["logit_bias"])}}
+    return list(flatten(values))
+
+
+def _as_text(value: object) -> object:
+    """Every value that a template shows passes through here, and is then escaped."""
+    if hasattr(value, "__html__"):
+        return value
+    text = str(value)
+    rest = f"… ({len(text) - MAX_TEXT_CHARS:,} more characters)" if len(text) > MAX_TEXT_CHARS else ""
+    return plain(text[:MAX_TEXT_CHARS]) + rest
+
+
+def _write(path: Path, template: str, **content: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("llmbench.report"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = number
+    path.write_text(environment.get_template(template).render(content), encoding="utf-8")
