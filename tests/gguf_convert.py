@@ -1,5 +1,7 @@
 """Converts SmolLM2 and its PEFT adapters to GGUF, for the tests against llama.cpp.
 
+The weights are float32, since conda-forge's CPU build converts float16 in software, which is slow.
+
 python tests/gguf_convert.py MODEL OUT.gguf [--adapter PEFT_FOLDER]
 """
 
@@ -17,7 +19,7 @@ def convert_model(model, out):
     config, tokenizer = _read_json(model, "config.json"), _read_json(model, "tokenizer.json")
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_name(model.rpartition("/")[2])
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -46,7 +48,7 @@ def convert_model(model, out):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in _read_tensors(hf_hub_download(model, "model.safetensors")):
-        stored = _interleave(name, tensor, config).astype(np.float16) if tensor.ndim == 2 else tensor
+        stored = _interleave(name, tensor, config)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored)
     _finish(writer)
 
@@ -63,7 +65,7 @@ def convert_adapter(model, folder, out):
     for name, tensor in _read_tensors(folder / "adapter_model.safetensors"):
         module, matrix = name.removeprefix("base_model.model.").removesuffix(".weight").split(".lora_")
         stored = _interleave(name, tensor, config) if matrix == "B" else tensor
-        writer.add_tensor(f"{names.get_name(module)}.weight.lora_{matrix.lower()}", stored.astype(np.float16))
+        writer.add_tensor(f"{names.get_name(module)}.weight.lora_{matrix.lower()}", stored)
     _finish(writer)
 
 

@@ -143,7 +143,7 @@ def _judge(prober: _Prober, own: dict[str, Any] | None, probe: Callable[[], Find
 
 
 def _refusal(prober: _Prober, **options: Any) -> str | None:
-    text, max_tokens = ROUNDS[0]
+    text, max_tokens = OPEN_PROMPTS[0], 1
     for attempt in range(2):
         try:
             prober.ask(text, max_tokens, attempt=attempt, **options)
@@ -251,7 +251,8 @@ def _probe_extra_args(prober: _Prober, key: str) -> Finding:
     variant = {"values": base | {key: prober.sampling.extra_args}}
     if finding := _compare(prober, [variant], {"values": base}, 1):
         return finding
-    if prober.says(COUNTING, 24, variant["values"]) != prober.says(COUNTING, 24, base):
+    repeat = partial(prober.says, COUNTING, 24, endpoint="completions")
+    if repeat(variant["values"]) != repeat(base) == repeat(base, attempt=1):
         return "applied", "it changed the greedy reply"
     return "not_shown", "it changed no probe's reply. A server ignores arguments that no processor reads"
 

@@ -86,7 +86,7 @@ class ServerProcess:
         with self._log_path.open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
             lines = log.read(LOG_TAIL_BYTES).decode(errors="replace").splitlines()
-        return "\n".join([f"The end of {self._log_path}:", *lines[-LOG_TAIL_LINES:]])
+        return "\n".join(["The end of its log:", *lines[-LOG_TAIL_LINES:]])
 
     def restart(self) -> None:
         self.stop()
