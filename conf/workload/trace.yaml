@@ -15,6 +15,7 @@ duration_s: null
 category: null            # one label, or several
 num_prompts: null         # the window's first rows. null or 0: all
 max_turns: null           # for a saved plan's conversations
+think_s: 0.0              # likewise
 length_scale: 1.0         # multiplies input and output lengths
 input_len: null           # replaces every row's
 output_len: null          # replaces every row's

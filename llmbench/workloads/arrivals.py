@@ -147,6 +147,7 @@ def schedule_recorded(
             draw_times(len(rows), rate, workload.burstiness, seed),
             _drawn_gaps(rate, workload.burstiness),
         )
+    pace += f", over {at_s[-1]:,.1f} s"
     cap = None if workload.concurrency == "auto" else workload.concurrency
     return Schedule(
         rows, _within_limit(at_s), cap, speedup=speedup, notes=[*notes, _open_loop_note(pace, cap)]

@@ -2,10 +2,9 @@
 
 import contextlib
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ def seconds(column: Column, workload: RecordingConfig, format_unit: str | None =
         ticks, unit, label = column.values.cast(pa.int64()).to_numpy(), kind.unit, "date and time"
     elif re.match(NUMBER, re.sub(GROUP_SPACES, "", first)) and not DAY_AND_MONTH.fullmatch(first):
         ticks = _numbers(column, whole=False)
-        column.require(np.abs(ticks) < 2**63 - 1, "is not a time")
+        column.require(np.abs(ticks) < 2**62, "is not a time")
         unit = (
             workload.time_unit or UNIT_IN_NAME.get(column.name) or format_unit or _epoch_unit(column, ticks)
         )
@@ -154,8 +153,13 @@ def _matches(text: Any, pattern: str) -> Any:
 
 def _parse_dates(column: Column, day_first: bool | None) -> Floats:
     """In microseconds. Only each distinct hour goes through the slow, tolerant parser."""
-    text = column.values.cast(pa.string())
+    # A web server's log has 16/Nov/2023:18:15.
+    text = pc.replace_substring_regex(column.values.cast(pa.string()), r"(/\d{4}):", r"\1 ")
     column.require(_matches(text, MINUTES_AND_SECONDS), "is not a number, or a date with a time of day")
+    column.require(
+        ~_matches(text, r"^\d+:\d+([.,]\d+)?$"),
+        "could be hours or minutes first. Save the whole date and time",
+    )
     clock = pc.extract_regex(text, MINUTES_AND_SECONDS)
     second_texts = pc.replace_substring(pc.struct_field(clock, "seconds"), ",", ".")
     within_s = pc.utf8_lpad(second_texts, 1, "0").cast(pa.float64()).to_numpy()
@@ -165,12 +169,14 @@ def _parse_dates(column: Column, day_first: bool | None) -> Floats:
     codes = pc.index_in(hours, distinct).to_numpy()
     spellings: list[str] = distinct.to_pylist()
 
+    zone_names: set[str] = set()
+
     def read(day_first: bool) -> Floats:
         starts_s = np.empty(len(spellings))
         for code, spelling in enumerate(spellings):
-            if (start_s := _parse_hour(spelling, day_first)) is None:
+            if (start_s := _parse_hour(spelling, day_first, zone_names)) is None:
                 raise column.error(
-                    int((codes == code).argmax()), "is not a date that can be read. Use ISO 8601"
+                    int((codes == code).argmax()), "is not a date, or its zone is unclear. Use ISO 8601"
                 )
             starts_s[code] = start_s
         return np.asarray(starts_s - starts_s.min())
@@ -195,15 +201,19 @@ def _shows_day_first(spellings: list[str]) -> bool | None:
     return None
 
 
-def _parse_hour(text: str, day_first: bool) -> float | None:
+def _parse_hour(text: str, day_first: bool, zone_names: set[str]) -> float | None:
+    """A zone's bare name, such as PST, has no known offset, which matters only once there are two."""
     from dateutil import parser  # type: ignore[import-untyped]
 
-    text = re.sub(r"(\d{4}):(\d\d:)", r"\1 \2", text)  # a web server's 16/Nov/2023:18:15
-    with warnings.catch_warnings(action="error"):  # an unknown zone is only a warning
-        try:
-            moment: datetime = parser.parse(
-                text, default=datetime(2000, 1, 1), dayfirst=day_first and bool(DAY_AND_MONTH.search(text))
-            )
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
-            return None
+    def offset_s(name: str | None, offset: int | None) -> int:
+        if name and offset is None:
+            zone_names.add(name)
+        return offset or 0
+
+    day_first = day_first and bool(DAY_AND_MONTH.search(text))
+    with contextlib.suppress(ValueError, OverflowError):
+        moment: datetime = parser.parse(
+            text, default=datetime(2000, 1, 1), dayfirst=day_first, tzinfos=offset_s
+        )
+        return moment.timestamp() if len(zone_names) < 2 else None
+    return None

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from llmbench.plan import Conversation, Endpoint, Message, Plan, Source, Turn
 from llmbench.workloads.columns import describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import Row, RowFile, file_digest, open_rows, plain_name
-from llmbench.workloads.native import VERSION_FIELD, check_sampling
+from llmbench.workloads.native import VERSION_FIELD, checked_sampling
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.tokenizer import message_text
 
@@ -36,6 +37,7 @@ BODY_FIELDS = {
     plain_name(name): name for name in ("tools", "tool_choice", "response_format", "reasoning_effort")
 }
 CLIENT_FIELDS = {"model", "stream", "streamoptions", "n", "cachesalt"}
+THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"  # in SPEED-Bench, until its script fills the row
 
 
@@ -48,6 +50,8 @@ class FieldError(Exception):
 def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     path = Path(str(workload.path)).expanduser()
     roles = roles_for(workload, ROLES)
+    if "prompt" in workload.columns and "messages" not in workload.columns:
+        del roles["messages"]
     file = open_rows(path, known_names(roles))
     is_batch = {"body", "url"} <= {*map(plain_name, file.fields)}
     columns = find_columns(file, roles, workload)
@@ -62,6 +66,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     rows: list[Conversation | None] = []
     times, sessions, endpoints, seen = [], [], set[Endpoint](), set[str]()
     for index, row in enumerate(file.rows()):
+        row.pop("", None)  # an unnamed column, such as the index that pandas saves
         if index == MAX_REQUESTS:
             raise UserError(f"{path} is past the limit of {MAX_REQUESTS:,} rows. Split it")
         try:
@@ -82,7 +87,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     conversations = _join_sessions(rows, sessions)
     if not conversations:
         raise UserError(f"{path} is empty: no row has a user's message")
-    if workload.shuffle:
+    if workload.shuffle and unit is None:
         conversations = [
             conversations[at] for at in random_stream(seed, "subset").permutation(len(conversations))
         ]
@@ -91,7 +96,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     if left_out := rows.count(None):
         notes.append(f"Left out {left_out:,} of {len(rows):,} rows that have no user's message.")
     used = known_names(roles) | SAMPLING_FIELDS.keys() | BODY_FIELDS.keys() | {"sampling", "id", "customid"}
-    if unused := sorted(seen - used - {""}):
+    if unused := sorted(seen - used):
         notes.append(f"Fields that are not used: {', '.join(unused[:20])[:500]}.")
     layout = (
         "openai_batch"
@@ -218,15 +223,13 @@ def _sampling(row: Row) -> dict[str, Any] | None:
     nested = _unquoted(row.get("sampling", {}))
     if not isinstance(nested, dict):
         raise FieldError("sampling", "must be an object")
-    values = {}
+    values: dict[str, Any] = {}
     given = [(name, SAMPLING_FIELDS[name].name, row[name]) for name in row if name in SAMPLING_FIELDS]
     for field, key, value in given + [("sampling", key, value) for key, value in nested.items()]:
-        if key == "stop":
-            value = _unquoted(value) if str(value).startswith('["') else value
-            value = value if isinstance(value, list) else [value]
-        values[key] = value if key == "stop" else _unquoted(value)
+        if key != "stop" or str(value).startswith(('["', "['")):
+            value = _unquoted(value)
         try:
-            check_sampling({key: values[key]})
+            values |= checked_sampling({key: value})
         except ValueError as error:
             raise FieldError(field, str(error)) from None
     if extras := {BODY_FIELDS[name]: _unquoted(row[name]) for name in row if name in BODY_FIELDS}:
@@ -235,11 +238,15 @@ def _sampling(row: Row) -> dict[str, Any] | None:
 
 
 def _number(field: str, value: Any, low: int, high: int, *, whole: bool = False) -> float:
+    if whole and isinstance(value, str) and THOUSANDS.fullmatch(value.strip()):
+        if re.fullmatch(r"\d+[.,]000", value.strip()):
+            raise FieldError(
+                field, f"{value!r} could have decimals or thousands. Save it without the separator"
+            )
+        value = re.sub(r"\D", "", value)
     number = _unquoted(value)
     if type(number) not in (int, float) or not low <= number <= high or (whole and number % 1):
         raise FieldError(field, f"{str(value)[:60]!r} is not a {'whole ' * whole}number in [{low}, {high:,}]")
-    if whole and isinstance(value, str) and value.strip()[-4:] in (".000", ",000"):
-        raise FieldError(field, f"{value!r} could have decimals or thousands. Save it without the separator")
     return float(number)
 
 

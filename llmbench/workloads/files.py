@@ -25,6 +25,7 @@ MAX_LINE_BYTES = 64 << 20
 MAX_JSON_ARRAY_BYTES = 2 << 30
 HEAD_BYTES = 1 << 16
 FIELD_SAMPLE_ROWS = 1_000
+MAX_HEADER_LINE = 100
 SEPARATORS = ",;\t|"
 
 Row = dict[str, Any]
@@ -97,7 +98,7 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Decompressed, and past any byte-order mark. A failure while reading becomes a message."""
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
+        with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
             if stream.peek(3).startswith(codecs.BOM_UTF8):
                 stream.read(3)
             yield stream
@@ -110,29 +111,28 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 def open_to_write(path: Path) -> IO[bytes]:
     """Compressed as its name says, so that it reads back."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    stream: IO[bytes] = _OPENERS.get(path.suffix.lower(), open)(path, "wb")
+    stream: IO[bytes] = _OPENERS.get(path.suffix, open)(path, "wb")
     return stream
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    with open_bytes(path) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8", newline="") as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
             if len(line) > MAX_LINE_BYTES:
                 raise UserError(f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
             yield number, line
 
 
-def decode_json(decoder: msgspec.json.Decoder[Any], text: bytes, path: Path, line: int | None = None) -> Any:
+def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line: int | None = None) -> Any:
     try:
         return decoder.decode(text)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        problem = "not UTF-8 text. Save it as UTF-8" if isinstance(error, UnicodeDecodeError) else error
-        raise UserError(f"{path}{f', line {line}' if line else ''}: {problem}") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}{f', line {line}' if line else ''}: {error}") from None
 
 
 def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile:
     """The header is the line, and the separator the one, that give the most known names."""
-    lines = head.split("\n")[:100]
+    lines = re.split(r"\r\n|\r|\n", head)[:MAX_HEADER_LINE]
     tables = [
         RowFile(path, "csv", _cells(line, separator), separator, number)
         for number, line in enumerate(lines, 1)
@@ -148,13 +148,13 @@ def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.partition("\r")[0]], delimiter=separator, skipinitialspace=True))
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def _csv_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = (line for _, line in islice(numbered_lines(file.path), file.header_line, None))
-    reader = csv.reader(codecs.iterdecode(lines, "utf-8"), delimiter=file.separator, strict=True)
+    reader = csv.reader(lines, delimiter=file.separator, strict=True)
     number = file.header_line + 1
     try:
         for cells in reader:
@@ -163,11 +163,8 @@ def _csv_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
                     raise csv.Error(f"{len(cells)} values under {len(file.fields)} column names")
                 yield number, dict(zip(file.fields, cells, strict=False))
             number = file.header_line + reader.line_num + 1
-    except (csv.Error, UnicodeDecodeError) as error:
-        problem = (
-            f"{error}. Check its quotes" if isinstance(error, csv.Error) else "not UTF-8. Save it as UTF-8"
-        )
-        raise UserError(f"{file.path}, line {number}: {problem}") from None
+    except csv.Error as error:
+        raise UserError(f"{file.path}, line {number}: {error}. Check its quotes and separators") from None
 
 
 def _jsonl_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
@@ -184,7 +181,7 @@ def _json_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
             text += chunk
             if len(text) > MAX_JSON_ARRAY_BYTES:
                 raise UserError(f"{file.path} is past the limit of 2 GiB for one JSON array. Use JSON Lines")
-    items = decode_json(msgspec.json.Decoder(list[msgspec.Raw]), text, file.path)  # type: ignore[arg-type]
+    items = decode_json(msgspec.json.Decoder(list[msgspec.Raw]), text, file.path)
     decoder = msgspec.json.Decoder(Row)
     return enumerate((decode_json(decoder, item, file.path) for item in items), 1)
 
@@ -200,8 +197,9 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
     with open_bytes(path) as stream:
         try:
-            yield pyarrow.parquet.ParquetFile(stream)
-        except pyarrow.ArrowInvalid as error:
+            source = pyarrow.BufferReader(stream.read()) if path.suffix in _OPENERS else path
+            yield pyarrow.parquet.ParquetFile(source)
+        except pyarrow.ArrowException as error:
             raise UserError(f"Cannot read {path}: {error}") from None
 
 

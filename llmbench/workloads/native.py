@@ -28,6 +28,7 @@ FORMAT = "llmbench"
 VERSION_FIELD = "llmbench_trace"
 VERSION = 1
 RUN_FOLDER_FILE = "plan.jsonl"
+RUN_ONLY_SAMPLING = ("logit_bias_file", "random_bias_count", "random_bias_value")
 LINES_PER_WRITE = 4096
 
 
@@ -122,18 +123,17 @@ def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
     return replace(plan, source=replace(plan.source, ideal_prefix_reuse=planned_reuse(plan.conversations)))
 
 
-def check_sampling(values: dict[str, Any]) -> None:
-    """Raises ValueError for a row's values that the `sampling` group would refuse."""
-    for name in ("logit_bias_file", "random_bias_count", "random_bias_value"):
-        if name in values:
-            raise ValueError(f"{name} is for a whole run, not for a row")
-    known = SamplingConfig.__dataclass_fields__
-    if unknown := values.keys() - known.keys():
-        raise ValueError(f"{min(unknown)} is no sampling key. Put other fields in extra_body")
+def checked_sampling(values: dict[str, Any]) -> dict[str, Any]:
+    """With numbers of the right types. Raises ValueError for what the `sampling` group would refuse."""
+    for name in values:
+        if name not in SamplingConfig.__dataclass_fields__ or name in RUN_ONLY_SAMPLING:
+            raise ValueError(f"{name} is no sampling key of a row. Put other fields in extra_body")
     try:
-        msgspec.convert(values, SamplingConfig)
+        config = msgspec.convert(values, SamplingConfig, strict=False)
     except UserError as error:
         raise ValueError(str(error)) from None
+    # JSON's keys are text, so a bias keeps its own and a saved plan reads back equal.
+    return {name: value if name == "logit_bias" else getattr(config, name) for name, value in values.items()}
 
 
 def _check(conversation: Conversation, first: Conversation) -> None:
@@ -152,11 +152,11 @@ def _check(conversation: Conversation, first: Conversation) -> None:
             _require("stream", recipe.stream, 0, 2**63 - 1)
             for extreme in (min, max):
                 _require("blocks", extreme(recipe.blocks, default=0), 0, 2**63 - 1)
-        elif not turn.prompt:
-            raise ValueError("prompt: is empty")
+        elif not recipe or (isinstance(recipe, list) and not all("role" in each for each in recipe)):
+            raise ValueError("prompt: must be a text, a recipe, or messages with role and content")
         if turn.sampling:
             try:
-                check_sampling(turn.sampling)
+                checked_sampling(turn.sampling)
             except ValueError as error:
                 raise ValueError(f"sampling: {error}") from None
 

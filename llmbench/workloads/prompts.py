@@ -34,11 +34,12 @@ class PromptBuilder:
         self._chat = plan.endpoint == "chat"
         self._sends_ids = token_ids and not self._chat
         makes_text = plan.is_synthetic and not self._sends_ids
-        if tokenizer is None and (makes_text or applies_template(plan)):
+        writes_text = makes_text or applies_template(plan)
+        if tokenizer is None and writes_text:
             raise UserError(
                 "This workload's prompts are made with the model's tokenizer: set engine.tokenizer"
             )
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer if writes_text else None  # a worker is sent only what it needs
         self._overheads: dict[str, int] = {}
         pool: Sequence[int | str] = COMMON_IDS
         if tokenizer is not None and plan.is_synthetic:

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from llmbench.errors import UserError
 from llmbench.workloads.cells import Column, compact, join_chunks, to_arrow
-from llmbench.workloads.files import RowFile, open_bytes, open_parquet, plain_name
+from llmbench.workloads.files import RowFile, open_parquet, plain_name
 from llmbench.workloads.prefixes import Blocks
 
 MAX_ROWS = 50_000_000
@@ -30,9 +30,9 @@ def read_table(file: RowFile, columns: dict[str, str]) -> tuple[dict[str, Column
     names = set(columns.values())
     if file.container == "parquet":
         return _collect(file, columns, _parquet_batches(file, names))
-    if file.container == "csv":
+    if file.container == "csv" and file.path.suffix != ".xz":
         # Arrow refuses ragged rows without saying where. The row reader takes them, or gives the line.
-        with contextlib.suppress(pa.ArrowInvalid):
+        with contextlib.suppress(pa.ArrowInvalid, OSError):
             return _collect(file, columns, _csv_batches(file, names))
     return _collect(file, columns, _row_batches(file, names))
 
@@ -79,20 +79,15 @@ def _block_list(file: RowFile, index: int, name: str, cell: Any) -> list[Any]:
 
 def _csv_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:
     positions = [str(position) for position in range(len(file.fields))]
-    with open_bytes(file.path) as stream:
-        for _ in range(file.header_line):
-            stream.readline()
-        reader = pyarrow.csv.open_csv(
-            stream,
-            pyarrow.csv.ReadOptions(column_names=positions, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=file.separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(file.separator + " \t") else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
-        )
+    with pyarrow.csv.open_csv(
+        file.path,
+        pyarrow.csv.ReadOptions(column_names=positions, skip_rows=file.header_line, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=file.separator),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
+    ) as reader:
         for batch in reader:
+            if any(pc.any(pc.match_substring(column, "\n")).as_py() for column in batch.columns):
+                raise pa.ArrowInvalid("An unclosed quote may have swallowed rows")
             cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
             filled = np.any([np.asarray(pc.binary_length(column)) for column in cells], axis=0)
             if filled.any():

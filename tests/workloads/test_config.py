@@ -1,0 +1,57 @@
+import dataclasses
+import math
+
+import pytest
+from omegaconf import OmegaConf
+
+from llmbench.config.workload import WORKLOADS
+from llmbench.errors import UserError
+from llmbench.paths import CONF_DIR
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_yaml_file_repeats_its_schemas_defaults(name):
+    listed = OmegaConf.to_container(OmegaConf.load(CONF_DIR / "workload" / f"{name}.yaml"))
+    defaults = OmegaConf.to_container(OmegaConf.structured(WORKLOADS[name]))
+    del listed["defaults"], defaults["name"]
+    assert listed == defaults
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("spec_bench", {"category": "summarisation"}, "Did you mean summarization.*Valid: writing.*mt_bench"),
+        ("spec_bench", {"rate": math.nan}, "workload.rate must be above 0"),
+        ("spec_bench", {"burstiness": 0}, "workload.burstiness"),
+        ("spec_bench", {"concurrency": "many"}, "workload.concurrency must be a whole number"),
+        ("spec_bench", {"output_len": 0}, "workload.output_len"),
+        ("spec_bench", {"adapter_mix": "zipfian"}, "Did you mean zipf"),
+        ("spec_bench", {"adapter_mix": {"a": -1}}, "workload.adapter_mix.a"),
+        ("spec_bench", {"adapter_mix": {"a": 0}}, "a weight above 0"),
+        ("poisson", {"input_len": [9, 3]}, r"\[low,high\]"),
+        ("poisson", {"input_len": 10**9}, "workload.input_len"),
+        ("poisson", {"input_len": [8, 99], "prefix_len": 9}, r"\[0, 8\]"),
+        ("poisson", {"num_prompts": 0}, "no end"),
+        ("poisson", {"num_prompts": 10**9}, "workload.num_prompts"),
+        ("trace", {"path": "a.csv", "source": "bailian_a"}, "not both"),
+        ("trace", {"time_unit": "minutes"}, "Valid: s, ms, us, ns"),
+        ("trace", {"speedup": 0}, "workload.speedup"),
+        ("dataset", {}, "needs workload.path"),
+    ],
+)
+def test_a_mistake_names_its_key_and_what_is_allowed(name, values, message):
+    with pytest.raises(UserError, match=message):
+        WORKLOADS[name](**values)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_search_can_replace_the_rate_or_the_concurrency_of_any_workload(name):
+    from llmbench.paths import TRACES_DIR
+    from llmbench.workloads.build import build_plan
+
+    workload = WORKLOADS[name](**({"path": str(TRACES_DIR / "prompts.jsonl")} if name == "dataset" else {}))
+    slow, fast = (build_plan(dataclasses.replace(workload, rate=rate), 0) for rate in (1.0, 4.0))
+    capped = build_plan(dataclasses.replace(workload, concurrency=3), 0)
+    assert slow.conversations[-1].turns[0].at_s == pytest.approx(4 * fast.conversations[-1].turns[0].at_s)
+    assert (fast.concurrency, capped.concurrency) == (None, 3)
+    assert slow.digest() == fast.digest() == capped.digest()

@@ -1,0 +1,100 @@
+import random
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from llmbench.config.workload import PoissonConfig, SpecBenchConfig, TraceConfig
+from llmbench.errors import UserError
+from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.workloads.adapter_mix import assign_adapters
+from llmbench.workloads.build import build_plan
+from llmbench.workloads.native import read_trace, write_trace
+
+HEADER = {"llmbench_trace": 1, "endpoint": "chat"}
+ROW = {"id": "a", "turns": [{"prompt": "Hi", "max_tokens": 4}]}
+
+
+def random_plan(seed):
+    draw = random.Random(seed)
+
+    def text():
+        return "".join(draw.choices('a é中😀"\\\n\r\u2028\0{', k=draw.randint(1, 9)))
+
+    def maybe(value):
+        return draw.choice([None, value])
+
+    def turn(at_s):
+        blocks = tuple(draw.choices([0, 1, 2**32 + 1, 2**63 - 1], k=draw.randint(0, 3)))
+        recipe = Synthetic(draw.randint(1, 99), draw.randint(0, 99), blocks, draw.randint(1, 32))
+        prompt = draw.choice([text(), [{"role": "user", "content": text(), "name": text()}], recipe])
+        sampling = maybe({"top_p": 1 - draw.random(), "logit_bias": {"3": -1.5}, "stop": [text()]})
+        exact, think_s = draw.random() < 0.5, draw.choice([0.0, draw.random()])
+        return Turn(prompt, draw.randint(1, 99), exact, at_s, think_s, maybe(text()), sampling)
+
+    is_open, at_s, conversations = draw.random() < 0.5, 0.0, []
+    for index in range(draw.randint(1, 6)):
+        at_s += draw.choice([0, draw.expovariate(1)])
+        later = [turn(maybe(at_s + draw.random()) if is_open else None) for _ in range(draw.randint(0, 2))]
+        first = replace(turn(at_s if is_open else None), think_s=0.0)
+        conversations.append(Conversation(f"{index}{text()}", (first, *later), maybe(text()), maybe(text())))
+    source = Source(text(), "table", notes=(text(),), warnings={"sample_data": text()})
+    pacing = (maybe(3), None) if is_open else (draw.randint(1, 9), maybe(2.5))
+    return Plan(
+        tuple(conversations), source, draw.choice(["chat", "completions"]), draw.getrandbits(63), *pacing
+    )
+
+
+def test_any_plan_replays_as_the_same_plan(tmp_path):
+    for seed in range(200):
+        plan, path = random_plan(seed), tmp_path / f"plan.jsonl{('', '.gz', '.zst')[seed % 3]}"
+        write_trace(plan, path)
+        replayed = build_plan(TraceConfig(path=str(path)), seed=12345)
+        assert read_trace(path) == plan == replace(replayed, source=plan.source), seed
+        assert replayed.digest() == plan.digest()
+
+
+def test_a_run_folder_replays_with_its_warnings_and_its_base_model_share(tmp_path):
+    workload = SpecBenchConfig(base_share=0.5)
+    plan = assign_adapters(build_plan(workload, 0), workload, ["a", "b"], 0)
+    write_trace(plan, tmp_path / "plan.jsonl")
+    again = TraceConfig(path=str(tmp_path))
+    replayed = assign_adapters(build_plan(again, 0), again, ["a", "b"], 0)
+    assert replayed.conversations == plan.conversations
+    assert (replayed.source.format, replayed.source.warnings) == ("llmbench", plan.source.warnings)
+
+
+def test_keys_apply_on_top_of_a_saved_plan(tmp_path):
+    path = str(tmp_path / "plan.jsonl")
+    write_trace(build_plan(PoissonConfig(rate=1, burstiness=float("inf"), prefix_len=32), 0), path)
+    last = build_plan(TraceConfig(path=path, speedup=2, duration_s=4, length_scale=0.5), 0).conversations[-1]
+    assert last.turns == (Turn(Synthetic(32, 3, (0,), 16), 8, True, 1.5),)
+    write_trace(build_plan(PoissonConfig(concurrency=2), 0), path)
+    opened = build_plan(TraceConfig(path=path, rate=5), 0)
+    assert (opened.is_open_loop, opened.concurrency) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([HEADER | {"llmbench_trace": 2, "new": 1}, ROW], "reads version 1"),
+        ([HEADER | {"concurrency": 0}, ROW], "line 1, field concurrency"),
+        ([HEADER | {"conversations": 2}, ROW], "first line says 2"),
+        ([HEADER], "is empty"),
+        ([HEADER, ROW, ROW], "line 3, field id"),
+        ([HEADER, ROW | {"catgory": "x"}], "line 2.*catgory"),
+        ([HEADER, ROW | {"turns": []}], "line 2, field turns"),
+        ([HEADER, ROW, {"id": "b", "turns": [ROW["turns"][0] | {"at_s": 1}]}], "line 3, field at_s"),
+        ([HEADER, ROW | {"turns": [{"prompt": {"length": 10**12, "stream": 0}, "max_tokens": 1}]}], "length"),
+        ([HEADER, ROW | {"turns": [ROW["turns"][0] | {"sampling": {"top_p": 7}}]}], "line 2, field sampling"),
+        ([HEADER, ROW | {"turns": [{"prompt": [{"text": "Hi"}], "max_tokens": 1}]}], "line 2, field prompt"),
+    ],
+)
+def test_a_bad_saved_plan_gives_its_line_and_field(write, lines, message):
+    with pytest.raises(UserError, match=message):
+        build_plan(TraceConfig(path=write(lines)), 0)
+
+
+def test_a_path_that_cannot_be_written_is_a_message(write):
+    with pytest.raises(UserError, match="Cannot write"):
+        write_trace(random_plan(0), Path(write("a file")) / "plan.jsonl")
