@@ -8,7 +8,7 @@ import socket
 import threading
 from functools import cached_property
 from pathlib import Path
-from ssl import SSLContext
+from ssl import PROTOCOL_TLS_CLIENT, SSLContext
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -20,7 +20,7 @@ from llmbench.redaction import Secrets
 from llmbench.target import Target
 
 MAX_REPLY_BYTES = 16 * 2**20
-ROUTE_TIMEOUT_S = 5.0
+ROUTE_TIMEOUT_S = 2.0
 
 
 def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Target:
@@ -45,12 +45,12 @@ def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Tar
     root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
     if client.ca_file is None:
         return Target(root, headers, parts.query)
-    target = Target(root, headers, parts.query, Path(client.ca_file).read_text("ascii", errors="ignore"))
+    certificates = Path(client.ca_file).read_text("ascii", errors="ignore")
     try:
-        target.ssl_context()
+        SSLContext(PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates)
     except (OSError, ValueError):
         raise UserError(f"client.ca_file: {client.ca_file} holds no certificate in PEM format") from None
-    return target
+    return Target(root, headers, parts.query, certificates)
 
 
 class NoReplyError(Exception):
@@ -102,12 +102,10 @@ class Control:
             raise NoReplyError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
         return response.status, data
 
-    def optional(
-        self, path: str, body: bytes | None = None, timeout_s: float = ROUTE_TIMEOUT_S
-    ) -> bytes | None:
+    def optional(self, path: str, body: bytes | None = None) -> bytes | None:
         """The body of a route that a server may lack."""
         try:
-            status, data = self.request(path, body, timeout_s)
+            status, data = self.request(path, body)
         except NoReplyError:
             return None
         return data if status == 200 else None

@@ -27,8 +27,6 @@ from llmbench.plan import Endpoint
 from llmbench.records import Acceptance, Check
 from llmbench.redaction import mask_config
 
-METRICS_TIMEOUT_S = 2.0
-
 
 @dataclass
 class Engine:
@@ -100,7 +98,7 @@ class Engine:
 
     def read_acceptance(self) -> Acceptance | None:
         """The running totals of the server's speculation counters, where it has any."""
-        return _read_acceptance(self.control) if self.speculates else None
+        return counters.read_acceptance(self.control.optional("/metrics") or b"") if self.speculates else None
 
 
 def tokenizer_name(config: EngineConfig) -> str | None:
@@ -128,13 +126,7 @@ def open_engine(config: EngineConfig, client: ClientConfig, log_path: Path) -> I
         # llama.cpp knows adapters by their order alone, and the user's come first.
         unnamed = server.adapters[len(config.lora.names) :]
         server.adapters = list(dict.fromkeys(config.lora.names + unnamed))
-        if not server.speculates and config.speculative.method == "none":
-            server.speculates = _read_acceptance(control) is not None
         yield Engine(config, client, dialect, control, server, checks, used_gpus, process)
-
-
-def _read_acceptance(control: Control) -> Acceptance | None:
-    return counters.read_acceptance(control.optional("/metrics", timeout_s=METRICS_TIMEOUT_S) or b"")
 
 
 def _launch(

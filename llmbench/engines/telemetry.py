@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from llmbench.engines.control import NoReplyError
 from llmbench.engines.counters import STATE_SERIES, read_state
-from llmbench.engines.engine import METRICS_TIMEOUT_S, Engine
+from llmbench.engines.engine import Engine
 from llmbench.engines.gpus import read_gpus
 
 INTERVAL_S = 1.0
@@ -53,7 +53,7 @@ def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float
 def _read_server(engine: Engine) -> dict[str, float] | None:
     """None when the server has no such metrics. A busy one that misses a sample is asked again."""
     try:
-        status, page = engine.control.request("/metrics", timeout_s=METRICS_TIMEOUT_S)
+        status, page = engine.control.request("/metrics")
     except NoReplyError:
         return {}
     if status in (429, 500, 502, 503, 504):

@@ -2,6 +2,7 @@
 
 from llmbench.config.engine import LimitsConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.engines.dialects import vllm
 from llmbench.engines.dialects.base import Dialect, Fields, Server
 
 
@@ -20,4 +21,5 @@ def dialect_with(extensions: list[str]) -> Dialect:
         takes_token_ids="token_ids" in extensions,
         limits=LimitsConfig(stop_strings=4, temperature=2),
         select_adapter=select_adapter,
+        discover=vllm.discover,  # its routes are optional, and many servers copy them
     )

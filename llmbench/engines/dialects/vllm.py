@@ -61,6 +61,7 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
 def discover(control: Control, server: Server) -> None:
     about = control.optional_json("/version", dict[str, Any]) or {}
     server.facts |= {name: about[name] for name in ("version", "dtype", "device") if name in about}
+    server.speculates = b"vllm:spec_decode_num_drafts_total" in (control.optional("/metrics") or b"")
 
 
 DIALECT = Dialect(

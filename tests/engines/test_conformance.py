@@ -1,0 +1,177 @@
+"""What llmbench needs of a real engine, through the command line.
+
+By default the engines are the embedded one and llama.cpp. LLMBENCH_CONFORMANCE names another in their place:
+
+    LLMBENCH_CONFORMANCE="engine=vllm engine.command=/opt/vllm/bin/vllm" pytest tests/engines/test_conformance.py
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from llmbench.config.engine import DEFAULT_MODEL, EngineConfig, LoraConfig
+from llmbench.engines.adapters import prepare_adapters
+from tests import gguf_convert
+from tests.commands import llmbench, start
+
+NAMED = shlex.split(os.environ.get("LLMBENCH_CONFORMANCE", ""))
+NAMED_KEYS = dict(override.split("=", 1) for override in NAMED)
+PROCESSORS = {
+    "embedded": ["engine.logits_processors=llmbench.embedded.processors:NoRepeatNGram"],
+    "vllm": [
+        "engine.logits_processors=vllm_processor:BanRepeats",
+        f"+engine.env.PYTHONPATH={Path(__file__).parent}",
+    ],
+}
+SETTINGS = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "logit_bias.260": -100}
+EXTENSIONS = {
+    "repetition_penalty": (1.1, ["embedded", "vllm", "sglang", "llamacpp"]),
+    "ignore_eos": (True, ["embedded", "vllm", "sglang", "llamacpp"]),
+    "min_tokens": (2, ["embedded", "vllm", "sglang"]),
+    "truncate_prompt_tokens": (100, ["embedded", "vllm"]),
+}
+QUIET = ["warmup=0", "mlflow.enabled=false"]
+# Longer than a block of any engine's prefix cache, and easy to draft from.
+PREFIX = "red green blue black white brown grey pink gold tan. " * 12
+
+
+@dataclass
+class Subject:
+    name: str
+    launch: list
+    adapters: list
+    attach: list
+
+
+@pytest.fixture(
+    scope="module", params=[NAMED_KEYS.get("engine", "embedded")] if NAMED else ["embedded", "llamacpp"]
+)
+def subject(request):
+    name, tokenizer = (
+        request.param,
+        NAMED_KEYS.get("engine.tokenizer", NAMED_KEYS.get("engine.model", DEFAULT_MODEL)),
+    )
+    if "engine.url" in NAMED_KEYS:
+        return Subject(name, [], [], NAMED)
+    launch = [f"engine={name}", "engine.max_model_len=512", "engine.max_batch=2"]
+    adapters = ["engine/lora=random", "engine.lora.count=2"]
+    if name == "llamacpp":
+        if not shutil.which("llama-server") and "engine.command" not in NAMED_KEYS:
+            pytest.skip("llama-server is not on PATH: install llama.cpp, from conda-forge for example")
+        folder = converted(request.config)
+        launch += [f"engine.model={folder}/model.gguf", "engine.args=[--threads,1]"]
+        adapters = [
+            "engine/lora=adapters",
+            *(f"+engine.lora.adapters.{n}={folder}/random-{n}.gguf" for n in "01"),
+        ]
+    return Subject(name, [*launch, *NAMED], adapters, [f"engine={name}", f"engine.tokenizer={tokenizer}"])
+
+
+def converted(pytest_config):
+    """The default model and two random adapters as GGUF files, kept until the converter changes."""
+    version = hashlib.sha256(Path(gguf_convert.__file__).read_bytes()).hexdigest()[:12]
+    folder = pytest_config.cache.mkdir(f"gguf-{version}")
+    with FileLock(folder / "lock"), tempfile.TemporaryDirectory() as scratch:
+        if not (folder / "model.gguf").exists():
+            for adapter in prepare_adapters(EngineConfig(lora=LoraConfig("random", count=2)), Path(scratch)):
+                gguf_convert.convert_adapter(
+                    DEFAULT_MODEL, Path(adapter.path), folder / f"{adapter.name}.gguf"
+                )
+            gguf_convert.convert_model(DEFAULT_MODEL, folder / "unfinished")
+            (folder / "unfinished").rename(folder / "model.gguf")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def attach(subject):
+    """The overrides that attach to a running server, with adapters and a logits processor."""
+    if not subject.launch:
+        yield subject.attach
+        return
+    with start("serve", *subject.launch, *subject.adapters, *PROCESSORS.get(subject.name, [])) as server:
+        try:
+            announcement = server.stdout.readline()
+            assert announcement.startswith("Serving"), server.communicate()[1]
+            yield [*subject.attach, f"engine.url={announcement.split()[-1]}"]
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+def dataset(folder, prompts):
+    path = folder / "prompts.jsonl"
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return ["workload=dataset", f"workload.path={path}", "workload.concurrency=1"]
+
+
+def run(*overrides, folder):
+    result = llmbench(*overrides, *QUIET, folder=folder / "run")
+    assert result.status == 0, result.err
+    return result
+
+
+def verdicts(result):
+    return {each["setting"]: each["outcome"] for each in result.json("provenance.json")["preflight"]}
+
+
+def test_attached_every_setting_and_adapter_takes_effect(subject, attach, tmp_path):
+    settings = SETTINGS | {key: value for key, (value, names) in EXTENSIONS.items() if subject.name in names}
+    if subject.launch and subject.name in PROCESSORS:
+        settings["extra_args.no_repeat_ngram_size"] = 1
+    sampling = [f"++sampling.{key}={value}" for key, value in settings.items()]
+    result = run(
+        *attach, *dataset(tmp_path, ["Hi", "Hello"]), "workload.output_len=4", *sampling, folder=tmp_path
+    )
+
+    adapters = [record["adapter"] for record in result.records if record["adapter"]]
+    assert len(set(adapters)) == 2 or not subject.launch
+    wanted = [key.partition(".")[0] for key in settings] + [f"adapter {name}" for name in adapters]
+    assert verdicts(result).items() >= dict.fromkeys(wanted, "applied").items()
+
+
+def test_attached_lengths_are_exact_and_the_server_is_described(subject, attach, tmp_path):
+    lengths = ["workload=poisson", "workload.num_prompts=2", "workload.input_len=40", "workload.output_len=5"]
+    result = run(*attach, *lengths, "workload.concurrency=2", "preflight=false", folder=tmp_path)
+
+    assert [record["prompt_tokens"] for record in result.records] == [40, 40]
+    if subject.name != "openai":
+        assert [record["output_tokens"] for record in result.records] == [5, 5]
+        assert result.json("provenance.json")["engine"]["version"]
+        assert "running" in (result.folder / "samples.jsonl").read_text()
+    if subject.launch:
+        assert result.json("provenance.json")["engine"]["max_model_len"] == 512
+
+
+def test_launched_speculation_is_counted_and_a_second_run_starts_cold(subject, tmp_path):
+    if not subject.launch:
+        pytest.skip("this test launches the engine, and engine.url attaches to one")
+    workload = [
+        *dataset(tmp_path, [PREFIX + "red green", PREFIX + "red green blue"]),
+        "workload.output_len=8",
+    ]
+    speculation = [
+        "engine/speculative=ngram",
+        "engine.speculative.num_tokens=3",
+        "workload.endpoint=completions",
+    ]
+    sweep = run("-m", *subject.launch, *workload, *speculation, "repeat=0,1", folder=tmp_path)
+
+    for result in (replace(sweep, folder=sweep.folder / number) for number in "01"):
+        summary, (first, second) = result.summary, result.records
+        assert verdicts(result) == {"speculation": "applied"}
+        assert 0 < summary["spec_decode_accepted_tokens"] <= summary["spec_decode_draft_tokens"]
+        if subject.name in ("embedded", "vllm"):
+            counters = result.json("provenance.json")["counter_acceptance"]
+            assert counters["accepted_tokens"] == summary["spec_decode_accepted_tokens"]
+            assert counters["drafts"] == summary["spec_decode_num_drafts"]
+        assert not first["cached_tokens"]
+        assert subject.name == "embedded" or second["cached_tokens"] >= 100
+        assert "prefix_cache" not in result.checks

@@ -1,0 +1,124 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from llmbench.config.engine import GpuConfig
+from llmbench.errors import UserError
+
+OWNER = """
+import json, pathlib, signal, sys, time
+from llmbench.config.client import ClientConfig
+from llmbench.config.engine import EngineConfig
+from llmbench.engines.engine import open_engine
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with open_engine(EngineConfig("vllm", command=json.loads(sys.argv[1])), ClientConfig(), pathlib.Path(sys.argv[2])):
+    print("ready", flush=True)
+    time.sleep(600)
+"""
+# One child stays in the engine's process group, and one leaves it.
+FAMILY = """
+import runpy, subprocess, sys
+children = [subprocess.Popen(["sleep", "600"], start_new_session=leaves) for leaves in (False, True)]
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def survivors(processes):
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    alive = [process for process in processes if is_alive(process)]
+    for process in alive:
+        process.kill()
+    return alive
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_engine_process_outlives_llmbench(toy_command, tmp_path, ending):
+    command = json.dumps([sys.executable, "-c", FAMILY, toy_command[1]])
+    arguments = [sys.executable, "-c", OWNER, command, tmp_path / "engine.log"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as owner:
+        assert owner.stdout.readline() == b"ready\n"
+        family = psutil.Process(owner.pid).children(recursive=True)
+        owner.send_signal(ending)
+    assert len(family) == 4  # the watchdog, the engine and its two children
+    assert survivors(family) == []
+
+
+def test_an_engine_that_ignores_sigterm_is_killed(opened, stack, toy_command):
+    engine = opened(command=["sh", "-c", 'trap "" TERM; "$@"; sleep 600', "sh", *toy_command])
+    shell = psutil.Process(engine.process.pid)
+    family = [shell, *shell.children()]
+    stack.close()
+    assert not any(map(is_alive, family))
+
+
+def test_a_launch_gets_its_environment_and_the_users_flags_last(opened, toy_command, tmp_path):
+    args = ["--api-key", "dummy-secret"]
+    engine = opened(command=toy_command, args=args, env={"MINE": "1"}, gpu=GpuConfig(devices=[3]))
+    wanted = {"MINE": "1", "CUDA_VISIBLE_DEVICES": "3", "VLLM_NO_USAGE_STATS": "1"}
+    assert psutil.Process(engine.process.pid).environ().items() >= wanted.items()
+    assert engine.describe()["launch_command"][-2:] == ["--api-key", "***"]
+    assert engine.exit_report() is None
+
+
+def test_the_path_of_a_program_stands_for_its_usual_command(opened, tmp_path):
+    program = tmp_path / "vllm"
+    program.write_text('#!/bin/sh\necho "asked to $1"\n')
+    program.chmod(0o755)
+    with pytest.raises(UserError, match="asked to serve"):
+        opened(command=str(program))
+
+
+def test_a_death_at_the_start_shows_the_end_of_the_log(opened):
+    with pytest.raises(UserError, match=r"(?s)status 3.*99999\nout of memory$") as death:
+        opened(command=["sh", "-c", "seq 99999; echo out of memory >&2; exit 3"])
+    assert len(str(death.value)) < 1000
+
+
+def test_a_later_death_is_reported(opened, toy_command):
+    engine = opened(command=toy_command)
+    server = psutil.Process(engine.process.pid)
+    server.kill()
+    assert survivors([server]) == []
+    while not (report := engine.exit_report()):  # its threads end a moment after it
+        time.sleep(0.01)
+    assert "signal 9" in report
+
+
+def test_an_engine_that_is_never_ready_is_given_up(opened):
+    before = set(psutil.Process().children())
+    with pytest.raises(UserError, match=r"startup_timeout_s=0\.3"):
+        opened(command=["sh", "-c", "exec sleep 600"], startup_timeout_s=0.3)
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize(("name", "advice"), [("vllm", "pip install vllm"), ("sglang", "pip install sglang")])
+def test_a_missing_engine_says_what_to_install(opened, tmp_path, name, advice):
+    with pytest.raises(UserError, match=advice):
+        opened(name, env={"PATH": str(tmp_path)})
+
+
+def test_a_taken_port_is_refused_rather_than_measured(serve_toy, opened, toy_command):
+    with pytest.raises(UserError, match="can't be used"):
+        opened(command=toy_command, port=int(serve_toy().url.rpartition(":")[2]))
+
+
+def test_a_launched_llamacpp_is_restarted_for_each_run_but_the_first(opened, toy_command):
+    engine = opened("llamacpp", model="org/toy-GGUF", command=toy_command)
+    first = psutil.Process(engine.process.pid)
+    assert (engine.fresh_cache(), is_alive(first)) == ([], True)
+    assert (engine.fresh_cache(), is_alive(first)) == ([], False)
+    assert engine.control.request("/health")[0] == 200

@@ -1,0 +1,134 @@
+import os
+import threading
+import time
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from llmbench.engines import gpus, telemetry
+from llmbench.engines.counters import acceptance_between, read_acceptance, read_state
+from llmbench.records import Acceptance
+
+VLLM_PAGE = """vllm:num_requests_running{engine="0",model_name="a } b"} 3.0
+vllm:num_requests_running{engine="1",model_name="a } b"} 4.0
+# TYPE vllm:num_requests_waiting gauge
+vllm:num_requests_waiting{engine="0"} 2.0
+vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 2.0
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:kv_cache_usage_perc{engine="1"} 0.75
+vllm:prefix_cache_hits_total{engine="0"} 1.5e+06
+vllm:prefix_cache_hits_created{engine="0"} 1.79e+09
+vllm:prefix_cache_queries_total NaN
+vllm:num_preemptions_total{engine="0" torn
+vllm:spec_decode_num_drafts_total{engine="0"} 3.0
+vllm:spec_decode_num_drafts_total{engine="1"} 1.0
+vllm:spec_decode_num_draft_tokens_total{engine="0"} 8.0
+vllm:spec_decode_num_accepted_tokens_total{engine="0"} 5.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{engine="0",position="1"} 2.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{engine="0",position="0"} 3.0"""
+GIB = 2**30
+
+
+def test_series_are_matched_by_whole_names_and_combined_over_replicas():
+    wanted = {"running": 7, "queued": 2, "kv_cache_usage": 0.5, "prefix_cache_hits": 1_500_000}
+    assert read_state(VLLM_PAGE.encode()) == wanted
+    assert read_acceptance(VLLM_PAGE.encode()) == Acceptance(8, 5, 4, [3, 2])
+
+
+def test_what_a_server_does_not_count_is_missing_rather_than_zero():
+    assert read_acceptance(b"llamacpp:requests_processing 1\n") is None
+    assert read_acceptance(b'sglang:spec_verify_calls_total{tp_rank="0"} 9\n') == Acceptance(drafts=9)
+
+
+def test_a_runs_acceptance_is_the_difference_of_two_readings():
+    before, after = Acceptance(8, 5, 4, [3, 2]), Acceptance(20, 9, 10, [6, 3])
+    assert acceptance_between(before, after) == Acceptance(12, 4, 6, [3, 1])
+    assert acceptance_between(Acceptance(drafts=1), Acceptance(drafts=5)) == Acceptance(drafts=4)
+    assert acceptance_between(after, before) is None
+    assert acceptance_between(None, after) is None
+
+
+def collect(engine, during=lambda samples: None):
+    samples = []
+    with telemetry.sample_telemetry(engine, lambda at_s, values: samples.append((at_s, values))):
+        during(samples)
+    return samples
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setattr(telemetry, "MAX_WAIT_S", 30)
+
+
+@pytest.mark.usefixtures("patient")
+def test_a_run_has_a_first_sample_a_last_and_some_between(serve_toy, opened):
+    toy = serve_toy(routes={"/metrics": (200, "llamacpp:requests_processing 1\n")})
+
+    def run(samples):
+        assert len(samples) == 1
+        while len(samples) < 2:
+            time.sleep(0.01)
+        toy.routes["/metrics"] = (200, "llamacpp:requests_processing 0\n")
+
+    times, values = zip(*collect(opened("openai", url=toy.url), run), strict=True)
+    assert (values[0], values[-1]) == ({"running": 1}, {"running": 0})
+    assert times[1] - times[0] >= 0.99 * telemetry.INTERVAL_S
+
+
+@pytest.mark.usefixtures("patient")
+@pytest.mark.parametrize("reply", [(404, ""), (501, ""), (200, "<html>")])
+def test_a_server_without_metrics_is_asked_once(serve_toy, opened, reply):
+    toy = serve_toy(routes={"/metrics": reply})
+    engine = opened(url=toy.url)
+    toy.seen.clear()
+    assert (collect(engine), len(toy.seen)) == ([], 1)
+
+
+def test_metrics_that_hang_hold_up_neither_end_of_the_run(serve_toy, opened):
+    toy, released = serve_toy(), threading.Event()
+    engine = opened(url=toy.url)
+    toy.routes["/metrics"] = lambda _: released.wait(60)
+    assert collect(engine) == []
+    assert any(thread.name == "telemetry" for thread in threading.enumerate())
+    released.set()
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Three GPUs behind NVML's functions."""
+    cards = [SimpleNamespace(used=GIB, pids=[], busy=20 * index) for index in range(3)]
+
+    def no_energy(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    for name, function in {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: len(cards),
+        "DeviceGetHandleByIndex": cards.__getitem__,
+        "DeviceGetMemoryInfo": lambda card: card,
+        "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
+        "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.busy),
+        "DeviceGetPowerUsage": lambda _: 100_000,
+        "DeviceGetTotalEnergyConsumption": no_energy,
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    return cards
+
+
+@pytest.mark.usefixtures("patient")
+def test_only_the_gpus_of_the_process_behind_a_local_port_are_read(serve_toy, opened, cards):
+    url = serve_toy().url
+    assert collect(opened(url=url)) == []
+    cards[1].pids = cards[2].pids = [os.getpid()]
+    wanted = {"gpu_utilization": pytest.approx(0.3), "gpu_memory_gib": 2, "gpu_power_w": 200}
+    assert [values for _, values in collect(opened(url=url))] == [wanted, wanted]
+
+
+def test_where_process_ids_are_hidden_a_launched_engines_gpu_is_the_one_that_filled(cards):
+    before = gpus.memory_in_use()
+    assert gpus.gpus_of_launched(os.getpid(), before, 1) == []
+    cards[2].used += GIB
+    assert gpus.gpus_of_launched(os.getpid(), before, 1) == [cards[2]]
+    cards[0].used += GIB
+    assert gpus.gpus_of_launched(os.getpid(), before, 1) == []
