@@ -124,7 +124,8 @@ def _probe_caveats(search: SearchConfig, slo: SloConfig, probe: Probe) -> Iterat
     longer = "Raise workload.num_prompts or workload.duration_s."
     never_full = search.name == "concurrency" and (probe.max_in_flight or probe.load) < probe.load
     caveats = {
-        "too_few_requests": probe.requests < needed
+        "too_few_requests": probe.passed
+        and probe.requests < needed
         and f"had {probe.requests} requests, and a claim of {slo.attainment:.1%} takes {needed}. {longer}",
         "load_not_reached": never_full and f"never had more than {probe.max_in_flight} in flight. {longer}",
         "queue_growing": probe.passed

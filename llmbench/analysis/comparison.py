@@ -54,6 +54,8 @@ class Change(Struct, kw_only=True):
 
 class Comparison(Struct, kw_only=True):
     format: int = FORMAT
+    subject: str
+    """The baseline's data, model and engine."""
     variants: list[Variant]
     """The first is the baseline."""
     differing: dict[str, list[str]]
@@ -101,7 +103,9 @@ def compare(runs: Sequence[RunFolder], swept: Collection[str] | None = None) -> 
     ]
     lost = ", ".join(str(job.path) for path in sweeps for job in _jobs(path) if not job.holds_run())
     warnings = [Check("lost_jobs", f"These jobs left no run, and are not compared: {lost}.")] if lost else []
+    data, engine = baseline.runs[0].summary["data"], baseline.runs[0].provenance.engine
     return Comparison(
+        subject=f"{data} on {engine.get('model')} ({engine.get('name')})",
         variants=[_described(variant) for variant in variants],
         differing=differing_settings([variant.runs[0] for variant in variants]),
         # Bonferroni: all the intervals hold together with 95% confidence.

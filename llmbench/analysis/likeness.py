@@ -1,6 +1,7 @@
 """Warns when compared runs are not like for like, so that a change may have another cause than the swept one."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from fnmatch import fnmatch
 from statistics import fmean
 
 from llmbench.analysis.variants import Repeats, SavedRun
@@ -10,8 +11,7 @@ MOVED_SHARE = 0.02
 MOVED_CACHE_SHARE = 0.05
 
 # What should be equal: its name, how to read it, and the swept keys that would explain a difference.
-# A key that ends in a dot stands for all below it.
-PROMPT_KEYS = ("workload", "workload.", "seed", "engine.model", "engine.tokenizer")
+PROMPT_KEYS = ("workload*", "seed", "engine.model", "engine.tokenizer")
 SERVER_KEYS = ("engine", "engine.url", "engine.command")
 CONDITIONS: dict[str, tuple[str, Callable[[SavedRun], object], tuple[str, ...]]] = {
     "data": (
@@ -23,13 +23,9 @@ CONDITIONS: dict[str, tuple[str, Callable[[SavedRun], object], tuple[str, ...]]]
     "logit_bias": (
         "logit biases",
         lambda run: run.provenance.logit_bias,
-        ("sampling", "sampling.", *PROMPT_KEYS),
+        ("sampling", "sampling.*bias*", *PROMPT_KEYS),
     ),
-    "hardware": (
-        "hardware",
-        lambda run: run.provenance.hardware,
-        ("engine.gpu", "engine.gpu.", *SERVER_KEYS),
-    ),
+    "hardware": ("hardware", lambda run: run.provenance.hardware, ("engine.gpu*", *SERVER_KEYS)),
     "server": (
         "servers or models",
         lambda run: " ".join(
@@ -43,7 +39,7 @@ SHAPE_KEYS = tuple(f"workload{key}" for key in ("", ".path", ".source", ".catego
 CONFOUNDERS = {
     "mean_output_tokens": ("mean output length", ("workload.output_len", *SHAPE_KEYS)),
     "mean_input_tokens": ("mean input length", ("workload.input_len", *SHAPE_KEYS)),
-    "spec_decode_acceptance_length": ("acceptance length", ("engine.speculative", "engine.speculative.")),
+    "spec_decode_acceptance_length": ("acceptance length", ("engine.speculative*",)),
     "cached_token_share": ("share of cached input", ("workload.prefix_len", "workload.num_prefixes")),
 }
 
@@ -52,9 +48,7 @@ def find_unlikeness(variants: Sequence[Repeats], swept: Collection[str]) -> list
     dotted = {key.replace("/", ".") for key in swept}
 
     def is_swept(keys: tuple[str, ...]) -> bool:
-        return any(
-            each == key or (key.endswith(".") and each.startswith(key)) for each in dotted for key in keys
-        )
+        return any(fnmatch(each, pattern) for each in dotted for pattern in keys)
 
     found = []
     for name, (words, read, causes) in CONDITIONS.items():

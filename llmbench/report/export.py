@@ -17,7 +17,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 def write_markdown(path: Path, comparison: Comparison) -> None:
     grids = [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)]
     blocks = [
-        "## Comparison",
+        f"## {_escaped(comparison.subject)}",
         _escaped(" ".join(sweep_view.comparison_lead(comparison))),
         *(f"> **Warning** {_escaped(f'({each.name}) {each.message}')}" for each in comparison.warnings),
         *(block for grid in grids for block in _markdown_blocks(grid) if block),

@@ -57,6 +57,7 @@ def write_sweep_report(path: Path, comparison: Comparison, capacity: Capacity | 
         "sweep.html",
         title="Capacity search" if capacity else "Comparison",
         axes=list(comparison.variants[0].axes),
+        subject=comparison.subject,
         lead=lead,
         warnings=(capacity.caveats if capacity else []) + comparison.warnings,
         grids=grids,

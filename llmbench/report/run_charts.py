@@ -27,11 +27,7 @@ TIME_CHARTS = [
     ("GPU memory", "GiB", 1, {"gpu_memory_gib": ""}),
     ("GPU power", "W", 1, {"gpu_power_w": ""}),
 ]
-GROUP_CHARTS = {
-    "median_ttft_ms": "Median TTFT (ms)",
-    "median_tpot_ms": "Median TPOT (ms)",
-    "median_e2el_ms": "Median end-to-end (ms)",
-}
+GROUP_CHARTS = {"median_ttft_ms": "Median TTFT (ms)", "median_tpot_ms": "Median TPOT (ms)"}
 
 
 def distribution_charts(analysis: Analysis) -> list[Chart]:

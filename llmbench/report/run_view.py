@@ -34,6 +34,7 @@ RESULTS = {
     "GPU": "{mean_gpu_utilization} busy, at most {max_gpu_memory_gib} GiB, {mean_gpu_power_w} W, "
     "{gpu_energy_j} J, {output_tokens_per_joule} output tok/J",
 }
+GAUGES = ("max_running", "max_queued", "preemptions")  # counts, which Prometheus gives as floats
 SHARE_ENDINGS = ("_share", "_reuse", "_usage", "_hit_rate", "_utilization")
 
 Fact = tuple[str, str]
@@ -55,7 +56,7 @@ def setup_facts(analysis: Analysis) -> list[Fact]:
 
 def result_facts(analysis: Analysis) -> list[Fact]:
     shown = {
-        key: percent(value) if key.endswith(SHARE_ENDINGS) else number(value)
+        key: percent(value) if key.endswith(SHARE_ENDINGS) else number(int(value) if key in GAUGES else value)
         for key, value in analysis.summary.items()
         if isinstance(value, int | float) and (value or key not in ("missing", "preemptions"))
     }

@@ -47,9 +47,8 @@ def tradeoff_charts(comparison: Comparison) -> list[Chart]:
         if not (variants := [variant for variant in comparison.variants if metric in variant.metrics]):
             continue
         name = METRIC_NAMES[metric]
-        with chart(
-            found, name.partition(" (")[0], METRIC_NAMES["output_throughput"], name, wide=True
-        ) as axes:
+        title = f"{name.partition(' (')[0]} against throughput"
+        with chart(found, title, METRIC_NAMES["output_throughput"], name, wide=True) as axes:
             for variant, marker in zip(variants, cycle(charts.MARKERS)):
                 x, x_error = _estimates([variant], "output_throughput")
                 y, y_error = _estimates([variant], metric)

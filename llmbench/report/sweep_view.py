@@ -66,7 +66,7 @@ def _estimate(estimate: Estimate | None) -> str:
     if estimate is None:
         return ABSENT
     return number(estimate.mean) + (
-        "" if estimate.half_width is None else f" ± {number(estimate.half_width)}"
+        "" if not estimate.half_width else f" ± {estimate.half_width / estimate.mean:.1%}"
     )
 
 
@@ -74,16 +74,21 @@ def _verdict_grids(comparison: Comparison) -> Iterator[Grid]:
     for variant in comparison.variants[1:]:
         changes = [change for change in comparison.comparisons if change.variant == variant.label]
         caveats = [f"* {text.capitalize()}." for text in {each.caveat: 0 for each in changes} if text]
-        header = ["", "baseline", "variant", "change", "95% interval", "verdict"]
-        yield Grid(variant.label, header, [_verdict_row(each) for each in changes], " ".join(caveats))
+        header = ["", "change", "95% interval", "verdict"]
+        yield Grid(
+            f"{variant.label} against the baseline",
+            header,
+            [_verdict_row(each) for each in changes],
+            " ".join(caveats),
+        )
 
 
 def _verdict_row(change: Change) -> list[str]:
     high = "no bound" if change.high_pct is None else signed(change.high_pct)
     interval = ABSENT if change.low_pct is None else f"{signed(change.low_pct)} to {high}"
-    figures = [number(change.baseline), number(change.value), signed(change.change_pct), interval]
+    figures = [signed(change.change_pct), interval]
     return [
-        METRIC_NAMES[change.metric],
+        METRIC_NAMES[change.metric].partition(" (")[0],
         *figures,
         change.verdict.replace("_", " ") + "*" * bool(change.caveat),
     ]
@@ -137,5 +142,5 @@ def probes_grid(result: Capacity) -> Grid:
         ]
         rows.append([str(job), *figures, "met" if probe.passed else "missed", ", ".join(signs)])
     return Grid(
-        "Probes", ["job", result.search, "requests", "within SLO", "goodput (req/s)", "SLO", ""], rows
+        "Probes", ["job", result.search, "requests", "within SLO", "goodput (req/s)", "SLO", "notes"], rows
     )

@@ -1,5 +1,6 @@
 """Prints results. Text is never read as markup, and a table is split rather than have a figure cut."""
 
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -94,13 +95,13 @@ def _console() -> Console:
     return console
 
 
-def _print_facts(console: Console, facts: Iterable[run_view.Fact]) -> None:
-    table = Table.grid(padding=(0, COLUMN_GAP))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+def _print_facts(console: Console, facts: list[run_view.Fact]) -> None:
+    indent = max(len(label) for label, _ in facts) + COLUMN_GAP
     for label, text in facts:
-        table.add_row(Text(one_line(label)), Text(one_line(text)))
-    console.print(table)
+        lines = textwrap.wrap(one_line(text), console.width - indent, break_on_hyphens=False)
+        console.print(
+            Text.assemble((label.ljust(indent), "bold"), ("\n" + " " * indent).join(lines)), soft_wrap=True
+        )
 
 
 def _print_warnings(console: Console, warnings: list[str]) -> None:
@@ -115,7 +116,8 @@ def _print_warnings(console: Console, warnings: list[str]) -> None:
 def _print_grids(console: Console, grids: Iterable[Grid]) -> None:
     for grid in grids:
         console.print("\n" + one_line(grid.title), style="bold")
-        for table in _fitted_tables(grid, console.width):
+        for place, table in enumerate(_fitted_tables(grid, console.width)):
+            console.line(1 if place else 0)
             console.print(table)
         if grid.note:
             console.print(one_line(grid.note), style="dim")

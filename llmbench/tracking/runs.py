@@ -49,8 +49,8 @@ def log_run(
         if run and is_this_run and run.info.status != "RUNNING":
             run_id = run.info.run_id
         else:
-            if run and (is_this_run or (parent_id and run.data.tags.get(PARENT_TAG) == parent_id)):
-                client.delete_run(run.info.run_id)  # half logged, or a job that its sweep has run again
+            if run and is_this_run:
+                client.delete_run(run.info.run_id)  # it was cut off half logged
             tags = entries.tags(analysis)
             run_id = client.create_run(experiment_id, started_ms, tags, name or _name(analysis)).info.run_id
             _note(store, path, run_id)
@@ -106,9 +106,13 @@ def fetch_runs(run_id: str, config: MlflowConfig, into: Path) -> list[RunFolder]
         children = list(page)
         while page.token:
             children += (page := client.search_runs(*query, page_token=page.token))
-        children.sort(key=lambda child: (child.data.tags.get(JOB_TAG, "").zfill(9), child.info.start_time))
+        # A resumed sweep has run some jobs twice, and the later run stands.
+        children.sort(key=lambda child: child.info.start_time)
+        by_job = {
+            int(job): child for child in children if (job := child.data.tags.get(JOB_TAG, "")).isdecimal()
+        }
         root = into / run.info.run_id
-        jobs = {root / str(place): child for place, child in enumerate(children)}
+        jobs = {root / str(job): by_job[job] for job in sorted(by_job)}
         for path, each in ({root: run} | jobs).items():
             path.mkdir(parents=True, exist_ok=True)
             client.download_artifacts(each.info.run_id, "", str(path))

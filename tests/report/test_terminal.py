@@ -2,10 +2,21 @@ import re
 
 import pytest
 
+from llmbench.analysis.capacity import Probe, conclude
+from llmbench.analysis.comparison import compare
+from llmbench.config.run import SearchConfig
+from llmbench.config.slo import SloConfig
 from llmbench.records import Acceptance, Check, Sample, Verdict
 from llmbench.report.grid import number, percent
-from llmbench.report.terminal import plain, print_outputs, print_plan, print_run
-from tests.report.saved_runs import HOSTILE, failure, record, save_run
+from llmbench.report.terminal import (
+    plain,
+    print_capacity,
+    print_comparison,
+    print_outputs,
+    print_plan,
+    print_run,
+)
+from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
 
 
 @pytest.fixture
@@ -118,3 +129,22 @@ def test_figures_keep_three_digits_and_never_round_to_none_or_all():
         *("-", "7", "0", "0.0123", "1.23", "12.3", "1,235")
     ]
     assert [percent(each) for each in (0, 0.0001, 0.9999, 1)] == ["0.0%", "<0.1%", ">99.9%", "100.0%"]
+
+
+def test_a_comparison_shows_each_change_and_how_to_get_a_verdict(tmp_path, capsys):
+    jobs = [({"repeat": 0}, 1), ({"repeat": 1}, 1), *(({"seed": 1, "repeat": each}, 2) for each in (0, 1))]
+    print_comparison(compare(save_sweep(tmp_path, [*jobs, ({"seed": HOSTILE}, 1)])))
+    output = capsys.readouterr().out
+    assert " ".join(row(output, "Median TTFT ")) == "+100.0% +100.0% to +100.0% worse"
+    assert "needs repeats" in output
+    assert "-m repeat=0,1,2,3,4" in output
+    assert "\x1b" not in output
+
+
+def test_a_search_shows_its_bracket_and_caveats(capsys):
+    probes = [Probe(4, True, 10, 1.0, 3.9), Probe(4.25, False, 100, 0.5, 2.0, queue_growing=True)]
+    print_capacity(conclude(SearchConfig("rate"), SloConfig(ttft_ms=500), probes))
+    output = capsys.readouterr().out
+    assert "4 req/s met the SLO, and 4.25 missed it" in output
+    assert row(output, "1 ") == ["4.25", "100", "50.0%", "2.00", "missed", "queue", "growing"]
+    assert "WARNING (too_few_requests) The probe at rate 4 had 10 requests" in output

@@ -109,8 +109,9 @@ def test_a_sweep_is_one_parent_whose_children_come_back_in_order(tmp_path, confi
     assert client.get_run(parent.run_id).info.status == "KILLED"
     assert [each.path for each in client.list_artifacts(parent.run_id)] == ["comparison.json"]
     assert open_parent(sweep, config, "study") == parent
+    log_run(save_run(sweep / "2", at_pace(1), {"repeat": "again"}), config, parent_id=parent.run_id)
     fetched = fetch_runs(parent.run_id, config, tmp_path / "fetched")
-    assert [folder.read_config()["repeat"] for folder in fetched] == [0, 2, 10]
+    assert [folder.read_config()["repeat"] for folder in fetched] == [0, "again", 10]
     (child,) = fetch_runs(children[0].run_id, config, tmp_path / "fetched")
     assert child.requests_path.read_bytes() == jobs[10].folder.requests_path.read_bytes()
 

@@ -1,0 +1,117 @@
+import pytest
+
+from llmbench.analysis.capacity import Probe, conclude
+from llmbench.analysis.comparison import compare
+from llmbench.config.run import SearchConfig
+from llmbench.config.slo import SloConfig
+from llmbench.records import Acceptance, Check, Sample
+from llmbench.report.grid import plain
+from llmbench.report.html import write_run_report, write_sweep_report
+from tests.report.browser import browser_page, needs_chromium
+from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
+
+
+def chart_texts(path):
+    """Opens a report, and gives each drawn chart's text by its caption. It must load and run nothing."""
+    with browser_page() as page:
+        faults, requests = [], []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        assert (faults, requests) == ([], [path.as_uri()])
+        assert page.locator("script, img").count() == 0
+        assert plain(HOSTILE) in page.text_content("body")
+        charts = {}
+        for figure in page.locator("figure").all():
+            assert figure.locator("svg").bounding_box()["height"] > 100
+            assert figure.locator('svg [style*="#0072b2"]').count()  # the first colour: data, not just axes
+            charts[figure.locator("figcaption").text_content()] = figure.locator("svg").text_content()
+        return charts
+
+
+@needs_chromium
+def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
+    texts = dict.fromkeys(("category", "adapter", "prompt", "text", "id"), HOSTILE)
+    analysis = save_run(
+        tmp_path,
+        [
+            record(0, category="日本語", acceptance=Acceptance(8, 3, 4, [2, 1])),
+            record(1, 200, **texts),
+            failure(2, HOSTILE),
+        ],
+        {"sampling.stop": HOSTILE, "slo.ttft_ms": 150},
+        [Sample(at_s, {"queued": 2, "kv_cache_usage": 0.5}) for at_s in (0, 1)],
+        checks=[Check(HOSTILE, HOSTILE)],
+        engine={"name": "openai", "model": "</title>" + HOSTILE},
+    )
+    write_run_report(analysis)
+    charts = chart_texts(analysis.folder.report_path)
+    assert {
+        "ITL",
+        "Each request",
+        "Server use",
+        "Median TPOT by adapter",
+        "Acceptance by position",
+    } <= charts.keys()
+    assert "TTFT (ms)" in charts["TTFT"]
+    assert "queued" in charts["Load"]
+    assert "</svg><script>" in charts["Median TTFT by category"]
+    page = analysis.folder.report_path.read_text()
+    assert page.index('class="warning"') < page.index('class="headlines"') < page.index("<figure")
+
+
+@needs_chromium
+def test_a_sweep_report_draws_each_metric_along_the_swept_number(tmp_path):
+    jobs = [
+        ({"repeat": repeat, "sampling.stop": stop, "workload.rate": rate}, rate + repeat / 100)
+        for repeat in (0, 1)
+        for stop in ("a", HOSTILE)
+        for rate in (1, 2, 4)
+    ]
+    write_sweep_report(tmp_path / "report.html", compare(save_sweep(tmp_path, jobs)))
+    charts = chart_texts(tmp_path / "report.html")
+    assert "workload.rate (req/s)" in charts["Output throughput"]
+    assert "stop=a" in charts["Median end-to-end"]
+    assert "Output throughput (tok/s)" in charts["Median TPOT against throughput"]
+    assert '<td class="worse">' in (tmp_path / "report.html").read_text()
+
+
+def test_a_search_report_leads_with_the_bracket(tmp_path):
+    comparison = compare(save_sweep(tmp_path, [({"workload.rate": rate}, rate) for rate in (1, 4)]))
+    capacity = conclude(
+        SearchConfig("rate"), SloConfig(200), [Probe(1, True, 4, 1.0), Probe(4, False, 4, 0.0)]
+    )
+    write_sweep_report(tmp_path / "report.html", comparison, capacity)
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("1 req/s met the SLO, and 4 missed it") < page.index("too few requests")
+    assert "needs repeats" not in page
+
+
+@pytest.mark.parametrize("records", [[], [failure(0, sent_s=None, category="a"), failure(1, category="b")]])
+def test_runs_with_no_good_request_have_reports(tmp_path, records):
+    analysis = save_run(
+        tmp_path / "0", records, {"slo.ttft_ms": 1}, state="aborted", stop_reason="the server died"
+    )
+    write_run_report(analysis)
+    write_sweep_report(tmp_path / "report.html", compare([analysis.folder]))
+    assert "the server died" in analysis.folder.report_path.read_text()
+    assert "the server died" in (tmp_path / "report.html").read_text()
+
+
+def test_a_report_of_100_000_requests_stays_under_5_mb(tmp_path):
+    records = (
+        record(
+            index,
+            100 + index / 100,
+            tokens=2,
+            category=f"kind {index % 70}",
+            prompt="<" * 10**6 * (index < 9),
+        )
+        for index in range(100_000)
+    )
+    samples = [Sample(at_s, {"queued": at_s % 7}) for at_s in range(20_000)]
+    analysis = save_run(tmp_path, records, {"sampling.logit_bias": dict.fromkeys(range(2000), -100)}, samples)
+    write_run_report(analysis)
+    assert analysis.folder.report_path.stat().st_size < 5e6
+    assert "99999/0" in analysis.folder.report_path.read_text()  # the slowest
