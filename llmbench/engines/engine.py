@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,9 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.target = self.control.target
+        if "llamacpp" in (self.config.name, self.server.owner):
+            # It promises keep-alive and then hangs up after each stream, which would fail the next request.
+            self.target = replace(self.target, headers={"Connection": "close"} | self.target.headers)
         self.model = self.server.model
         self.tokenizer = tokenizer_name(self.config) if not self.config.url else self.config.tokenizer
         self.tokenizer = self.tokenizer or self.server.tokenizer

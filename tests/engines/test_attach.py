@@ -51,6 +51,12 @@ def test_llamacpp_adapters_with_one_file_name_stay_apart(serve_toy, opened):
     assert engine.adapters == ["adapter-0", "sql", "adapter-2"]
 
 
+@pytest.mark.parametrize("name", ["llamacpp", "openai"])
+def test_no_connection_to_llamacpp_is_used_twice(serve_toy, opened, name):
+    assert opened(name, url=serve_toy(owner="llamacpp").url).target.headers == {"Connection": "close"}
+    assert opened("openai", url=serve_toy().url).target.headers == {}
+
+
 def test_a_server_with_several_models_needs_one_named(serve_toy, opened):
     toy = serve_toy(routes={"/v1/models": (200, {"data": [{"id": "x"}, {"id": "y"}]})})
     with pytest.raises(UserError, match=r"Set engine.model.*\(x, y\)"):
