@@ -196,10 +196,14 @@ class _Driver:
         return self._last_send_s + QUIET_S < time.monotonic() < self._next_send_s - QUIET_S
 
     async def _watch(self) -> None:
+        ticked_s = time.monotonic()
         while (reason := self._stopped or self._hooks.stop_reason()) is None:
-            due_s = time.monotonic() + TICK_S
-            await asyncio.sleep(TICK_S)
-            self._loop_delays_s.append(time.monotonic() - due_s)
+            due_s = ticked_s + TICK_S
+            await asyncio.sleep(due_s - time.monotonic())
+            ticked_s = time.monotonic()
+            # One sample for each tick that a stall swallowed, or a long stall would count as little as a short one.
+            late_s = max(ticked_s - due_s, 0)
+            self._loop_delays_s.extend(late_s - TICK_S * missed for missed in range(int(late_s / TICK_S) + 1))
         self._stopped = reason
         raise _StoppedError
 

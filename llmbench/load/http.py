@@ -23,6 +23,8 @@ MAX_ERROR_BYTES = 64 << 10
 MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_BYTES_PER_TOKEN = 2 << 10  # on top of the above
 KEEP_ALIVE_S = 2.0  # servers drop an idle connection after 5 s, and a request must not race that
+CLOSE_GRACE_S = 0.1
+CUT_MESSAGE = "the connection was cut in the middle of the reply"
 CLIENT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -74,14 +76,14 @@ class Sender:
             async with asyncio.timeout(None) as cut_off:
                 watchdog = _Watchdog(exchange, self._limits, cut_off)
                 exchange.tape.max_bytes = MAX_REPLY_BYTES + MAX_REPLY_BYTES_PER_TOKEN * max_tokens
-                exchange.tape.on_overflow = watchdog.cut_oversized
+                exchange.tape.watcher = watchdog
                 try:
                     payload = _Body(body, content_type="application/json")
                     del body
                     await self._exchange(exchange, payload)
                 finally:
                     watchdog.cancel()
-                    exchange.tape.on_overflow = None
+                    exchange.tape.watcher = None
             exchange.ended_s = exchange.tape.heard_s
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as fault:
             exchange.ended_s = time.monotonic()
@@ -124,7 +126,7 @@ class Sender:
                 f"no connection in client.connect_timeout_s={self._limits.connect_timeout_s:g}",
             )
         elif isinstance(fault, aiohttp.ClientPayloadError):
-            exchange.fault = ("error", "the connection was cut in the middle of the reply")
+            exchange.fault = ("error", CUT_MESSAGE)
         else:
             exchange.fault = ("error", f"{type(fault).__name__}: {fault}")
 
@@ -139,7 +141,12 @@ class _Watchdog:
     def cancel(self) -> None:
         self._timer.cancel()
 
-    def cut_oversized(self) -> None:
+    def closed(self) -> None:
+        """aiohttp reports most closes itself, but leaves the reader waiting after bad chunk framing."""
+        self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(CLOSE_GRACE_S, self._cut, "error", CUT_MESSAGE)
+
+    def overflowed(self) -> None:
         self._cut("error", f"the reply was cut off past {self._exchange.tape.max_bytes:,} bytes")
 
     def _look(self) -> None:
@@ -178,7 +185,7 @@ async def open_sender(target: Target, path: str, limits: ClientConfig) -> AsyncI
             timeout=aiohttp.ClientTimeout(total=None, connect=limits.connect_timeout_s, ceil_threshold=1e9),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
-            read_bufsize=1 << 40,  # the tape has the limit, and pausing a stream would falsify its times
+            read_bufsize=1 << 30,  # the tape has the limit, and pausing a stream would falsify its times
         ) as session:
             yield Sender(session, target.address(path), limits, factory, batch_reader)
     finally:

@@ -10,7 +10,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from aiohttp import AddrInfoType, StreamReader
@@ -24,15 +24,20 @@ MAX_CLOCK_READ_S = 50e-6
 HAS_KERNEL_STAMPS = sys.platform == "linux"
 
 
+class Watcher(Protocol):
+    def overflowed(self) -> None: ...
+    def closed(self) -> None: ...
+
+
 class Tape:
     """When each part of one reply arrived. It follows aiohttp's count of the body, so it works under TLS."""
 
-    __slots__ = ("content", "heard_s", "max_bytes", "on_overflow", "stamps_s", "starts")
+    __slots__ = ("content", "heard_s", "max_bytes", "stamps_s", "starts", "watcher")
 
-    def __init__(self, max_bytes: int = 0, on_overflow: Callable[[], None] | None = None) -> None:
+    def __init__(self) -> None:
         self.content: StreamReader = EMPTY_PAYLOAD
-        self.max_bytes = max_bytes
-        self.on_overflow = on_overflow
+        self.max_bytes = 0
+        self.watcher: Watcher | None = None
         self.heard_s = time.monotonic()
         self.starts = array("q")  # how much of the body there was before each read
         self.stamps_s = array("d")
@@ -105,6 +110,8 @@ class StampedSocket(socket.socket):
     def close(self) -> None:
         if self.on_close is not None:
             self.on_close()
+        if self.tape.watcher is not None:
+            self.tape.watcher.closed()
         self.factory.by_descriptor.pop(self.fileno(), None)
         super().close()
 
@@ -123,5 +130,5 @@ class StampedSocket(socket.socket):
         tape.heard_s = arrived_s
         tape.starts.append(size)
         tape.stamps_s.append(arrived_s)
-        if size > tape.max_bytes and tape.on_overflow is not None:
-            tape.on_overflow()
+        if size > tape.max_bytes and tape.watcher is not None:
+            tape.watcher.overflowed()

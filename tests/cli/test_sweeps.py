@@ -1,0 +1,135 @@
+import json
+import threading
+import time
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.commands import Result, attached, llmbench
+from tests.embedded.support import save_model
+from tests.scripted import steady
+
+FEW = ["workload=poisson", "workload.concurrency=2", "workload.num_prompts=4", "workload.output_len=2"]
+
+
+def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    server = serve(lambda call: steady(0.5 if call.body["frequency_penalty"] else 0.1, 0.02)(call))
+    axes = ["repeat=0,1,2", "sampling.frequency_penalty=0,0.5"]
+    result = llmbench(
+        "-m",
+        *attached(server),
+        *FEW,
+        "workload.concurrency=4",
+        *axes,
+        "mlflow.enabled=true",
+        folder=tmp_path / "sweep",
+    )
+    saved = result.json("comparison.json")
+    changes = {each["metric"]: each for each in saved["comparisons"]}
+    assert (result.status, list(saved["differing"])) == (0, ["sampling.frequency_penalty"])
+    assert changes["median_ttft_ms"]["verdict"] == "worse"
+    assert changes["median_ttft_ms"]["change_pct"] > 150 > 0 > changes["output_throughput"]["change_pct"]
+    runs = MlflowClient(f"sqlite:///{tmp_path}/outputs/mlflow.db").search_runs(["1"])
+    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    names = {
+        run.info.run_name for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
+    }
+    assert (parent.info.status, len(names), "repeat=2 sampling.frequency_penalty=0.5" in names) == (
+        "FINISHED",
+        6,
+        True,
+    )
+    for name in (result.folder, parent.info.run_id):
+        assert json.loads(llmbench("compare", name, "--json").out)["comparisons"] == saved["comparisons"]
+    exports = ["--markdown", "out.md", "--csv", "out.csv", "--html", "out.html"]
+    assert llmbench("compare", result.folder, *exports, "--fail-on-regression", "5").status == 1
+    assert all("worse" in (tmp_path / name).read_text() for name in exports[1::2])
+    assert llmbench("compare", result.folder, "--fail-on-regression", "5000").status == 0
+    pair = json.loads(llmbench("compare", result.folder / "0", result.folder / "1", "--json").out)
+    assert {each["verdict"] for each in pair["comparisons"]} == {"needs_repeats"}
+
+
+def test_a_failed_job_stops_no_other_and_only_it_runs_again(serve, tmp_path):
+    server = serve(lambda call: call.refuse(400, b"no") if call.body["top_k"] == 2 else steady()(call))
+    arguments = ["-m", *attached(server), *FEW, "sampling.top_k=1,2,3"]
+    first = llmbench(*arguments, folder=tmp_path)
+    assert (first.status, len(server.calls)) == (1, 12)
+    assert "Job 2 (sampling.top_k=2)" in first.err
+    server.script = steady()
+    assert llmbench(*arguments, folder=tmp_path).status == 0
+    assert [call.body["top_k"] for call in server.calls[12:]] == [2] * 4
+    assert len(list(tmp_path.glob(".1-unfinished-*/requests.jsonl"))) == 1
+    assert "other sampling settings" in llmbench(*arguments[:-1], "sampling.top_k=4,5", folder=tmp_path).err
+    store = f"sqlite:///{tmp_path}/later.db"
+    assert llmbench("log", tmp_path, "--tracking-uri", store).status == 0
+    assert len(MlflowClient(store).search_runs(["1"])) == 4
+
+
+def test_every_job_is_validated_before_the_first_starts(serve, tmp_path):
+    server = serve()
+    result = llmbench("-m", *attached(server), *FEW, "sampling.temperature=1,3", folder=tmp_path)
+    assert (result.status, server.calls) == (2, [])
+    assert "in the job sampling.temperature=3" in result.err
+
+
+def test_consecutive_jobs_share_an_engine_and_one_that_cannot_start_is_reported(tmp_path):
+    models = f"engine.model={save_model(tmp_path / 'model')},{tmp_path}"
+    result = llmbench(
+        "-m",
+        models,
+        "repeat=0",
+        "sampling.top_k=1,2",
+        *FEW,
+        "mlflow.enabled=false",
+        folder=tmp_path / "sweep",
+    )
+    engines = [result.json(f"{number}/provenance.json")["engine"]["url"] for number in (0, 1)]
+    assert engines[0] == engines[1]
+    assert (result.status, result.err.count("Starting engine"), "Job 4" in result.err) == (1, 3, True)
+    assert len(result.json("comparison.json")["variants"]) == 2
+
+
+def one_at_a_time(service_s):
+    """Its capacity is 1 / service_s. It keeps its own schedule, so that a late thread costs it none."""
+    free_at, lock = [0.0], threading.Lock()
+
+    def script(call):
+        with lock:
+            free_at[0] = done = max(free_at[0], call.arrived) + service_s
+        time.sleep(max(0, done - time.monotonic()))
+        steady()(call)
+
+    return script
+
+
+def test_the_search_lands_within_10_percent_of_a_known_rate_in_10_probes(serve, tmp_path):
+    """40 even arrivals at rate r queue for 39 (1/25 - 1/r) s, so the limit below is passed at 26.3 a second."""
+    load = ["workload=poisson", "workload.burstiness=inf", "workload.num_prompts=40", "workload.output_len=1"]
+    search = [
+        "search=rate",
+        "search.start=18",
+        "search.precision=0.05",
+        "slo.ttft_ms=120",
+        "slo.attainment=0.9",
+    ]
+    result = llmbench(*attached(serve(one_at_a_time(1 / 25))), *load, *search, folder=tmp_path)
+    capacity = result.json("capacity.json")
+    assert capacity["highest_met"] == pytest.approx(25, rel=0.1)
+    assert capacity["highest_met"] < capacity["lowest_missed"] <= 1.05 * capacity["highest_met"]
+    assert len(capacity["probes"]) == len(list(tmp_path.glob("*/summary.json"))) <= 10
+    assert f"{capacity['highest_met']:.3g}"[:2] in llmbench("report", tmp_path).out
+
+
+def test_the_search_finds_a_concurrency_for_each_variant(serve, tmp_path):
+    def script(call):
+        with server.lock:
+            in_flight = sum(each.ended is None for each in server.calls)
+        return steady(0.25)(call) if in_flight <= call.body["top_k"] else call.refuse(503, b"full")
+
+    server = serve(script)
+    search = ["search=concurrency", "search.start=2", "search.max=4", "slo.ttft_ms=60000"]
+    result = llmbench("-m", *attached(server), *FEW, *search, "sampling.top_k=2,3", folder=tmp_path)
+    found = [Result(0, "", "", tmp_path / name).json("capacity.json") for name in "01"]
+    assert [(each["highest_met"], each["lowest_missed"]) for each in found] == [(2, 3), (3, 4)]
+    assert "too_few_requests" in result.out.splitlines()[-1]

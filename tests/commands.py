@@ -1,0 +1,82 @@
+"""Runs llmbench as a user does, and reads back what it saved."""
+
+import io
+import json
+import subprocess
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmbench.cli.entry import execute
+
+MODULE = [sys.executable, "-m", "llmbench"]
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+    folder: Path | None = None
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    @property
+    def summary(self):
+        return self.json("summary.json")
+
+    @property
+    def checks(self):
+        return {check["name"]: check["message"] for check in self.summary["checks"]}
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in (self.folder / "requests.jsonl").read_bytes().splitlines()]
+
+
+def llmbench(*arguments, folder=None):
+    """In this process, which saves a second of imports."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err):
+        status = execute([*map(str, arguments), *in_folder(folder)])
+    return Result(status, out.getvalue(), err.getvalue(), folder)
+
+
+def start(*arguments, folder=None, **options):
+    """In a process of its own."""
+    command = [*MODULE, *map(str, arguments), *in_folder(folder)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process, folder=None):
+    out, err = process.communicate(timeout=240)
+    return Result(process.returncode, out, err, folder)
+
+
+def in_folder(folder):
+    return [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"] if folder else []
+
+
+def attached(server, engine="vllm"):
+    """Only the measured requests reach the server."""
+    return [
+        f"engine={engine}",
+        f"engine.url={server.url}",
+        "warmup=0",
+        "preflight=false",
+        "mlflow.enabled=false",
+    ]
+
+
+def wait_for(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the wait ran out"
+        time.sleep(0.02)
+
+
+def line_count(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
