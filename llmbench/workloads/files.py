@@ -27,6 +27,8 @@ HEAD_BYTES = 1 << 16
 FIELD_SAMPLE_ROWS = 1_000
 MAX_HEADER_LINE = 100
 SEPARATORS = ",;\t|"
+# JSON under a comment is still JSON, and its reader then names the line that is not.
+JSON_START = re.compile(rb"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
 
 Row = dict[str, Any]
 
@@ -83,9 +85,9 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
             return RowFile(path, "parquet", table.schema_arrow.names)
     if b"\0" in head:
         raise UserError(f"{path} is not UTF-8 text (UTF-16, a workbook or an archive?). Save it as UTF-8 CSV")
-    if not re.match(rb"\{|\[\s*[{\]]", start):
+    if not (opening := JSON_START.match(start)):
         return _find_header(path, head.decode(errors="replace"), known_names)
-    file = RowFile(path, "jsonl" if start.startswith(b"{") else "json", [])
+    file = RowFile(path, "jsonl" if opening[1] == b"{" else "json", [])
     file.fields = list(
         {key: None for _, row in islice(file.numbered_rows(), FIELD_SAMPLE_ROWS) for key in row}
     )

@@ -232,6 +232,7 @@ def test_a_large_file_whose_spelling_changes_late_is_read_whole(write):
         ([RECORDS[0], RECORDS[1] | {"input_length": True}], "line 2, field input_length"),
         ([RECORDS[0], RECORDS[1] | {"input_length": [1]}], "line 2, field input_length"),
         ([RECORDS[0], RECORDS[1] | {"time_s": None}], "line 2, field time_s: has no value"),
+        ("// exported today\n" + json.dumps(RECORDS[0]), "line 1: JSON is malformed"),
         ([RECORDS[0], [1]], "line 2: Expected `object`"),
         (json.dumps(RECORDS[0]) + '\n{"time_s": ', "line 2"),
         ([{"timestamp": 0, "input_length": 64, "output_length": 1, "hash_ids": [1, 2, 3, 4]}], "block_size"),
