@@ -82,7 +82,7 @@ def _load_metrics(table: RequestTable, provenance: Provenance) -> Metrics:
     in_flight = np.cumsum(changes[np.lexsort((changes, moments))])
     return {
         "offered_request_rate": _rate(table["scheduled_s"]) if provenance.open_loop else None,
-        "sent_request_rate": _rate(table["sent_s"]),
+        "sent_request_rate": _rate(table["sent_s"]) if provenance.open_loop else None,
         "max_concurrent_requests": int(in_flight.max(initial=0)),
     }
 

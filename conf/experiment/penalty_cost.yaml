@@ -1,0 +1,19 @@
+# @package _global_
+# Does a frequency penalty cost throughput?
+defaults:
+  - override /workload: spec_bench
+
+workload:
+  category: [qa, translation, math_reasoning]
+  num_prompts: 8
+  output_len: 48
+  concurrency: 8
+sampling:
+  ignore_eos: true  # a penalty changes where answers end, and only equal lengths can be compared
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      repeat: range(5)
+      sampling.frequency_penalty: 0,0.5
