@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--single-prompts", type=int, default=6, help="prompts at batch 1")
-    parser.add_argument("--batched-prompts", type=int, default=16, help="prompts at batch 8")
+    parser.add_argument("--batched-prompts", type=int, default=8, help="prompts at batch 8")
     args = parser.parse_args()
     path = Path(os.environ.get("LLMBENCH_DATA_DIR", ""), "question.jsonl")
     if not path.is_file():

@@ -20,7 +20,7 @@ from llmbench.embedded.options import Options
 from llmbench.embedded.sequence import SamplingParams, Sequence
 from llmbench.embedded.startup import load_engine, warm_up
 
-ADAPTERS, RANK, TARGET = ("a", "b", "c", "d"), 16, 0.75
+ADAPTERS, RANK, TARGET = ("first", "second", "third", "fourth"), 16, 0.75
 PROMPT_TOKENS, OUTPUT_TOKENS = 16, 64  # mostly decoding, where adapters cost the most
 
 

@@ -48,8 +48,8 @@ _TOPICS = (
     "bacteria", "aircraft", "libraries", "oil",
 )  # fmt: skip
 _BATCH_SIZE = 2
-_LEARNING_RATE = 2e-3
-_TOKEN_LOSS = 0.3  # its weight beside the loss on hidden states
+_LEARNING_RATE = 1e-3
+_TOKEN_LOSS = 0.1  # its weight beside the loss on hidden states
 _NOISE = 0.3  # on the input states, as a share of their spread: later drafts start from inexact ones
 
 
@@ -175,9 +175,9 @@ def main(argv: list[str] | None = None) -> None:
     add("--model", required=True, help="the target: a hub name or folder")
     add("--out", required=True, type=Path, help="a new or empty folder for the head")
     add("--prompts", type=Path, help="a text file with one prompt a line (default: built-in prompts)")
-    add("--num-prompts", type=int, default=192, help="how many prompts to use (default: %(default)s)")
+    add("--num-prompts", type=int, default=256, help="how many prompts to use (default: %(default)s)")
     add("--max-tokens", type=int, default=128, help="tokens in each answer (default: %(default)s)")
-    add("--epochs", type=int, default=6, help="passes over the answers (default: %(default)s)")
+    add("--epochs", type=int, default=3, help="passes over the answers (default: %(default)s)")
     add("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     if min(args.num_prompts, args.epochs, args.max_tokens - 1, args.seed + 1) < 1:

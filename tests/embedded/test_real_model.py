@@ -35,12 +35,12 @@ def engine(adapter):
 
 @pytest.fixture(scope="module")
 def fitted_prompts(engine):
-    return [engine.tokenizer.encode(f"Question: {text}\nAnswer:") for text in FITTED_TEXTS]
+    return [encode_prompt(engine.tokenizer, text) for text in FITTED_TEXTS]
 
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory, engine, fitted_prompts):
-    return save_eagle_head(tmp_path_factory.mktemp("head"), engine, fitted_prompts, 24, epochs=40)
+    return save_eagle_head(tmp_path_factory.mktemp("head"), engine, fitted_prompts, 24, epochs=70)
 
 
 def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine):
@@ -51,6 +51,7 @@ def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine)
     reference = reference_model(REAL_MODEL)
     expected = [reference_greedy(reference, prompt, 6) for prompt in prompts]
     assert len(expected) == 20
+    assert sum(map(len, expected)) > 100
     assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts] == expected
     assert outputs(engine, [request(prompt, 6) for prompt in prompts]) == expected
 
@@ -65,6 +66,7 @@ def test_an_adapter_beside_the_base_model_equals_peft(engine, adapter, fitted_pr
 def test_a_head_fitted_to_a_few_prompts_is_accepted_on_them(engine, head, fitted_prompts):
     eagle = variant(engine, EagleDrafter(3, head, engine.model), prefill_tokens=7)
     accepted, drafted = acceptance(eagle.generate([request(prompt, 24) for prompt in fitted_prompts]))
+    assert drafted > 40
     assert accepted / drafted > 0.8
 
 
