@@ -2,8 +2,10 @@
 
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
 
@@ -53,10 +55,8 @@ def mask_config(value: Any, path: tuple[str, ...] = ()) -> Any:
     if isinstance(value, Mapping):
         return {key: mask_config(each, (*path, str(key))) for key, each in value.items()}
     if isinstance(value, list):
-        flags = ["", *map(str, value)]
-        return [
-            MASK if _is_secret_flag(flag) else mask_config(each, path) for flag, each in zip(flags, value)
-        ]  # noqa: B905
+        pairs = pairwise(["", *value])
+        return [MASK if _is_secret_flag(str(before)) else mask_config(each, path) for before, each in pairs]
     if isinstance(value, str):
         return MASK if _holds_secret(path) else mask_patterns(value)
     return value
@@ -92,8 +92,9 @@ def _texts(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 
 def _in_text(text: str) -> Iterator[str]:
     for credentials in URL_CREDENTIALS.findall(text):
-        password = credentials.partition(":")[2] or credentials
-        yield from (password, unquote(password))
+        user, _, password = credentials.partition(":")
+        header_form = b64encode(unquote(f"{user}:{password}").encode()).decode()
+        yield from (password or user, unquote(password or user), header_form)
     for _, query in URL_QUERY.findall(text):
         for value in re.findall(r"=([^&]*)", query):
             yield from (value, unquote(value))

@@ -27,9 +27,7 @@ def run(arguments: list[str]) -> bool:
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
-    parser.add_argument(
-        "--resolve", action="store_true"
-    )  # Hydra's habit; the config shown is always resolved
+    parser.add_argument("--resolve", action="store_true")  # Hydra's habit; --cfg always resolves
     options = parser.parse_intermixed_args(arguments)
     line = replace(_command_line(options), multirun=options.multirun)
     if options.version:

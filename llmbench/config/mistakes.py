@@ -23,9 +23,9 @@ def refuse_unknown_keys(node: DictConfig, path: str = "") -> None:
     known = {each.name for each in fields(schema)}
     for key, child in node.items_ex(resolve=False):
         if key not in known:
-            raise UserError(_unknown_key(f"{path}{key}", schema))
+            raise UserError(_unknown_key(f"{path}{key!s}", schema))
         if isinstance(child, DictConfig):
-            refuse_unknown_keys(child, f"{path}{key}.")
+            refuse_unknown_keys(child, f"{path}{key!s}.")
 
 
 def explain(fault: Exception, overrides: list[str]) -> UserError:

@@ -175,7 +175,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--model", required=True, help="the target: a hub name or folder")
     add("--out", required=True, type=Path, help="a new or empty folder for the head")
     add("--prompts", type=Path, help="a text file with one prompt a line (default: built-in prompts)")
-    add("--num-prompts", type=int, default=256, help="how many prompts to use (default: %(default)s)")
+    add("--num-prompts", type=int, default=192, help="how many prompts to use (default: %(default)s)")
     add("--max-tokens", type=int, default=128, help="tokens in each answer (default: %(default)s)")
     add("--epochs", type=int, default=3, help="passes over the answers (default: %(default)s)")
     add("--seed", type=int, default=0)

@@ -23,10 +23,8 @@ class PackedLinear(nn.Module):
 
 def pack_linear_layers(root: nn.Module) -> None:
     """Replace each float32 CPU layer whose weights float16 holds to within float32's own rounding error."""
-    kernels = torch.backends.quantized
-    if kernels.engine not in ("x86", "fbgemm") or not torch.backends.cpu.get_cpu_capability().startswith(
-        "AVX"
-    ):
+    has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if torch.backends.quantized.engine not in ("x86", "fbgemm") or not has_avx:
         return
     for name in [name for name, module in root.named_modules() if isinstance(module, nn.Linear)]:
         linear = root.get_submodule(name)

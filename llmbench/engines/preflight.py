@@ -143,17 +143,17 @@ def _judge(prober: _Prober, own: dict[str, Any] | None, probe: Callable[[], Find
 
 
 def _refusal(prober: _Prober, **options: Any) -> str | None:
-    text, max_tokens = OPEN_PROMPTS[0], 1
+    errors = []
     for attempt in range(2):
         try:
-            prober.ask(text, max_tokens, attempt=attempt, **options)
+            prober.ask(OPEN_PROMPTS[0], 1, attempt=attempt, **options)
             return None
         except _ProbeError as error:
-            if attempt and not error.refused:
-                raise
-            message = str(error)
-    prober.ask(text, max_tokens, attempt=2)  # if this fails too, the setting is not to blame
-    return message
+            errors.append(error)
+    if not all(each.refused for each in errors):
+        raise errors[-1]
+    prober.ask(OPEN_PROMPTS[0], 1)  # if this fails too, the setting is not to blame
+    return str(errors[-1])
 
 
 def _compare(

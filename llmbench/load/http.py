@@ -136,6 +136,7 @@ class _Watchdog:
 
     def __init__(self, exchange: Exchange, limits: ClientConfig, cut_off: asyncio.Timeout) -> None:
         self._exchange, self._limits, self._cut_off = exchange, limits, cut_off
+        self._timer: asyncio.TimerHandle
         self._look()
 
     def cancel(self) -> None:

@@ -43,8 +43,7 @@ def distribution_charts(analysis: Analysis) -> list[Chart]:
     for name, title in LATENCY_NAMES.items():
         if name not in curves:
             continue
-        counted = "Gaps" if name == "itl" else "Requests"
-        with chart(found, title, f"{title} (ms)", f"{counted} within this time (%)") as axes:
+        with chart(found, title, f"{title} (ms)", "Percentile") as axes:
             axes.plot(curves[name], CURVE_PERCENTS)
             scheduled = curves.get(f"scheduled_{name}", curves[name])
             if not np.allclose(scheduled, curves[name], rtol=0.02, atol=2):
@@ -99,7 +98,7 @@ def time_charts(analysis: Analysis) -> list[Chart]:
                     if name in series:
                         times_s, values = series[name]
                         marker = "." if len(values) < 30 else ""
-                        axes.plot(times_s, factor * values, style + marker, color=colour, label=legend)
+                        axes.plot(times_s, factor * values, style, marker=marker, color=colour, label=legend)
                 axes.set(xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
     return found
 

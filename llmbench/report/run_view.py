@@ -168,7 +168,7 @@ def speculation_grids(summary: Metrics) -> Iterator[Grid]:
         "accepted_tokens": "accepted tokens",
         "acceptance_rate": "accepted %",
         "acceptance_length": "acceptance length",
-        "tokens_per_step": "tokens /step",
+        "tokens_per_step": "tokens per step",
     }
     rows = [[name, *(number(group[f"spec_decode_{key}"]) for key in columns)] for name, group in groups]
     note = "Acceptance length is 1 + accepted / drafts. Tokens per step also counts steps with no draft."

@@ -107,12 +107,7 @@ def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
                 num_prompts=workload.num_prompts or 0,
             )
     schedule = schedule_conversations(rows, workload, seed)
-    retimed = (workload.start_s, workload.rate, workload.burstiness, workload.keep_times) != (
-        0,
-        None,
-        None,
-        True,
-    )
+    retimed = workload.start_s or workload.rate or workload.burstiness or not workload.keep_times
     if schedule.at_s is not None and not retimed:  # a saved plan's first request need not be at 0
         schedule.at_s = np.array([rows[row].turns[0].at_s for row in schedule.rows]) / schedule.speedup
     note = f"A saved plan of {saved.source.name}."

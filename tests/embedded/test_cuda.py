@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from llmbench.embedded.processors import NoRepeatNGram
+from tests.commands import llmbench
 from tests.embedded.support import (
     acceptance,
     call,
@@ -85,3 +86,20 @@ def test_the_server_picks_the_gpu_and_a_16_bit_type(tiny_model):
     assert version["device"] == "cuda"
     assert version["dtype"] in ("bfloat16", "float16")
     assert reply["usage"]["completion_tokens"] == 16
+
+
+def test_a_run_samples_the_gpu_that_its_engine_took(tiny_model, tmp_path):
+    load = ["workload=poisson", "workload.concurrency=8", "workload.duration_s=6", "mlflow.enabled=false"]
+    result = llmbench(f"engine.model={tiny_model}", "engine/lora=random", *load, folder=tmp_path)
+    summary = result.summary
+    assert (result.status, result.json("provenance.json")["engine"]["gpus"]) == (
+        0,
+        [torch.cuda.get_device_name()],
+    )
+    assert 0 < summary["mean_gpu_utilization"] <= 1
+    assert summary["max_gpu_memory_gib"] > 0.25
+    # The energy counter and the power gauge are separate readings, so each checks the other's unit.
+    assert summary["gpu_energy_j"] == pytest.approx(
+        summary["mean_gpu_power_w"] * summary["duration"], rel=0.2
+    )
+    assert "output tok/J" in result.out

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from llmbench.analysis.capacity import Probe, conclude
 from llmbench.analysis.comparison import compare
@@ -100,15 +101,17 @@ def test_runs_with_no_good_request_have_reports(tmp_path, records):
 
 
 def test_a_report_of_100_000_requests_stays_under_5_mb(tmp_path):
+    usual = record(0, tokens=2)
     records = (
-        record(
-            index,
-            100 + index / 100,
-            tokens=2,
-            category=f"kind {index % 70}",
-            prompt="<" * 10**6 * (index < 9),
+        replace(
+            usual,
+            id=f"{row}/0",
+            category=str(row % 70),
+            e2el_ms=110 + row / 100,
+            ended_s=row,
+            text="<" * 10**6 * (row < 9),
         )
-        for index in range(100_000)
+        for row in range(100_000)
     )
     samples = [Sample(at_s, {"queued": at_s % 7}) for at_s in range(20_000)]
     analysis = save_run(tmp_path, records, {"sampling.logit_bias": dict.fromkeys(range(2000), -100)}, samples)

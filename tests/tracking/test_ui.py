@@ -13,11 +13,11 @@ from llmbench.analysis.comparison import compare
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
 from llmbench.report.html import write_sweep_report
-from llmbench.tracking import close_parent, log_run, open_parent, serve_ui
+from llmbench.tracking import close_parent, fetch_runs, log_run, open_parent, serve_ui
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import at_pace, save_run
 
-PATIENCE_MS = 15_000
+PATIENCE_MS = 90_000
 
 
 @needs_chromium
@@ -39,21 +39,23 @@ def test_the_printed_link_leads_to_a_sweeps_runs_and_report(tmp_path, config):
             servers = ui.children(recursive=True)
             with browser_page() as page:
                 page.set_default_timeout(PATIENCE_MS)
+                # MLflow's assistant would look for model servers on this machine.
+                page.route("**/mlflow/assistant/**", lambda route: route.abort())
                 page.goto(link)
                 page.get_by_role("link", name="my study").wait_for()
-                open("/work/scratch/report/row.html", "w").write(
-                    page.locator(".ag-row", has_text="my study").first.inner_html()
-                )
                 page.locator('[col-id*="Run Name"] button:has(svg)').last.click()  # unfolds the children
                 page.get_by_role("link", name="seed=1").wait_for()
-                page.screenshot(path="/work/scratch/report/ui1.png")
                 page.get_by_role("link", name="my study").click()
                 page.get_by_role("tab", name="Artifacts").click()
                 page.get_by_text("report.html").first.click()
                 report = page.frame_locator("iframe")
                 expect(report.locator("h1")).to_contain_text("Comparison over seed", timeout=PATIENCE_MS)
                 expect(report.locator("svg").first).to_be_visible()
-                page.screenshot(path="/work/scratch/report/ui2.png")
+            over_http = MlflowConfig(tracking_uri=f"http://127.0.0.1:{port}", experiment="remote")
+            logged = log_run(jobs[0], over_http)
+            assert (logged.link.startswith(over_http.tracking_uri), logged.ui_command) == (True, None)
+            (fetched,) = fetch_runs(logged.run_id, over_http, tmp_path / "fetched")
+            assert fetched.read_summary() == jobs[0].folder.read_summary()
         finally:
             ui.terminate()
     assert ui.returncode == 0

@@ -32,7 +32,7 @@ class Launcher:
     command: tuple[str, ...]
     flags: Callable[[EngineConfig, list[Adapter], int], list[str]]
     """From the config, its adapters and the port."""
-    install: str = ""
+    install: str
     """How to get the command."""
     env: Mapping[str, str] = field(default_factory=dict)
     ready_path: str = "/health"

@@ -56,7 +56,5 @@ DIALECT = replace(
     cache="absent",
     limits=LimitsConfig(stop_strings=64, temperature=100),
     objections=objections,
-    launcher=Launcher(
-        (sys.executable, "-m", "llmbench.embedded"), launch_flags, install="pip install llmbench"
-    ),
+    launcher=Launcher((sys.executable, "-m", "llmbench.embedded"), launch_flags, "it is part of llmbench"),
 )
