@@ -1,0 +1,57 @@
+"""What a release stored opens whole in every later one. Never regenerate a folder under tests/saved."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.commands import attached, llmbench
+
+SAVED = sorted((Path(__file__).parents[1] / "saved").glob("format-*"))
+
+
+@pytest.fixture(params=SAVED, ids=lambda path: path.name)
+def sweep(request, tmp_path):
+    return Path(shutil.copytree(request.param, tmp_path / "sweep"))
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {key: leaf for name, each in items for key, leaf in leaves(each, (*path, name)).items()}
+
+
+def assert_kept(stored, rebuilt):
+    """A later release may add keys and reword messages."""
+    stored = {path: value for path, value in leaves(stored).items() if not {"message", "runs"} & {*path}}
+    rebuilt = leaves(rebuilt)
+    assert {path: rebuilt[path] for path in stored} == pytest.approx(stored)
+
+
+def test_report_rebuilds_every_stored_figure_from_the_records(sweep):
+    stored = {path: json.loads(path.read_text()) for path in sweep.glob("*/summary.json")}
+    for path in stored:
+        path.unlink()
+    result = llmbench("report", sweep)
+    assert (result.status, len(stored)) == (0, 4), result.err
+    for path, summary in stored.items():
+        assert_kept(summary, json.loads(path.read_text()))
+        assert "<svg" in path.with_name("report.html").read_text()
+
+
+def test_compare_gives_the_stored_verdicts(sweep):
+    result = llmbench("compare", sweep, "--json")
+    assert_kept(json.loads((sweep / "comparison.json").read_text()), json.loads(result.out))
+
+
+def test_its_plan_replays_and_its_config_composes(sweep, serve, tmp_path):
+    stored = json.loads((sweep / "1/summary.json").read_text())
+    plan = ["workload=trace", f"workload.path={sweep / '1'}", "workload.adapter_mix=base"]
+    replay = llmbench(*attached(serve()), *plan, folder=tmp_path / "replay")
+    assert (replay.summary["plan_hash"], replay.summary["completed"]) == (
+        stored["plan_hash"],
+        stored["completed"],
+    )
+    assert "sampling.top_p must be" in llmbench("rerun", sweep / "1", "sampling.top_p=2").err
