@@ -15,6 +15,7 @@ import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -100,7 +101,8 @@ def _hydra(line: CommandLine) -> Iterator[Hydra]:
     if line.config_dir is not None:
         if not Path(line.config_dir).is_dir():
             raise UserError(f"--config-dir {line.config_dir} is not a folder")
-        search_path.append("command-line", f"file://{Path(line.config_dir).resolve()}")
+        folder = f"file://{Path(line.config_dir).resolve()}"
+        search_path.prepend("command-line", folder, SearchPathQuery(provider="schema"))  # Hydra needs it last
     try:
         yield Hydra.create_main_hydra2("llmbench", search_path)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as fault:
