@@ -28,6 +28,7 @@ COLUMNS = {
     "rate": "Rate (req/s)",
     "cpu_us": "CPU (µs a token)",
     "memory_mb": "Memory (MB)",
+    "merged_pct": "Merged chunks (%)",
     "flagged": "Flagged itself",
 }
 EVEN_RATE = 100
@@ -46,8 +47,8 @@ def errors(reported: Reported, seen: Observed, load: Load) -> Figures:
         lag_s = seen.arrived_s - schedule_s  # as the server saw it, counted from the promptest request
         figures["lag_p99"] = 1000 * np.percentile(lag_s - lag_s.min(), 99)
         figures["rate_held"] = np.ptp(schedule_s) / np.ptp(seen.arrived_s)
-    if reported.flagged is not None:
-        figures["flagged"] = reported.flagged
+    if reported.merged_share is not None:
+        figures |= {"flagged": reported.flagged, "merged_pct": 100 * reported.merged_share}
     return figures | {
         "tpot_pct": 100 * (reported.median_tpot_ms / true_tpot_ms - 1),
         "rate": (len(seen.arrived_s) - 1) / np.ptp(seen.arrived_s),

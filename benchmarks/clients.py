@@ -30,6 +30,7 @@ class Reported:
     schedule_s: np.ndarray | None = None
     flagged: bool | None = None
     """Whether the run said that the client was the limit."""
+    merged_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def llmbench_read(folder: Path) -> Reported:
         (median, p99),
         np.sort([each["scheduled_s"] for each in records]),
         any(check["name"] == "client_limit" for check in summary["checks"]),
+        summary["merged_chunk_share"],
     )
 
 

@@ -65,7 +65,7 @@ def _client_limit(run: _Run) -> str | None:
             signs.append(f"replies were stamped up to {delay_ms:.0f} ms late")
     elif merged > MATERIAL_SHARE and _is_material(delay_ms, summary["median_ttft_ms"]):
         # Merged reads with a prompt event loop are the server's own bursts.
-        signs.append(f"{merged:.0%} of chunks were read late, together with the next")
+        signs.append(f"{merged:.0%} of chunks were read late, together with the next, which blurs ITL")
     if (summary["client_cpu_share"] or 0) > BUSY_CPU_SHARE and (summary["duration"] or 0) > 1:
         signs.append(f"a worker used {summary['client_cpu_share']:.0%} of a core")
     if not signs:

@@ -67,7 +67,7 @@ def _is_blamed(override: str, message: str) -> bool:
 
 
 def _chain(fault: BaseException | None) -> list[BaseException]:
-    return [] if fault is None else [fault, *_chain(fault.__cause__)]
+    return [] if fault is None else [fault, *_chain(fault.__cause__ or fault.__context__)]
 
 
 def _unknown_key(full_key: str, schema: Any) -> str:

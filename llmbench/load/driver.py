@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from llmbench.load.event_loop import EventLoop
 from llmbench.load.http import Exchange, Sender, open_sender
 from llmbench.load.lookahead import Lookahead
-from llmbench.load.process_setup import new_event_loop, raise_file_limit, undisturbed
+from llmbench.load.process_setup import raise_file_limit, undisturbed
 from llmbench.load.recording import blank_record, note_reply, note_times
 from llmbench.load.shard import Shard
 from llmbench.plan import Conversation, Synthetic
@@ -44,7 +45,7 @@ def drive(shard: Shard, hooks: Hooks) -> WorkerStats:
         async with open_sender(shard.target, shard.bodies.path, shard.client) as sender:
             return await _Driver(shard, hooks, sender).run(lookahead, None if is_open_loop else users)
 
-    with undisturbed(), asyncio.Runner(loop_factory=new_event_loop) as runner:
+    with undisturbed(), asyncio.Runner(loop_factory=EventLoop) as runner:
         return runner.run(run())
 
 
@@ -201,9 +202,10 @@ class _Driver:
             due_s = ticked_s + TICK_S
             await asyncio.sleep(due_s - time.monotonic())
             ticked_s = time.monotonic()
-            # One sample for each tick that a stall swallowed, or a long stall would count as little as a short one.
             late_s = max(ticked_s - due_s, 0)
-            self._loop_delays_s.extend(late_s - TICK_S * missed for missed in range(int(late_s / TICK_S) + 1))
+            self._loop_delays_s.append(max(late_s, self._sender.read_delay_s))
+            # One more for each tick that a stall swallowed, or a long stall would count as little as a short one.
+            self._loop_delays_s.extend(late_s - TICK_S * tick for tick in range(1, int(late_s / TICK_S) + 1))
         self._stopped = reason
         raise _StoppedError
 

@@ -6,7 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -15,6 +16,7 @@ from yarl import URL
 from llmbench.config.client import ClientConfig
 from llmbench.load import sockets
 from llmbench.load.batch_reader import BatchReader
+from llmbench.load.event_loop import EventLoop
 from llmbench.load.sockets import SocketFactory, StampedSocket, Tape
 from llmbench.records import Status
 from llmbench.target import Target
@@ -70,6 +72,10 @@ class Sender:
         self._limits = limits
         self._batch_reader = batch_reader
 
+    @property
+    def read_delay_s(self) -> float:
+        return self._batch_reader.last_pass_s if self._batch_reader else 0.0
+
     async def send(self, exchange: Exchange, body: bytes, max_tokens: int) -> None:
         """Fills in `exchange`. Faults are data; only a cancellation is raised."""
         try:
@@ -83,7 +89,7 @@ class Sender:
                     await self._exchange(exchange, payload)
                 finally:
                     watchdog.cancel()
-                    exchange.tape.watcher = None
+                    exchange.tape.watcher = exchange.tape.on_flowing = None
             exchange.ended_s = exchange.tape.heard_s
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as fault:
             exchange.ended_s = time.monotonic()
@@ -109,7 +115,7 @@ class Sender:
                 raise fault
             transport = response.connection.transport if response.connection else None
             if self._batch_reader and connection and transport and not tape.content.is_eof():
-                self._batch_reader.adopt(connection, transport)
+                tape.on_flowing = partial(self._batch_reader.adopt, connection, transport)
             await tape.content.wait_eof()
 
     def _explain(self, exchange: Exchange, fault: Exception) -> None:
@@ -171,7 +177,8 @@ class _Watchdog:
 @asynccontextmanager
 async def open_sender(target: Target, path: str, limits: ClientConfig) -> AsyncIterator[Sender]:
     factory, is_tls = SocketFactory(), target.url.startswith("https:")
-    batch_reader = BatchReader(factory) if sockets.HAS_KERNEL_STAMPS and not is_tls else None
+    loop = cast(EventLoop, asyncio.get_running_loop())
+    batch_reader = BatchReader(loop, factory) if sockets.HAS_KERNEL_STAMPS and not is_tls else None
     connector = aiohttp.TCPConnector(
         limit=0,
         keepalive_timeout=KEEP_ALIVE_S,

@@ -1,10 +1,7 @@
-"""Makes this process fit to keep time: its event loop, its garbage collector and its file limit."""
+"""Makes this process fit to keep time: its garbage collector and its file limit."""
 
-import asyncio
 import gc
 import resource
-import select
-import selectors
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,24 +11,8 @@ from llmbench.errors import UserError
 SPARE_FILES = 64
 WANTED_FILES = 1 << 20
 FALLBACK_FILES = 10_240  # macOS refuses more than this, whatever its hard limit says
-MAX_SELECT_DESCRIPTOR = 1023
 GARBAGE_THRESHOLD = 1_000_000  # objects; a run without faults frees its own, and never gets there
 GIL_SWITCH_S = 0.0002  # the longest that the progress and telemetry threads can hold up a send
-
-
-class _PreciseSelector(selectors.DefaultSelector):
-    """epoll rounds a timeout up to a whole millisecond. select, waiting on epoll, does not."""
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout is not None and timeout > 0 and self.fileno() <= MAX_SELECT_DESCRIPTOR:
-            if not select.select([self], [], [], timeout)[0]:
-                return []
-            timeout = 0
-        return super().select(timeout)
-
-
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.SelectorEventLoop(_PreciseSelector())
 
 
 @contextmanager

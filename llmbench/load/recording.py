@@ -11,7 +11,7 @@ from llmbench.load.stream import Reply, ReplyDecoder, error_message
 from llmbench.plan import Conversation, Synthetic, Turn
 from llmbench.records import Record
 
-DECODE_SLICE_BYTES = 64 << 10
+DECODE_SLICE_BYTES = 16 << 10
 
 
 def blank_record(shard: Shard, conversation: Conversation, index: int) -> Record:

@@ -21,6 +21,7 @@ SO_TIMESTAMPNS = 35  # Linux's number; Python's socket module has no name for it
 TIMESPEC = struct.Struct("ll")
 ANCILLARY_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 MAX_CLOCK_READ_S = 50e-6
+OPENING_READS = 3  # the headers, a role event and the first token
 HAS_KERNEL_STAMPS = sys.platform == "linux"
 
 
@@ -32,12 +33,13 @@ class Watcher(Protocol):
 class Tape:
     """When each part of one reply arrived. It follows aiohttp's count of the body, so it works under TLS."""
 
-    __slots__ = ("content", "heard_s", "max_bytes", "stamps_s", "starts", "watcher")
+    __slots__ = ("content", "heard_s", "max_bytes", "on_flowing", "stamps_s", "starts", "watcher")
 
     def __init__(self) -> None:
         self.content: StreamReader = EMPTY_PAYLOAD
         self.max_bytes = 0
         self.watcher: Watcher | None = None
+        self.on_flowing: Callable[[], None] | None = None
         self.heard_s = time.monotonic()
         self.starts = array("q")  # how much of the body there was before each read
         self.stamps_s = array("d")
@@ -95,6 +97,9 @@ class StampedSocket(socket.socket):
         data, ancillary, _, _ = self.recvmsg(size, ANCILLARY_BYTES, flags)
         if data:
             self.stamp(ancillary)
+            if (on_flowing := self.tape.on_flowing) is not None and len(self.tape.starts) >= OPENING_READS:
+                self.tape.on_flowing = None
+                on_flowing()
         return data
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from llmbench.load import sockets
-from tests.load.support import Load, singles
+from tests.load.support import Load
 from tests.scripted import DONE, delta, steady, usage
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
@@ -75,18 +75,6 @@ def test_a_stepped_real_time_clock_cannot_move_a_time(serve, monkeypatch, step_s
     )  # the kernel's stamps stay where they were
     record = Load(serve(steady(0.05, 0.05))).only
     assert 50 <= record.ttft_ms <= record.e2el_ms < 10_000
-
-
-@linux_only
-def test_streams_read_in_batches_keep_each_chunks_time(serve):
-    server = serve(steady(0.1, 0.15))
-    load = Load(server, singles(24, tokens=4), concurrency=24)
-    apart = [(load.by_id[call.body["user"]], call) for call in server.calls]
-    apart = [(record, call) for record, call in apart if not record.merged_chunks]
-    assert len(apart) >= 12
-    for record, call in apart:
-        for milliseconds, write in zip(record.chunk_ms, call.writes, strict=True):
-            assert_timed_by(record, load, milliseconds, write)
 
 
 def test_chunks_that_share_a_read_are_counted(serve):

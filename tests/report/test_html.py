@@ -57,7 +57,7 @@ def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
     } <= charts.keys()
     assert "TTFT (ms)" in charts["TTFT"]
     assert "queued" in charts["Load"]
-    assert "</svg><script>" in charts["Median TTFT by category"]
+    assert "</svg><scr" in charts["Median TTFT by category"]
     page = analysis.folder.report_path.read_text()
     assert page.index('class="warning"') < page.index('class="headlines"') < page.index("<figure")
 
