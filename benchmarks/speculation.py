@@ -25,6 +25,7 @@ NGRAM_TARGET = 1.3
 
 def sweep(model: str, methods: list[str], options: argparse.Namespace, folder: Path) -> list[dict]:
     settings = {
+        "repeat": f"range({options.repeats})",
         "engine/speculative": ",".join(["none", *methods]),
         "engine.model": model,
         "engine.speculative.model": SMALL if model == LARGE else options.eagle or "null",
@@ -53,8 +54,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("methods", nargs="*", default=list(TARGETS))
     parser.add_argument("--eagle", metavar="HEAD")
-    parser.add_argument("--questions", type=int, default=24)
-    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--questions", type=int, default=12)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--repeats", type=int, default=3, help="interleaved, so that a drift falls on all")
     options = parser.parse_args()
     lines, best = [], {}
     for model in dict.fromkeys(TARGETS[method] for method in options.methods):
