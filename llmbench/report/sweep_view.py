@@ -107,7 +107,8 @@ def _speedup_grid(comparison: Comparison) -> Grid:
         for each in comparison.speedups
     ]
     note = (
-        "Speed-up is the ratio of mean per-question speeds. Spec-Bench takes it greedily, at concurrency 1."
+        "Speed-up is the ratio of mean per-question speeds. Spec-Bench takes it greedily, at concurrency 1. "
+        "It has no interval: the verdicts above say how far runs differ."
     )
     return Grid(
         "Speed-up by group", ["", *groups, "overall", "acceptance length", "equal outputs"], rows, note
