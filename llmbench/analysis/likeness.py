@@ -93,4 +93,5 @@ def _raised_checks(variants: Sequence[Repeats]) -> Iterator[Check]:
     total = sum(len(variant.runs) for variant in variants)
     for name, cases in raised.items():
         where = "" if len(cases) == total else f" ({'; '.join(dict.fromkeys(label for label, _ in cases))})"
-        yield Check(name, f"In {len(cases)} of {total} runs{where}. The first says: {cases[0][1]}")
+        lead = "" if len({message for _, message in cases}) == 1 else "The first says: "
+        yield Check(name, f"In {len(cases)} of {total} runs{where}. {lead}{cases[0][1]}")

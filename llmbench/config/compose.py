@@ -72,7 +72,8 @@ def compose(line: CommandLine) -> Invocation:
         jobs = [_job(hydra, line, overrides, axes) for overrides in _expand(list(by_key.values()))]
         folder = Path(settings.sweep.dir if is_sweep else settings.run.dir).expanduser()
         shown = [mask_override(each) for each in line.overrides if not each.startswith(("hydra.", "mlflow."))]
-        return Invocation(jobs, folder, is_sweep, [axis.lstrip("+~") for axis in axes], " ".join(shown))
+        name = " ".join(shown).removeprefix("experiment=")  # MLflow's table shows only a name's start
+        return Invocation(jobs, folder, is_sweep, [axis.lstrip("+~") for axis in axes], name)
 
 
 def store_saved_config(saved: dict[str, Any]) -> str:

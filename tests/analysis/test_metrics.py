@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from llmbench.analysis import table as tables
 from llmbench.analysis.metrics import has_enough_samples
@@ -34,6 +35,17 @@ def test_the_metrics_equal_hand_computed_values():
     assert_metrics(summary, total_token_throughput=24, mean_ttft_ms=200, p90_ttft_ms=280, std_ttft_ms=100)
     assert_metrics(summary, mean_tpot_ms=20, p99_tpot_ms=29.8, median_e2el_ms=270)
     assert_metrics(summary, mean_itl_ms=140 / 6, median_itl_ms=30, num_itl_samples=6)
+
+
+def test_a_failure_stays_out_of_the_latencies_even_with_times():
+    cut = replace(served(1, [5, 6]), status="error", error="cut")
+    assert_metrics(
+        summary_of([served(0, [100, 110]), cut]), mean_ttft_ms=100, mean_e2el_ms=110, mean_tpot_ms=10
+    )
+
+
+def test_the_duration_counts_from_the_first_scheduled_time_however_late_it_left():
+    assert_metrics(summary_of([served(1, [500, 1000], connect_s=1)]), duration=2, output_throughput=1)
 
 
 def test_ttft_is_no_gap():
