@@ -76,8 +76,11 @@ def plain_outputs(tiny_engine):
 @pytest.mark.parametrize("method", METHODS)
 def test_speculation_changes_no_token_in_a_batch_of_mixed_settings(engines, plain_outputs, method):
     batch = mixed_batch()
-    accepted, drafted = acceptance(engines[method].generate(batch))
+    updates = engines[method].generate(batch)
+    accepted, drafted = acceptance(updates)
     assert [seq.output for seq in batch] == plain_outputs
+    # Short of a reply's end, a step gives its accepted tokens and one of the model's own.
+    assert {len(step.tokens) - step.accepted for steps in updates for step in steps[:-1]} == {1}
     assert 20 < accepted < drafted
 
 

@@ -89,10 +89,17 @@ def test_when_passes_fall_behind_the_first_and_last_tokens_keep_their_times(serv
         time.sleep(0.01)
 
     monkeypatch.setattr(BatchReader, "_read_until", one_slow_read)
-    server = serve(steady(0.2, 0.1))
+
+    def script(call):
+        call.raw(b"")
+        call.at(0.1)
+        call.send(delta(role="assistant"))
+        steady(0.3, 0.1)(call)
+
+    server = serve(script)
     load = Load(server, singles(60, tokens=16, every_s=0.03))
     pairs = with_calls(load, server)
     assert sum(record.merged_chunks for record, _ in pairs) > 100
     assert all(is_timed_by(record, load, record.e2el_ms, call.writes[-1]) for record, call in pairs)
-    assert sum(is_timed_by(record, load, record.ttft_ms, call.writes[0]) for record, call in pairs) >= 50
+    assert sum(is_timed_by(record, load, record.ttft_ms, call.writes[1]) for record, call in pairs) >= 50
     assert load.outcome.workers[0].p99_loop_delay_ms > 150
