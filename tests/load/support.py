@@ -9,6 +9,8 @@ from llmbench.plan import Conversation, Turn
 from llmbench.redaction import Secrets
 from llmbench.target import Target
 
+SLACK_S = 0.002
+
 
 class PlainBodies:
     path = "/v1/chat/completions"
@@ -53,6 +55,9 @@ class Load:
     def _begin(self, lead_s):
         self.origin = time.monotonic() + lead_s
         return self.origin
+
+    def is_timed_by(self, record, milliseconds, write):
+        return write[0] - SLACK_S <= self.origin + record.sent_s + milliseconds / 1000 <= write[1] + SLACK_S
 
     @property
     def only(self):

@@ -12,11 +12,6 @@ from tests.scripted import DONE, delta, steady
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
 STREAMS = 24
-SLACK_S = 0.002
-
-
-def is_timed_by(record, load, milliseconds, write):
-    return write[0] - SLACK_S <= load.origin + record.sent_s + milliseconds / 1000 <= write[1] + SLACK_S
 
 
 def with_calls(load, server):
@@ -30,7 +25,7 @@ def test_each_chunk_keeps_its_time(serve):
     assert len(apart) >= 12
     for record, call in apart:
         for milliseconds, write in zip(record.chunk_ms, call.writes, strict=True):
-            assert is_timed_by(record, load, milliseconds, write)
+            assert load.is_timed_by(record, milliseconds, write)
 
 
 def test_the_text_is_whole_however_chunks_and_writes_are_cut(serve):
@@ -100,6 +95,6 @@ def test_when_passes_fall_behind_the_first_and_last_tokens_keep_their_times(serv
     load = Load(server, singles(60, tokens=16, every_s=0.03))
     pairs = with_calls(load, server)
     assert sum(record.merged_chunks for record, _ in pairs) > 100
-    assert all(is_timed_by(record, load, record.e2el_ms, call.writes[-1]) for record, call in pairs)
-    assert sum(is_timed_by(record, load, record.ttft_ms, call.writes[1]) for record, call in pairs) >= 50
+    assert all(load.is_timed_by(record, record.e2el_ms, call.writes[-1]) for record, call in pairs)
+    assert sum(load.is_timed_by(record, record.ttft_ms, call.writes[1]) for record, call in pairs) >= 50
     assert load.outcome.workers[0].p99_loop_delay_ms > 150

@@ -12,11 +12,6 @@ from tests.load.support import Load
 from tests.scripted import DONE, delta, steady, usage
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
-SLACK_S = 0.002
-
-
-def assert_timed_by(record, load, milliseconds, write):
-    assert write[0] - SLACK_S <= load.origin + record.sent_s + milliseconds / 1000 <= write[1] + SLACK_S
 
 
 def stall_once(server, for_s):
@@ -50,8 +45,8 @@ def test_a_stalled_client_still_gets_the_true_times(serve, tls, headers_first):
 
     server = serve(script, tls=context if tls else None)
     load = Load(server, ca_pem=authority.cert_pem.bytes().decode(), watch=stall_once(server, 0.4))
-    assert_timed_by(load.only, load, load.only.ttft_ms, server.calls[0].writes[0])
-    assert_timed_by(load.only, load, load.only.e2el_ms, server.calls[0].writes[1])
+    assert load.is_timed_by(load.only, load.only.ttft_ms, server.calls[0].writes[0])
+    assert load.is_timed_by(load.only, load.only.e2el_ms, server.calls[0].writes[1])
     assert load.outcome.workers[0].clock == "kernel"
     assert load.outcome.workers[0].max_loop_delay_ms >= 350
 

@@ -33,7 +33,8 @@ def chart_texts(path):
 
 @needs_chromium
 def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
-    texts = dict.fromkeys(("category", "adapter", "prompt", "text", "id"), HOSTILE)
+    texts = dict.fromkeys(("adapter", "prompt", "text", "id"), HOSTILE)
+    texts["category"] = "</svg><script>"  # short enough for a chart's label to keep it whole
     analysis = save_run(
         tmp_path,
         [
@@ -57,7 +58,7 @@ def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
     } <= charts.keys()
     assert "TTFT (ms)" in charts["TTFT"]
     assert "queued" in charts["Load"]
-    assert "</svg><scr" in charts["Median TTFT by category"]
+    assert "</svg><script>" in charts["Median TTFT by category"]
     page = analysis.folder.report_path.read_text()
     assert page.index('class="warning"') < page.index('class="headlines"') < page.index("<figure")
 
@@ -109,6 +110,7 @@ def test_a_report_of_100_000_requests_stays_under_5_mb(tmp_path):
             category=str(row % 70),
             e2el_ms=110 + row / 100,
             ended_s=row,
+            prompt="<" * 10**6 * (row < 9),
             text="<" * 10**6 * (row < 9),
         )
         for row in range(100_000)
