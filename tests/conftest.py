@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 
@@ -15,7 +16,15 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
 @pytest.fixture
-def serve():
+def no_collector_pauses():
+    """For servers in this process: with torch and MLflow loaded, a full collection stops them for over a second."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def serve(no_collector_pauses):
     """Starts scripted servers, and stops them after the test."""
     with ExitStack() as servers:
         yield lambda script=None, **options: servers.enter_context(Scripted(script, **options))

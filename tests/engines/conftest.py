@@ -16,7 +16,7 @@ def stack():
 
 
 @pytest.fixture
-def serve_toy(stack):
+def serve_toy(stack, no_collector_pauses):
     return lambda tls=None, **traits: stack.enter_context(
         toy_server.serving(toy_server.Toy(**traits), tls=tls)
     )
