@@ -125,10 +125,12 @@ def _find_folder(name_or_dir: str) -> Path:
         return local if local.is_dir() else local.parent
 
     import huggingface_hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     cached = [huggingface_hub.try_to_load_from_cache(name_or_dir, name) for name in TOKENIZER_FILES[:2]]
     if isinstance(cached[0], str) and cached[1] is not None:
         return Path(cached[0]).parent
+    disable_progress_bars()  # the files are small, and this bar is drawn even into a pipe
     return Path(huggingface_hub.snapshot_download(name_or_dir, allow_patterns=TOKENIZER_FILES))
 
 

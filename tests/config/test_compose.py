@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import asdict
@@ -8,7 +9,7 @@ from llmbench.config.compose import CommandLine, compose
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
 from llmbench.paths import CONF_DIR
-from tests.commands import llmbench
+from tests.commands import finish, llmbench, start
 
 
 def config_of(*overrides, **flags):
@@ -68,6 +69,14 @@ def test_a_mistake_is_refused_in_a_line_or_two_before_anything_starts(
     assert len(result.err.splitlines()) <= 2
     assert [part for part in expected if part not in result.err] == []
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_first_download_of_a_tokenizer_adds_no_lines_to_a_refusal(tmp_path):
+    empty_cache = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    result = finish(start("+sampling.logit_bias.99999=1", env=empty_cache))
+    assert list(tmp_path.rglob("tokenizer.json"))
+    assert result.err.splitlines()[-1].endswith("0 to 49151")
+    assert "%" not in result.err
 
 
 @pytest.mark.parametrize("argument", ["--help", "sampling.frequency_penalty=3"])
