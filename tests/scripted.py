@@ -37,9 +37,16 @@ class Call:
     connection: socket.socket
     stopping: threading.Event
     arrived: float = field(default_factory=time.monotonic)
-    writes: list = field(default_factory=list)  # the clock before and after each
     ended: float | None = None
     head: bytes = STREAM_HEAD
+    _writes: list = field(default_factory=list)
+    _writing: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def writes(self):
+        """The clock before and after each. A client can finish before the last is noted, so this waits for it."""
+        with self._writing:
+            return list(self._writes)
 
     @property
     def max_tokens(self):
@@ -68,8 +75,9 @@ class Call:
         before = time.monotonic()
         if last:
             self.ended = before
-        self.raw((b"%x\r\n%s\r\n" % (len(data), data) if data else b"") + (b"0\r\n\r\n" if last else b""))
-        self.writes.append((before, time.monotonic()))
+        with self._writing:
+            self.raw((b"%x\r\n%s\r\n" % (len(data), data) if data else b"") + (b"0\r\n\r\n" if last else b""))
+            self._writes.append((before, time.monotonic()))
 
     def refuse(self, status, body):
         self.head, self.ended = b"", time.monotonic()

@@ -21,6 +21,7 @@ def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, t
         *attached(server),
         *FEW,
         "workload.concurrency=4",
+        "workload.num_prompts=12",  # three waves, so that a stall in one leaves the median alone
         *axes,
         "mlflow.enabled=true",
         folder=tmp_path / "sweep",
