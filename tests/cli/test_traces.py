@@ -17,7 +17,7 @@ def public_file(name):
 
 def test_the_server_sees_the_offsets_and_lengths_of_a_file(serve, tmp_path):
     trace, server = tmp_path / "trace.csv", serve()
-    trace.write_text("timestamp_ms,input_length,output_length\n7200,30,3\n5000,10,1\n6000,20,2\n9000,40,4\n")
+    trace.write_text("timestamp_ms,input_length,output_length\n9000,30,3\n5000,10,1\n6000,20,2\n13000,40,4\n")
     result = llmbench(
         *attached(server),
         "workload=trace",
@@ -29,8 +29,8 @@ def test_the_server_sees_the_offsets_and_lengths_of_a_file(serve, tmp_path):
     assert [(len(call.body["prompt"]), call.max_tokens, call.body["ignore_eos"]) for call in calls] == [
         (10 * count, count, True) for count in (1, 2, 3, 4)
     ]
-    assert sorted(record["scheduled_s"] for record in result.records) == [0, 0.5, 1.1, 2]
-    assert [call.arrived - calls[0].arrived for call in calls] == pytest.approx([0, 0.5, 1.1, 2], abs=0.4)
+    assert sorted(record["scheduled_s"] for record in result.records) == [0, 0.5, 2, 4]
+    assert [call.arrived - calls[0].arrived for call in calls] == pytest.approx([0, 0.5, 2, 4], abs=0.4)
     assert result.summary["asked_input_tokens"] == result.summary["total_input_tokens"] == 100
 
 
