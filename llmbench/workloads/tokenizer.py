@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 from llmbench.errors import UserError
 from llmbench.plan import Message
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "config.json"]
+OPTIONAL_FILES = ["chat_template.jinja", "config.json", "tokenizer_config.json"]
+"""Beside tokenizer.json. The last one is fetched last, so a cache that knows of it is complete."""
 MAX_WORD_CANDIDATES = 8192
 
 
@@ -127,11 +128,28 @@ def _find_folder(name_or_dir: str) -> Path:
     import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    cached = [huggingface_hub.try_to_load_from_cache(name_or_dir, name) for name in TOKENIZER_FILES[:2]]
-    if isinstance(cached[0], str) and cached[1] is not None:
-        return Path(cached[0]).parent
+    main, last = (
+        huggingface_hub.try_to_load_from_cache(name_or_dir, name)
+        for name in ("tokenizer.json", OPTIONAL_FILES[-1])
+    )
+    if isinstance(main, str) and last is not None:
+        return Path(main).parent
     disable_progress_bars()  # the files are small, and this bar is drawn even into a pipe
-    return Path(huggingface_hub.snapshot_download(name_or_dir, allow_patterns=TOKENIZER_FILES))
+    # Each file is fetched by name, because some mirrors serve a model's files but cannot list them.
+    folder = Path(huggingface_hub.hf_hub_download(name_or_dir, "tokenizer.json")).parent
+    for name in OPTIONAL_FILES:
+        try:
+            huggingface_hub.hf_hub_download(name_or_dir, name)
+        except Exception as error:
+            if not _is_not_found(error):
+                raise
+    return folder
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    """The hub's client wraps a mirror's plain 404 in the same error as a lost connection."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return error is not None and (status == 404 or _is_not_found(error.__cause__))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
