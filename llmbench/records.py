@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Status = Literal["ok", "error", "timeout", "empty", "cancelled"]
+Status = Literal["ok", "error", "timeout", "empty", "cancelled", "gave_up"]
+"""`gave_up` is a planned user who stopped waiting, which is no failure. `cancelled` is a request that the run
+stopped or never sent, which is one."""
 Metrics = dict[str, Any]
 
 
@@ -29,6 +31,19 @@ class Record(Struct, gc=False):
     turn: int = 0
     category: str | None = None
     adapter: str | None = None
+    endpoint: str | None = None
+    """None in a run saved before records named it. The config's `workload.endpoint` then applies."""
+    streamed: bool = True
+    """False when the reply was asked for whole, as embeddings always are. Only `e2el_ms` is then known."""
+    tenant: str | None = None
+    stage: int | None = None
+    """The index in `Provenance.stages` of the stage in which it was scheduled."""
+    replica: int | None = None
+    """The index in `Provenance.replicas` of the server that it went to."""
+    round: int | None = None
+    """The round of a paired comparison."""
+    lead_in: bool = False
+    """It was sent to bring the server to its steady state, and is not measured."""
     worker: int = 0
     scheduled_s: float | None = None
     ready_s: float | None = None
@@ -39,12 +54,25 @@ class Record(Struct, gc=False):
     """The start of the request's write. The `_ms` fields count from here."""
     ended_s: float | None = None
     """When the reply ended or failed."""
+    request_bytes: int | None = None
+    upload_ms: float | None = None
+    """When the server had acknowledged the request's last byte. It is measured for large requests only."""
     ttft_ms: float | None = None
     first_answer_ms: float | None = None
     """The first output that is not reasoning."""
     e2el_ms: float | None = None
+    recorded_ttft_ms: float | None = None
+    """What the original request saw, when a recording is replayed."""
+    recorded_e2el_ms: float | None = None
+    inputs: int | None = None
+    """How many texts it had embedded, or how many documents it had ranked."""
+    images: int = 0
+    """How many images its prompt held."""
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    """Reasoning tokens are included, whichever way the server counts them."""
+    first_chunk_tokens: int | None = None
+    """The tokens in the first output event: the server's count if it gave one, and otherwise an estimate."""
     token_source: Literal["usage", "tokenizer", "chunks"] | None = None
     cached_tokens: int | None = None
     hidden_reasoning_tokens: int | None = None
@@ -52,7 +80,19 @@ class Record(Struct, gc=False):
     asked_prompt_tokens: int | None = None
     asked_output_tokens: int | None = None
     """Set when the plan or the sampling wanted exactly this many."""
+    least_prompt_tokens: int | None = None
+    """An estimate that errs low, from the words sent. A server that counts fewer has cut the prompt."""
+    max_tokens: int | None = None
+    """The most output tokens that the request allowed. None if it set no limit."""
     finish_reason: str | None = None
+    """In OpenAI's words (`stop`, `length`, `tool_calls`, `content_filter`), or else in the server's own."""
+    tool_calls: int = 0
+    """How many tools the answer called."""
+    valid: bool | None = None
+    """Whether the answer fits the request's JSON schema or tools. None when there was nothing to check."""
+    invalid_reason: str | None = None
+    retry_after_s: float | None = None
+    """How long the server asked the client to wait, usually with HTTP 429."""
     acceptance: Acceptance | None = None
     merged_chunks: int = 0
     """Chunks that were read together with a later one, and so carry its time."""
@@ -103,6 +143,24 @@ class WorkerStats(Struct):
     """Why it ended before its shard did."""
     clock_offset_s: float = 0.0
     clock_uncertainty_s: float = 0.0
+    host_cores: int | None = None
+    """The cores that this process may run on."""
+    host_cpu_share: float | None = None
+    """How busy those cores were during the run, from 0 to 1, counting every process."""
+    cpu_wait_s: float | None = None
+    """How long this process was ready to run while other processes held the cores."""
+
+
+class Stage(Struct, frozen=True):
+    """One step, ramp or spike of a load that changes. It sets either a rate or a concurrency."""
+
+    name: str
+    start_s: float
+    end_s: float
+    rate: float | None = None
+    to_rate: float | None = None
+    concurrency: int | None = None
+    to_concurrency: int | None = None
 
 
 class Provenance(Struct):
@@ -135,3 +193,8 @@ class Provenance(Struct):
     workers: list[WorkerStats] = []
     counter_acceptance: Acceptance | None = None
     """The difference of the server's counters over the measured requests."""
+    stages: list[Stage] = []
+    replicas: list[str] = []
+    """The servers' URLs, when the load was spread over several."""
+    launches: int = 1
+    """How many launches of the engine the records come from."""

@@ -13,9 +13,15 @@ class Target:
     query: str = field(default="", repr=False)
     ca_pem: str | None = field(default=None, repr=False)
     """The certificates themselves, since a worker on another host has no such file."""
+    api_prefix: str = "/v1"
+    """What stands between `url` and an API's path. It is empty when `url` is the API's whole base."""
 
     def address(self, path: str) -> str:
         return f"{self.url}{path}?{self.query}" if self.query else self.url + path
+
+    def api_address(self, path: str) -> str:
+        """The address of an API's path, such as `/chat/completions`."""
+        return self.address(self.api_prefix + path)
 
     def ssl_context(self) -> ssl.SSLContext:
         return ssl.create_default_context(cadata=self.ca_pem)
