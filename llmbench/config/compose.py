@@ -35,6 +35,7 @@ from llmbench.redaction import mask_override
 
 MAX_JOBS = 10_000
 SAVED_NAME = "saved_run"
+WHOLE_RUNS = "verdict.name=none"
 ONE_AT_A_TIME = (
     "jobs run one at a time, with Hydra's basic launcher and sweeper: parallel jobs on one server or GPU would "
     "measure each other. Drop hydra/launcher and hydra/sweeper; for more load, set client.workers"
@@ -58,18 +59,24 @@ def compose(line: CommandLine) -> Invocation:
             for each in typed
         ):
             raise UserError(ONE_AT_A_TIME)
-        settings = hydra.compose_config(line.config_name, line.overrides, RunMode.MULTIRUN).hydra
+        whole = hydra.compose_config(line.config_name, line.overrides, RunMode.MULTIRUN)
+        settings = whole.hydra
         _refuse_other_launchers(settings)
         is_sweep = line.multirun or settings.mode == RunMode.MULTIRUN
         declared = parse([f"{key}={values}" for key, values in (settings.sweeper.params or {}).items()])
         # As in Hydra, a key on the command line replaces the experiment's axis, and keeps its place.
         by_key = {each.get_key_element(): each for each in [*(declared if is_sweep else []), *typed]}
+        if OmegaConf.select(whole, "verdict.name") == "paired":
+            by_key.pop("repeat", None)  # a paired sweep chooses its own number of rounds
+            if _asks_for_whole_runs(typed, declared, list(by_key.values())):
+                by_key = {each.get_key_element(): each for each in [*declared, *typed, *parse([WHOLE_RUNS])]}
         axes = [key for key, each in by_key.items() if each.is_sweep_override()]
         if axes and not is_sweep:
             raise UserError(
                 f"{axes[0]} has several values: put -m first to sweep over them, or write a list as [a,b]"
             )
         jobs = [_job(hydra, line, overrides, axes) for overrides in _expand(list(by_key.values()))]
+        _refuse_unpairable(jobs)
         folder = Path(settings.sweep.dir if is_sweep else settings.run.dir).expanduser()
         shown = [mask_override(each) for each in line.overrides if not each.startswith(("hydra.", "mlflow."))]
         name = " ".join(shown).removeprefix("experiment=")  # MLflow's table shows only a name's start
@@ -78,6 +85,8 @@ def compose(line: CommandLine) -> Invocation:
 
 def store_saved_config(saved: dict[str, Any]) -> str:
     """Makes a run's saved config a primary config, and returns its name."""
+    if "verdict" in saved:  # one variant of a paired sweep runs again as an ordinary run
+        saved = saved | {"verdict": {}}
     groups = [{"override workload": saved["workload"]["name"]}]
     ConfigStore.instance().store(SAVED_NAME, {"defaults": ["config", *groups, "_self_"]} | _literal(saved))
     return SAVED_NAME
@@ -122,6 +131,28 @@ def _refuse_other_launchers(settings: DictConfig) -> None:
         raise UserError("hydra.sweep.subdir cannot change: a sweep's jobs are always in 0, 1, 2 and so on")
 
 
+def _asks_for_whole_runs(typed: list[Override], declared: list[Override], chosen: list[Override]) -> bool:
+    """True if the command line gives `repeat`, or narrows a study's variants to one."""
+    keys = {each.key_or_group for each in typed}
+    was_narrowed = any(each.is_sweep_override() for each in declared) and not any(
+        each.is_sweep_override() for each in chosen
+    )
+    return "repeat" in keys or (was_narrowed and "verdict" not in keys)
+
+
+def _refuse_unpairable(jobs: list[Job]) -> None:
+    verdicts = [job.saved_config().get("verdict", {}) for job in jobs]
+    if not any(each.get("name") == "paired" for each in verdicts):
+        return
+    if len(jobs) < 2:
+        raise UserError(
+            "verdict=paired compares two or more variants, and this command has one. Sweep over a key, as in: "
+            "-m verdict=paired sampling.frequency_penalty=0,0.5"
+        )
+    if any(each != verdicts[0] for each in verdicts):
+        raise UserError("A sweep reaches one verdict, so `verdict` and its keys can have only one value each")
+
+
 def _expand(overrides: list[Override]) -> list[list[str]]:
     sweeps = [each for each in overrides if each.is_sweep_override() and each.is_discrete_sweep()]
     sizes = (sum(1 for _ in zip(range(MAX_JOBS + 1), each.sweep_iterator(), strict=False)) for each in sweeps)
@@ -147,9 +178,10 @@ def _job(hydra: Hydra, line: CommandLine, overrides: list[str], axes: list[str])
         )
     flags = ["--config-dir", line.config_dir] if line.config_dir else []
     flags += ["--config-name", line.config_name] if line.config_name not in ("config", SAVED_NAME) else []
-    return Job(
-        config, flags + [mask_override(each) for each in overrides if not each.startswith("hydra.")], name
-    )
+    command = flags + [mask_override(each) for each in overrides if not each.startswith("hydra.")]
+    if OmegaConf.select(composed, "verdict.name") == "paired":
+        command.append(WHOLE_RUNS)  # a variant that runs alone has nothing to be paired with
+    return Job(config, command, name)
 
 
 def _literal(value: Any) -> Any:
