@@ -24,6 +24,9 @@ EXTENSIONS = [
     "max_completion_tokens",
     "token_ids",
 ]
+ROUTINGS = ["round_robin", "sticky"]
+PRICE_KEYS = ("usd_per_hour", "usd_per_million_input_tokens", "usd_per_million_output_tokens")
+MAX_REPLICAS = 256
 MAX_ADAPTERS = 1024
 MAX_RANK = 512
 MAX_DRAFT_TOKENS = 64
@@ -129,7 +132,8 @@ class EngineConfig:
     name: str = "embedded"
     model: str | None = None
     tokenizer: str | None = None
-    url: str | None = field(default=None, repr=False)  # it may hold credentials
+    url: Any = field(default=None, repr=False)  # one address or a list of replicas; it may hold credentials
+    routing: str = "round_robin"
     api_key_env: str | None = None
     dtype: str | None = None
     max_model_len: int | None = None
@@ -145,6 +149,11 @@ class EngineConfig:
     gpu: GpuConfig = field(default_factory=GpuConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     speculative: SpeculativeConfig = field(default_factory=SpeculativeConfig)
+    # These only price the results. Configs that differ in them alone are equal, and so share one server.
+    usd_per_hour: float | None = field(default=None, compare=False)  # of one replica
+    gpus: float | None = field(default=None, compare=False)  # of one replica; a MIG slice is a fraction
+    usd_per_million_input_tokens: float | None = field(default=None, compare=False)
+    usd_per_million_output_tokens: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         require_choice("engine.name", self.name, ENGINES)
@@ -164,11 +173,29 @@ class EngineConfig:
             )
         if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise UserError("engine.api_key_env must be the name of an environment variable, not the key")
+        require_choice("engine.routing", self.routing, ROUTINGS)
+        self._validate_prices()
         if self.url is None:
             self._validate_launch()
         else:
-            _validate_url(self.url)
+            _validate_urls(self.urls)
             self._refuse_launch_settings()
+
+    @property
+    def urls(self) -> list[str]:
+        """The address of each replica that is attached. A launched engine has none."""
+        return [] if self.url is None else self.url if isinstance(self.url, list) else [self.url]
+
+    def _validate_prices(self) -> None:
+        for key in PRICE_KEYS:
+            require_range(f"engine.{key}", getattr(self, key), 0)
+        require_positive("engine.gpus", self.gpus)
+        per_token = [self.usd_per_million_input_tokens, self.usd_per_million_output_tokens]
+        if self.usd_per_hour is not None and per_token != [None, None]:
+            raise UserError(
+                "A server is priced by the hour or by the token, not both. Set engine.usd_per_hour, or set "
+                "engine.usd_per_million_input_tokens and engine.usd_per_million_output_tokens"
+            )
 
     def _validate_launch(self) -> None:
         if self.name == "openai":
@@ -211,8 +238,22 @@ class EngineConfig:
             )
 
 
+def _validate_urls(urls: list[str]) -> None:
+    if not 1 <= len(urls) <= MAX_REPLICAS:
+        raise UserError(f"engine.url must list 1 to {MAX_REPLICAS} replicas, and it lists {len(urls)}")
+    for url in urls:
+        _validate_url(str(url))
+    if len(set(urls)) < len(urls):
+        raise UserError("engine.url lists one address twice. Name each replica once")
+
+
 def _validate_url(url: str) -> None:
     """The message leaves the address out, since it may hold credentials."""
+    if re.search(r",\s*https?://", url.partition("?")[0]):
+        raise UserError(
+            "engine.url holds several addresses in one string. For replicas, write a list: 'engine.url=[A,B]'. "
+            "To compare servers, sweep over them: -m engine.url=A,B"
+        )
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
