@@ -27,12 +27,15 @@ UNANSWERED_IN_A_ROW = {"timeout": 2, "error": 3}
 
 @dataclass(frozen=True)
 class Hooks:
-    """How a driver meets whoever runs it. The last two are called on its event loop, and must be quick."""
+    """How a driver meets whoever runs it. All but `origin` are called on its event loop, and must be quick."""
 
     origin: Callable[[float], float]
     """Called once all is ready, with the notice needed in seconds. Gives the origin on the monotonic clock."""
     on_record: Callable[[Record], None]
     stop_reason: Callable[[], str | None]
+    """A reason ends the load at once, and cancels the requests in flight."""
+    should_drain: Callable[[], bool] = lambda: False
+    """Once true, no new conversation starts and those in flight finish. The load counts as complete."""
 
 
 def drive(shard: Shard, hooks: Hooks) -> WorkerStats:
@@ -100,6 +103,8 @@ class _Driver:
             await _sleep_until(due_s)
             # Waiting here, not in a task each, keeps a long queue's bodies unbuilt.
             unblocked_s = max(unblocked_s, await self._take_slot())
+            if self._hooks.should_drain():
+                return
             tasks.create_task(self._converse(conversation, [body], due_s, max(due_s, unblocked_s)))
             if count % STARTS_AT_ONCE == 0:
                 await asyncio.sleep(0)
@@ -113,7 +118,7 @@ class _Driver:
 
         async def user() -> None:
             free_s = self._origin_s
-            while free_s < end_s and (item := next(queue, None)) is not None:
+            while free_s < end_s and not self._hooks.should_drain() and (item := next(queue, None)):
                 free_s = await self._converse(item[0], [item[1]], free_s, free_s)
 
         await _sleep_until(self._origin_s)

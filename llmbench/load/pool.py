@@ -22,17 +22,20 @@ REMOTE_LEAD_S = 0.3  # for every worker to hear of the origin before it comes
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LoadResult:
     workers: list[WorkerStats]
     stop_reason: str | None
     """None when the whole plan ran."""
 
 
-def run_load(whole: Shard, hooks: Hooks) -> Outcome:
+Outcome = LoadResult  # until the runner has moved
+
+
+def run_load(whole: Shard, hooks: Hooks) -> LoadResult:
     shards = split(whole, whole.client.workers)
     if len(shards) == 1 and whole.client.ray_address is None:
         stats = drive(shards[0], hooks)
-        return Outcome([stats], stats.stopped)
+        return LoadResult([stats], stats.stopped)
     with _open_workers(len(shards), whole.client.ray_address) as workers:
         try:
             with ThreadPoolExecutor(len(workers)) as threads:
@@ -67,7 +70,7 @@ def _open_workers(count: int, ray_address: str | None) -> AbstractContextManager
     return open_actors(count, ray_address)
 
 
-def _merge(workers: Sequence[RemoteWorker], clocks: list[tuple[float, float]], hooks: Hooks) -> Outcome:
+def _merge(workers: Sequence[RemoteWorker], clocks: list[tuple[float, float]], hooks: Hooks) -> LoadResult:
     reports: queue.SimpleQueue[tuple[int, Report | Exception]] = queue.SimpleQueue()
     origin_s = hooks.origin(REMOTE_LEAD_S)
 
@@ -102,4 +105,4 @@ def _merge(workers: Sequence[RemoteWorker], clocks: list[tuple[float, float]], h
             for record in report:
                 hooks.on_record(record)
     reasons = dict.fromkeys([*(each.stopped for each in stats.values() if each.stopped), *losses])
-    return Outcome([stats[index] for index in sorted(stats)], "; ".join(reasons) or None)
+    return LoadResult([stats[index] for index in sorted(stats)], "; ".join(reasons) or None)

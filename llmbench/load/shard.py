@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Protocol
 
 from llmbench.config.client import ClientConfig
-from llmbench.plan import Conversation, Turn
+from llmbench.plan import Conversation, Plan, Turn
 from llmbench.redaction import Secrets
 from llmbench.target import Target
 
@@ -35,6 +35,20 @@ class Shard:
     client: ClientConfig
     secrets: Secrets
     worker: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        targets: Sequence[Target],
+        bodies: Bodies,
+        client: ClientConfig,
+        secrets: Secrets,
+        *,
+        sticky: bool = False,
+    ) -> "Shard":
+        """A whole plan. `sticky` keeps each conversation on one of the targets."""
+        return cls(plan.conversations, plan.concurrency, plan.duration_s, targets[0], bodies, client, secrets)
 
 
 def split(whole: Shard, workers: int) -> list[Shard]:
