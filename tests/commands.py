@@ -5,9 +5,10 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from llmbench.cli.entry import execute
 
@@ -37,10 +38,22 @@ class Result:
         return [json.loads(line) for line in (self.folder / "requests.jsonl").read_bytes().splitlines()]
 
 
-def llmbench(*arguments, folder=None):
-    """In this process, which saves a second of imports."""
+@contextmanager
+def blank_charts():
+    """Charts are built, but not laid out or drawn. Drawing takes most of a short run's time."""
+    from matplotlib.figure import Figure
+
+    def save_blank(_figure, file, **_options):
+        file.write("<svg></svg>")
+
+    with mock.patch.multiple(Figure, savefig=save_blank, tight_layout=lambda *_, **__: None):
+        yield
+
+
+def llmbench(*arguments, folder=None, charts=False):
+    """Runs a command in this process. The charts in its report are blank unless `charts` is true."""
     out, err = io.StringIO(), io.StringIO()
-    with redirect_stdout(out), redirect_stderr(err):
+    with redirect_stdout(out), redirect_stderr(err), nullcontext() if charts else blank_charts():
         status = execute([*map(str, arguments), *in_folder(folder)])
     return Result(status, out.getvalue(), err.getvalue(), folder)
 

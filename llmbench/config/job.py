@@ -1,6 +1,8 @@
 """What a command line asks for, once it is composed and validated."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,11 @@ class Job:
     command: list[str]
     """The arguments that run this job alone, with secrets masked."""
     name: str = ""
-    """What sets it apart in its sweep."""
+    """The overrides that set it apart from the other jobs of its sweep."""
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    """`hydra.job.env_set`. A launched engine inherits it, so jobs that differ in it cannot share one."""
+    hooks: Callable[[], AbstractContextManager[None]] = field(default=nullcontext, repr=False, compare=False)
+    """Run the job inside `with job.hooks():`, which sets `env` and calls Hydra's job callbacks."""
 
     def secrets(self) -> Secrets:
         return Secrets.of_config(asdict(self.config))

@@ -23,9 +23,17 @@ def leaves(value, path=()):
     return {key: leaf for name, each in items for key, leaf in leaves(each, (*path, name)).items()}
 
 
+def was_corrected(path):
+    """A group's rates were once divided by the whole run's length, and offered rates counted later turns."""
+    name = str(path[-1])
+    is_group_rate = path[0] == "groups" and name.endswith(("throughput", "goodput"))
+    return is_group_rate or name in ("offered_request_rate", "sent_request_rate")
+
+
 def assert_kept(stored, rebuilt):
     """A later release may add keys and reword messages."""
     stored = {path: value for path, value in leaves(stored).items() if not {"message", "runs"} & {*path}}
+    stored = {path: value for path, value in stored.items() if not was_corrected(path)}
     rebuilt = leaves(rebuilt)
     assert {path: rebuilt[path] for path in stored} == pytest.approx(stored)
 
