@@ -1,19 +1,24 @@
-"""What to send. A plan knows nothing of the engine or of the run's sampling."""
+"""What to send. A plan knows nothing of the engine, of the run's sampling or of any header."""
 
 import hashlib
-from typing import Any, Literal
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-Endpoint = Literal["chat", "completions"]
+Endpoint = str
+"""A key of `endpoints.ENDPOINTS`."""
 Message = dict[str, Any]
+"""In the shape of OpenAI's chat API, whatever the endpoint: parts, images, tool calls and tool results."""
 Prompt = str | list[int] | list[Message]
 """As it goes on the wire: text or token ids for completions, messages for chat."""
 
 
 class Synthetic(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """A recipe for exactly `length` random tokens, so that a large trace never holds its prompts.
+    """A recipe for exactly `length` generated tokens, so that a large trace never holds its prompts.
 
     The prompt is `blocks` in order, each of `block_size` tokens, then tokens unique to `stream`, cut at
     `length`. Equal block ids are equal tokens, which makes shared prefixes.
@@ -23,32 +28,133 @@ class Synthetic(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     stream: int
     blocks: tuple[int, ...] = ()
     block_size: int = 0
+    follows: bool = False
+    """It is a further user's message after the conversation so far, and not the whole prompt. `length` is then
+    the number of tokens that it adds, the chat template's included."""
+    system: bool = False
+    """The blocks are sent as a system message."""
+    count: int = 1
+    """As a turn's `inputs`: this many different texts, each of `length` tokens."""
+
+
+class Images(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+    """A recipe for images that are added to the turn's last message. Another `stream` gives other images."""
+
+    count: int
+    width: int
+    height: int
+    stream: int
+
+
+class Recorded(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """What the original request saw. A replay only reports it."""
+
+    status: str | None = None
+    ttft_ms: float | None = None
+    e2el_ms: float | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    text: str | None = None
 
 
 class Turn(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One request."""
+
     prompt: str | list[Message] | Synthetic
-    """What this turn adds to the conversation. Text is one user message. A recipe is the whole prompt."""
+    """What this turn adds to the conversation. Text is one user's message. With `inputs`, it is the query
+    that they are ranked against, or "" for embeddings."""
     max_tokens: int
+    """0 on an endpoint that generates nothing."""
     exact_output: bool = False
     """Force `max_tokens` tokens where the server can."""
     at_s: float | None = None
-    """When to send, from the run's origin. None: when a slot frees, or when the last turn ends."""
+    """When to send, from the run's origin. None: when a slot frees, or when the turns it waits for end."""
     think_s: float = 0.0
-    """The pause after the last turn, for a turn with no time of its own."""
-    answer: str | None = None
-    """A recorded answer, which later turns carry in place of the live one."""
+    """A user's or a tool's pause after the turns that it waits for, if it has no time of its own."""
+    answer: str | list[Message] | None = None
+    """A recorded answer, which later turns carry in place of the live one. An empty list adds nothing."""
     sampling: dict[str, Any] | None = None
     """The row's own values, under the `sampling` group's key names. They override the run's."""
+    whole: bool = False
+    """`prompt` is the complete request, so no history is put before it."""
+    after: tuple[int, ...] | None = None
+    """The earlier turns that it waits for. None is the turn before it, and with () it starts when the
+    conversation does. Its history is that of the first one named."""
+    endpoint: Endpoint | None = None
+    """None: the plan's."""
+    stream: bool | None = None
+    """None: the plan's."""
+    inputs: tuple[str, ...] | Synthetic | None = None
+    """The texts to embed or the documents to rank. Without them, `prompt` is the one text to embed."""
+    images: Images | None = None
+    cancel_after_s: float | None = None
+    """The user gives up this long after the request was sent."""
+    cancel_after_tokens: int | None = None
+    """The user gives up after this many output tokens. With both limits, the first one reached counts."""
+    recorded: Recorded | None = None
+
+    @property
+    def has_history(self) -> bool:
+        return self.prompt.follows if isinstance(self.prompt, Synthetic) else not self.whole
 
 
 class Conversation(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A user's chat, or an agent's whole task."""
+
     id: str
     turns: tuple[Turn, ...]
     category: str | None = None
     adapter: str | None = None
+    tenant: str | None = None
+    model: str | None = None
+    """The model that a log names. It is used as the adapter if the engine has one of that name."""
 
     def request_id(self, turn: int) -> str:
         return f"{self.id}/{turn}"
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether each turn waits for just the one before it."""
+        return all(turn.after is None for turn in self.turns)
+
+    def waits_for(self, turn: int) -> tuple[int, ...]:
+        after = self.turns[turn].after
+        return after if after is not None else (turn - 1,) if turn else ()
+
+    def history(self, turn: int) -> list[int]:
+        """The earlier turns whose prompts and answers come before this turn's prompt, oldest first."""
+        earlier = []
+        while self.turns[turn].has_history and (before := self.waits_for(turn)):
+            turn = before[0]
+            earlier.append(turn)
+        return earlier[::-1]
+
+    def live_answers(self, turn: int) -> list[int]:
+        """The earlier turns whose live answers this one carries. If one of them failed, it can't be sent."""
+        return [each for each in self.history(turn) if self.turns[each].answer is None]
+
+
+class Stage(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One step, ramp or spike of a load that changes. Rates are already drawn into the turns' times."""
+
+    name: str
+    start_s: float
+    end_s: float
+    rate: float | None = None
+    to_rate: float | None = None
+    concurrency: int | None = None
+    to_concurrency: int | None = None
+
+    def user_steps(self) -> list[tuple[float, int]]:
+        """Each moment at which the number of users changes. A ramp gives each number an equal time."""
+        if self.concurrency is None:
+            return []
+        last = self.concurrency if self.to_concurrency is None else self.to_concurrency
+        direction = 1 if last >= self.concurrency else -1
+        counts = range(self.concurrency, last + direction, direction)
+        each_s = (self.end_s - self.start_s) / len(counts)
+        return [(self.start_s + step * each_s, users) for step, users in enumerate(counts)]
 
 
 class Source(Struct, frozen=True, omit_defaults=True):
@@ -68,16 +174,39 @@ class Source(Struct, frozen=True, omit_defaults=True):
     """The share of input tokens, 0 to 1, that an unbounded prefix cache would serve."""
 
 
+class Tenant(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One workload of a mix: the fields of its own plan, but for the conversations."""
+
+    source: Source
+    seed: int
+    concurrency: int | None = None
+    duration_s: float | None = None
+    stages: tuple[Stage, ...] = ()
+    corpus: str | None = None
+
+
 class Plan(Struct, frozen=True, omit_defaults=True):
     conversations: tuple[Conversation, ...]
-    """In order of sending. Either every first turn has a time (an open loop) or none has (a closed one)."""
+    """In order of sending, tenant after tenant. Within a tenant, either every first turn has a time (an open
+    loop) or none has (a closed one)."""
     source: Source
     endpoint: Endpoint
     seed: int
-    """Seeds the tokens of synthetic prompts."""
+    """Seeds synthetic prompts and images."""
     concurrency: int | None = None
+    """A closed loop's users (with stages, the most at any time), or an open loop's cap on requests."""
     duration_s: float | None = None
     """A closed loop starts no conversation after this."""
+    stream: bool = True
+    stages: tuple[Stage, ...] = ()
+    """Back to back, from 0. In a mix they only label requests, and each tenant's own stages set its load."""
+    corpus: str | None = None
+    """Real text that synthetic prompts are cut from, in place of random tokens."""
+    tenants: dict[str, Tenant] = {}
+    """Empty unless it is a mix. A mix has no concurrency or duration of its own: see `by_tenant`."""
+
+    def turns(self) -> Iterator[Turn]:
+        return (turn for conversation in self.conversations for turn in conversation.turns)
 
     @property
     def num_requests(self) -> int:
@@ -85,18 +214,96 @@ class Plan(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_open_loop(self) -> bool:
-        return bool(self.conversations) and self.conversations[0].turns[0].at_s is not None
+        """A mix is an open loop only if each of its tenants is."""
+        deciding = self.conversations if self.tenants else self.conversations[:1]
+        return bool(deciding) and all(each.turns[0].at_s is not None for each in deciding)
+
+    @property
+    def ends_by_time(self) -> bool:
+        """Whether a closed loop's duration may leave conversations unsent."""
+        return any(
+            each.duration_s is not None and not each.is_open_loop for each in self.by_tenant().values()
+        )
 
     @property
     def is_synthetic(self) -> bool:
-        return any(isinstance(turn.prompt, Synthetic) for each in self.conversations for turn in each.turns)
+        return any(Synthetic in (type(turn.prompt), type(turn.inputs)) for turn in self.turns())
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        """Those in use, in order of first use."""
+        return list(dict.fromkeys(turn.endpoint or self.endpoint for turn in self.turns()))
+
+    def stage_at(self, at_s: float) -> int | None:
+        """The index of the stage that holds this moment. None after the last stage, or with no stages."""
+        index = bisect_right(self.stages, at_s, key=lambda stage: stage.end_s)
+        return index if index < len(self.stages) else None
+
+    def user_steps(self) -> list[tuple[float, int]]:
+        """For a closed loop: each moment from which it has another number of users, starting at 0."""
+        steps = [step for stage in self.stages for step in stage.user_steps()]
+        return steps or [(0.0, self.concurrency or len(self.conversations))]
+
+    def by_tenant(self) -> "dict[str | None, Plan]":
+        """Ordinary plans, which are sent side by side from one origin. A plan that is no mix is under None."""
+        if not self.tenants:
+            return {None: self}
+        own: dict[str | None, list[Conversation]] = {name: [] for name in self.tenants}
+        for conversation in self.conversations:
+            own[conversation.tenant].append(conversation)
+        return {
+            name: replace(self, conversations=tuple(own[name]), tenants={}, **msgspec.structs.asdict(tenant))
+            for name, tenant in self.tenants.items()
+        }
+
+    def with_tenants(self, parts: "Mapping[str | None, Plan]") -> "Plan":
+        """The reverse of `by_tenant`. A turn keeps its tenant's endpoint and streaming as values of its own."""
+        if None in parts:
+            return parts[None]
+        conversations: list[Conversation] = []
+        tenants = {}
+        for name, part in parts.items():
+            tenants[str(name)] = Tenant(*(getattr(part, field) for field in Tenant.__struct_fields__))
+            endpoint = None if part.endpoint == self.endpoint else part.endpoint
+            stream = None if part.stream == self.stream else part.stream
+            for each in part.conversations:
+                turns = each.turns
+                if endpoint is not None or stream is not None:
+                    turns = tuple(_with_defaults(turn, endpoint, stream) for turn in turns)
+                conversations.append(replace(each, turns=turns, tenant=name))
+        stages = _common_stages([each.stages for each in tenants.values() if each.stages])
+        return replace(self, conversations=tuple(conversations), tenants=tenants, stages=stages)
 
     def digest(self) -> str:
         """Covers prompts and lengths alone, not arrivals or adapters, so that one hash spans a sweep."""
-        digest = hashlib.sha256(str(self.seed).encode() if self.is_synthetic else b"")
+        digest = hashlib.sha256()
         encode = msgspec.json.Encoder(order="sorted").encode
-        for conversation in self.conversations:
-            digest.update(
-                encode([(turn.prompt, turn.max_tokens, turn.answer) for turn in conversation.turns])
-            )
+        for part in self.by_tenant().values():
+            digest.update(str(part.seed).encode() if part.is_synthetic else b"")
+            digest.update((part.corpus or "").encode())
+            for conversation in part.conversations:
+                digest.update(encode([_content(turn) for turn in conversation.turns]))
         return digest.hexdigest()
+
+
+def _content(turn: Turn) -> tuple[Any, ...]:
+    """The rarer fields count only where they are set, so that saved runs of plain plans keep their hash."""
+    rarer = (turn.whole or None, turn.after, turn.inputs, turn.images)
+    return (turn.prompt, turn.max_tokens, turn.answer, *(() if rarer == (None,) * 4 else rarer))
+
+
+def _with_defaults(turn: Turn, endpoint: Endpoint | None, stream: bool | None) -> Turn:
+    return replace(
+        turn, endpoint=turn.endpoint or endpoint, stream=stream if turn.stream is None else turn.stream
+    )
+
+
+def _common_stages(schedules: list[tuple[Stage, ...]]) -> tuple[Stage, ...]:
+    """A mix's stages are those of its one staged tenant. With several, a stage ends where any tenant's does."""
+    if len(set(schedules)) <= 1:
+        return schedules[0] if schedules else ()
+    ends_s = sorted({stage.end_s for stages in schedules for stage in stages})
+    names = [str(number) for number in range(1, len(ends_s) + 1)]
+    if len(schedules[0]) == len(ends_s):
+        names = [stage.name for stage in schedules[0]]
+    return tuple(map(Stage, names, [0.0, *ends_s], ends_s))

@@ -3,6 +3,7 @@
 import gc
 from itertools import cycle, islice
 
+from llmbench.config.rules import require_choice
 from llmbench.config.workload import (
     DatasetConfig,
     PoissonConfig,
@@ -21,6 +22,7 @@ WARMUP_OUTPUT_TOKENS = 8
 
 
 def load_workload(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
+    require_choice("workload.endpoint", workload.endpoint, ["chat", "completions"])
     match workload:
         case SpecBenchConfig():
             return load_spec_bench(workload, seed)
