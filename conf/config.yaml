@@ -8,6 +8,7 @@ defaults:
   - workload: spec_bench
   - sampling: greedy
   - search: none
+  - verdict: none
   - experiment: null
   - override hydra/help: llmbench
 

@@ -109,7 +109,7 @@ class Check(Struct, frozen=True):
     message: str
 
 
-class Verdict(Struct, frozen=True):
+class PreflightFinding(Struct, frozen=True):
     """What the preflight saw of one setting."""
 
     setting: str
@@ -184,7 +184,7 @@ class Provenance(Struct):
     """Whether the plan's prompts share prefixes on purpose."""
     logit_bias: dict[str, Any] | None = None
     """Its `size` and `digest`."""
-    preflight: list[Verdict] = []
+    preflight: list[PreflightFinding] = []
     checks: list[Check] = []
     """Warnings that were raised outside the analysis."""
     state: Literal["running", "finished", "killed", "aborted"] = "running"

@@ -140,21 +140,21 @@ def serve(arguments: list[str]) -> bool:
 
 
 def _run(invocation: Invocation) -> bool:
-    from llmbench.runner.bench import open_bench, run_single
     from llmbench.runner.interrupts import Interrupts
+    from llmbench.runner.jobs import open_runner, run_single
 
     job, interrupts = invocation.jobs[0], Interrupts()
-    with interrupts.caught(), open_bench(interrupts) as bench:
+    with interrupts.caught(), open_runner(interrupts) as runner:
         if invocation.is_sweep:
             from llmbench.runner.sweep import run_sweep
 
-            return run_sweep(invocation, bench)
+            return run_sweep(invocation, runner)
         if job.config.search.name != "none":
             from llmbench.runner.search import run_search
 
-            run_search(job, invocation.folder, invocation.name, bench)
+            run_search(job, invocation.folder, invocation.name, runner)
             return True
-        went_well = run_single(job, invocation.folder, bench)
+        went_well = run_single(job, invocation.folder, runner)
         interrupts.raise_if_received()
         return went_well
 

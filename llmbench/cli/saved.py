@@ -29,8 +29,9 @@ def report(arguments: list[str]) -> bool:
     from llmbench.report import terminal
     from llmbench.report.progress import print_whereabouts
     from llmbench.run_folder import RunFolder
-    from llmbench.runner.bench import rebuild
-    from llmbench.runner.children import conclude_parent
+    from llmbench.runner.conclusion import conclude_sweep
+    from llmbench.runner.jobs import rebuild
+    from llmbench.sweep_folder import SweepFolder
 
     path = _locate(options.run, options.tracking_uri)
     runs = find_runs([path])
@@ -41,7 +42,7 @@ def report(arguments: list[str]) -> bool:
     if RunFolder(path).holds_run():
         terminal.print_run(analysis)
     else:
-        conclude_parent(path, runs)
+        conclude_sweep(SweepFolder(path))
     print_whereabouts(path, None)
     return True
 
@@ -105,7 +106,7 @@ def log(arguments: list[str]) -> bool:
     from llmbench.analysis.summary import analyse
     from llmbench.report.progress import print_whereabouts
     from llmbench.run_folder import RunFolder, read_json
-    from llmbench.runner.bench import rebuild
+    from llmbench.runner.jobs import rebuild
 
     runs = find_runs([options.run])
     config = MlflowConfig(

@@ -7,6 +7,7 @@ from llmbench.config.engine import EngineConfig
 from llmbench.config.rules import require_choice, require_positive, require_range
 from llmbench.config.sampling import SamplingConfig
 from llmbench.config.slo import SloConfig
+from llmbench.config.verdict import VerdictConfig
 from llmbench.config.workload import WorkloadConfig
 from llmbench.errors import UserError
 
@@ -45,6 +46,7 @@ class RunConfig:
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     slo: SloConfig = field(default_factory=SloConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
+    verdict: VerdictConfig = field(default_factory=VerdictConfig)
     client: ClientConfig = field(default_factory=ClientConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
     seed: int = 0

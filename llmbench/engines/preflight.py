@@ -18,7 +18,7 @@ from llmbench.engines.engine import Engine
 from llmbench.engines.support import NEUTRAL
 from llmbench.load.stream import Reply, decode_reply, error_message
 from llmbench.plan import Endpoint, Prompt
-from llmbench.records import Verdict
+from llmbench.records import PreflightFinding
 
 Finding = tuple[Literal["applied", "rejected", "ignored", "not_shown"], str]
 
@@ -100,11 +100,12 @@ class _Prober:
 
 def run_preflight(
     engine: Engine, sampling: SamplingConfig, endpoint: Endpoint, adapters: Sequence[str]
-) -> list[Verdict]:
+) -> list[PreflightFinding]:
     """A verdict for each setting in use. With none in use, nothing is sent."""
     prober = _Prober(engine, sampling, endpoint)
     verdicts = [
-        Verdict(setting, *_judge(prober, own, probe)) for setting, own, probe in _in_use(prober, adapters)
+        PreflightFinding(setting, *_judge(prober, own, probe))
+        for setting, own, probe in _in_use(prober, adapters)
     ]
     return [verdict for verdict in verdicts if verdict.setting != "min_p" or verdict.outcome == "rejected"]
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -31,18 +31,18 @@ class Logged(Protocol):
 @dataclass
 class Progress:
     planned: int | None
-    origin_s: float | None = None
+    origin_s: float = field(default_factory=time.monotonic)
     done: int = 0
     failed: int = 0
     tokens: int = 0
 
     def count(self, record: Record) -> None:
         self.done += 1
-        self.failed += record.status != "ok"
+        self.failed += record.status not in ("ok", "gave_up")
         self.tokens += record.output_tokens or 0
 
     def line(self, with_bar: bool) -> str:
-        elapsed_s = 0.0 if self.origin_s is None else max(time.monotonic() - self.origin_s, 0)
+        elapsed_s = time.monotonic() - self.origin_s
         filled = BAR_CELLS * self.done // (self.planned or 1)
         bar = f"[{'#' * filled:<{BAR_CELLS}}] " if with_bar and self.planned else ""
         of_planned = f"/{self.planned:,}" if self.planned else ""

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
 
 from llmbench.config.job import Job
 from llmbench.engines.counters import acceptance_between
@@ -12,9 +13,10 @@ from llmbench.engines.preflight import run_preflight
 from llmbench.engines.telemetry import sample_telemetry
 from llmbench.errors import UserError
 from llmbench.load.driver import Hooks
-from llmbench.load.pool import Outcome, run_load
+from llmbench.load.pool import LoadResult, run_load
 from llmbench.load.shard import Shard
-from llmbench.records import Check, Provenance, Record, Sample, Verdict
+from llmbench.plan import Plan
+from llmbench.records import Check, PreflightFinding, Provenance, Record, Sample
 from llmbench.report.progress import say, show_progress
 from llmbench.run_folder import RunFolder, line_writer
 from llmbench.runner.bodies import RequestBodies
@@ -25,53 +27,157 @@ from llmbench.workloads.build import warmup_plan
 from llmbench.workloads.native import write_trace
 
 EXIT_NOTICE_S = 0.2  # a dying server's connections close a moment before its exit shows
+ENDED_BY_WATCH = "it had measured enough"
+
+Ending = Literal["drain", "cancel"]
 
 
-def measure(job: Job, prepared: Prepared, engine: Engine, folder: RunFolder, interrupts: Interrupts) -> None:
-    config, plan, secrets = job.config, prepared.plan, job.secrets()
-    provenance = describe_run(job, plan, engine, prepared.sampling.logit_bias)
-    provenance.checks = [*engine.checks, *engine.fresh_cache()]
-    for message in plan.source.warnings.values():
-        say(message, is_warning=True)
-    bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer)
-    shard = Shard(
-        plan.conversations, plan.concurrency, plan.duration_s, engine.target, bodies, config.client, secrets
-    )
-    if config.preflight:
-        adapters = sorted({each.adapter for each in plan.conversations if each.adapter})
-        verdicts = run_preflight(engine, prepared.sampling, plan.endpoint, adapters)
-        provenance.preflight = [
-            Verdict(each.setting, each.outcome, secrets.mask(each.detail)) for each in verdicts
-        ]
-    folder.write_config(job.saved_config())
-    folder.write_provenance(provenance)
-    write_trace(plan, folder.plan_path)
-    _stop_on_failed_preflight(provenance.preflight)
-    if config.warmup:
-        warmup = warmup_plan(plan, config.warmup)
-        client = replace(config.client, workers=1, ray_address=None)
-        run_load(
-            replace(
-                shard,
-                conversations=warmup.conversations,
-                concurrency=warmup.concurrency,
-                duration_s=None,
-                client=client,
-            ),
-            Hooks(lambda _: time.monotonic(), lambda _: None, engine.exit_report),
-        )
+class Watch(Protocol):
+    """Follows a load and may end it early. Both methods are called on the load's event loop: keep them quick."""
+
+    def note(self, record: Record) -> None: ...
+
+    def ending(self, elapsed_s: float) -> Ending | None:
+        """`drain` sends nothing more and lets the requests in flight finish. `cancel` stops those too."""
+
+
+@dataclass(frozen=True)
+class Sent:
+    result: LoadResult
+    started_unix_s: float
+    was_ended_by_watch: bool
+
+
+@dataclass(frozen=True)
+class ReadyJob:
+    """A job with its plan built and its engine up."""
+
+    job: Job
+    prepared: Prepared
+    engine: Engine
+    interrupts: Interrupts
+
+    def begin(self, folder: RunFolder, cache_checks: list[Check]) -> Provenance:
+        """Runs the preflight, and saves all that is known before any load is sent."""
+        plan, secrets = self.prepared.plan, self.job.secrets()
+        provenance = describe_run(self.job, plan, self.engine, self.prepared.sampling.logit_bias)
+        provenance.checks = [*self.engine.checks, *cache_checks]
+        for message in plan.source.warnings.values():
+            say(message, is_warning=True)
+        self._shard(plan)  # a request that can't be built is refused before anything is saved
+        if self.job.config.preflight:
+            adapters = sorted({each.adapter for each in plan.conversations if each.adapter})
+            provenance.preflight = [
+                PreflightFinding(each.setting, each.outcome, secrets.mask(each.detail))
+                for each in run_preflight(self.engine, self.prepared.sampling, plan.endpoint, adapters)
+            ]
+        folder.write_config(self.job.saved_config())
+        folder.write_provenance(provenance)
+        write_trace(plan, folder.plan_path)
+        _stop_on_failed_preflight(provenance.preflight)
+        return provenance
+
+    def warm_up(self) -> None:
+        if count := self.job.config.warmup:
+            shard = self._shard(warmup_plan(self.prepared.plan, count), in_this_process=True)
+            run_load(shard, Hooks(lambda lead_s: time.monotonic() + lead_s, _ignore, self.engine.exit_report))
+
+    def send(
+        self,
+        plan: Plan,
+        on_record: Callable[[Record], None],
+        on_sample: Callable[[Sample], None],
+        watch: Watch | None = None,
+    ) -> Sent:
+        """Sends a plan and samples the server meanwhile. Call it with the interrupts deferred."""
+        origin_s: float | None = None
+        started_unix_s = time.time()
+        endings: set[Ending | None] = set()
+        held: list[tuple[float, dict[str, float]]] = []  # the first sample comes before the origin is set
+
+        def note_sample(at_s: float, values: dict[str, float]) -> None:
+            held.append((at_s, values))
+            while origin_s is not None and held:
+                at_s, values = held.pop(0)
+                on_sample(Sample(round(at_s - origin_s, 3), values))
+
+        def begin(lead_s: float) -> float:
+            nonlocal origin_s, started_unix_s
+            telemetry.enter_context(sample_telemetry(self.engine, note_sample))
+            started_unix_s, origin_s = time.time() + lead_s, time.monotonic() + lead_s
+            return origin_s
+
+        def note_record(record: Record) -> None:
+            on_record(record)
+            if watch is not None:
+                watch.note(record)
+
+        def stop_reason() -> str | None:
+            if watch is not None and origin_s is not None:
+                endings.add(watch.ending(time.monotonic() - origin_s))
+            reason = self.interrupts.reason or self.engine.exit_report()
+            return reason or (ENDED_BY_WATCH if "cancel" in endings else None)
+
+        with ExitStack() as telemetry:
+            hooks = Hooks(begin, note_record, stop_reason, lambda: "drain" in endings)
+            result = run_load(self._shard(plan), hooks)
+        if result.stop_reason == ENDED_BY_WATCH:
+            result = replace(result, stop_reason=None)
+        return Sent(result, started_unix_s, bool(endings - {None}))
+
+    def note_end(self, provenance: Provenance, stop_reason: str | None) -> None:
+        provenance.stop_reason = stop_reason
+        if stop_reason is None:
+            provenance.state = "finished"
+        elif self.interrupts.received is not None:
+            provenance.state = "killed"
+        else:
+            time.sleep(EXIT_NOTICE_S)
+            provenance.state, provenance.stop_reason = "aborted", self.engine.exit_report() or stop_reason
+
+    def _shard(self, plan: Plan, *, in_this_process: bool = False) -> Shard:
+        config, engine, prepared = self.job.config, self.engine, self.prepared
+        client = replace(config.client, workers=1, ray_address=None) if in_this_process else config.client
+        bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer)
+        sticky = config.engine.routing == "sticky"
+        return Shard.of(plan, [engine.target], bodies, client, self.job.secrets(), sticky=sticky)
+
+
+def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> None:
+    """A run that its watch ends early counts as finished."""
+    engine, plan = ready.engine, ready.prepared.plan
+    provenance = ready.begin(folder, engine.fresh_cache())
+    ready.warm_up()
     counters_before = engine.read_acceptance()
-    with interrupts.deferred():
-        outcome = _send(shard, provenance, engine, folder, lambda: interrupts.reason or engine.exit_report())
-        _note_outcome(provenance, outcome, engine, interrupts)
+    with ready.interrupts.deferred():
+        with (
+            line_writer(folder.requests_path) as write_record,
+            line_writer(folder.samples_path) as write_sample,
+            show_progress(None if watch else provenance.planned_requests) as progress,
+        ):
+
+            def on_record(record: Record) -> None:
+                write_record(record)
+                progress.count(record)
+
+            sent = ready.send(plan, on_record, write_sample, watch)
+        provenance.started_unix_s, provenance.workers = sent.started_unix_s, sent.result.workers
+        ready.note_end(provenance, sent.result.stop_reason)
         if provenance.state == "finished":
             provenance.counter_acceptance = acceptance_between(counters_before, engine.read_acceptance())
-            provenance.checks += _ran_out(shard, provenance)
+            if sent.was_ended_by_watch:
+                provenance.planned_requests = None
+            else:
+                provenance.checks += _ran_out(plan, provenance)
         folder.write_provenance(provenance)
 
 
-def _stop_on_failed_preflight(verdicts: list[Verdict]) -> None:
-    failed = [each for each in verdicts if each.outcome in ("rejected", "ignored")]
+def _ignore(_: Record) -> None:
+    pass
+
+
+def _stop_on_failed_preflight(findings: list[PreflightFinding]) -> None:
+    failed = [each for each in findings if each.outcome in ("rejected", "ignored")]
     if failed:
         lines = [f"preflight: the server {each.outcome} {each.setting}: {each.detail}" for each in failed]
         raise UserError(
@@ -79,57 +185,12 @@ def _stop_on_failed_preflight(verdicts: list[Verdict]) -> None:
         )
 
 
-def _send(
-    shard: Shard,
-    provenance: Provenance,
-    engine: Engine,
-    folder: RunFolder,
-    stop_reason: Callable[[], str | None],
-) -> Outcome:
-    with ExitStack() as stack:
-        write_record = stack.enter_context(line_writer(folder.requests_path))
-        write_sample = stack.enter_context(line_writer(folder.samples_path))
-        progress = stack.enter_context(show_progress(provenance.planned_requests))
-        origin_s: float | None = None
-        held: list[tuple[float, dict[str, float]]] = []  # the first sample comes before the origin is set
-
-        def on_sample(at_s: float, values: dict[str, float]) -> None:
-            held.append((at_s, values))
-            while origin_s is not None and held:
-                at_s, values = held.pop(0)
-                write_sample(Sample(round(at_s - origin_s, 3), values))
-
-        def begin(lead_s: float) -> float:
-            nonlocal origin_s
-            stack.enter_context(sample_telemetry(engine, on_sample))
-            provenance.started_unix_s = time.time() + lead_s
-            origin_s = progress.origin_s = time.monotonic() + lead_s
-            return origin_s
-
-        def on_record(record: Record) -> None:
-            write_record(record)
-            progress.count(record)
-
-        return run_load(shard, Hooks(begin, on_record, stop_reason))
-
-
-def _note_outcome(provenance: Provenance, outcome: Outcome, engine: Engine, interrupts: Interrupts) -> None:
-    provenance.workers, provenance.stop_reason = outcome.workers, outcome.stop_reason
-    if outcome.stop_reason is None:
-        provenance.state = "finished"
-    elif interrupts.received is not None:
-        provenance.state = "killed"
-    else:
-        time.sleep(EXIT_NOTICE_S)
-        provenance.state, provenance.stop_reason = "aborted", engine.exit_report() or outcome.stop_reason
-
-
-def _ran_out(shard: Shard, provenance: Provenance) -> list[Check]:
+def _ran_out(plan: Plan, provenance: Provenance) -> list[Check]:
     lasted_s = min(worker.wall_s for worker in provenance.workers)
-    if provenance.open_loop or shard.duration_s is None or lasted_s >= shard.duration_s:
+    if provenance.open_loop or plan.duration_s is None or lasted_s >= plan.duration_s:
         return []
     message = (
-        f"The prompts ran out after {lasted_s:.1f} s of workload.duration_s={shard.duration_s:g}. "
+        f"The prompts ran out after {lasted_s:.1f} s of workload.duration_s={plan.duration_s:g}. "
         "Raise workload.num_prompts."
     )
     return [Check("plan_ran_out", message)]

@@ -7,23 +7,25 @@ from llmbench.analysis.capacity import Capacity, Probe, conclude, next_load
 from llmbench.config.job import Job
 from llmbench.config.workload import RecordingConfig
 from llmbench.report.progress import say
-from llmbench.run_folder import RunFolder, write_json
-from llmbench.runner.bench import Bench
-from llmbench.runner.children import CAPACITY_NAME, conclude_parent, open_parent
+from llmbench.run_folder import write_json
+from llmbench.runner.conclusion import conclude_sweep
+from llmbench.runner.jobs import JobRunner
+from llmbench.runner.sweep_run import open_sweep
+from llmbench.sweep_folder import Listing, SweepFolder
 
 
-def run_search(job: Job, path: Path, name: str, bench: Bench) -> Capacity:
+def run_search(job: Job, path: Path, name: str, runner: JobRunner) -> Capacity:
     search, probes = job.config.search, list[Probe]()
-    bench.preparer.validate(_at_load(job, next_load(search, probes) or search.start).config)
-    with open_parent(path, name, job.config.mlflow, bench) as parent:
-        write_json(path / "sweep.json", {"swept": [f"workload.{search.name}"]})
+    runner.preparer.validate(_at_load(job, next_load(search, probes) or search.start).config)
+    folder = SweepFolder(path)
+    with open_sweep(folder, Listing([f"workload.{search.name}"]), name, job.config.mlflow, runner) as sweep:
         while (load := next_load(search, probes)) is not None:
             probe = _at_load(job, load)
             say(f"\nProbe {len(probes) + 1}: {probe.name}")
-            probes.append(Probe.of(load, parent.run_child(len(probes), probe)))
+            probes.append(Probe.of(load, sweep.run_job(len(probes), probe).summary))
         capacity = conclude(search, job.config.slo, probes)
-        write_json(path / CAPACITY_NAME, capacity)
-        conclude_parent(path, [RunFolder(path / str(number)) for number in range(len(probes))])
+        write_json(folder.capacity_path, capacity)
+        conclude_sweep(folder)
     return capacity
 
 

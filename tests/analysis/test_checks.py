@@ -1,6 +1,6 @@
 import pytest
 
-from llmbench.records import Acceptance, Verdict, WorkerStats
+from llmbench.records import Acceptance, PreflightFinding, WorkerStats
 from tests.analysis.made_runs import served, summary_of
 
 
@@ -32,7 +32,7 @@ def raised(record=None, **facts):
         ("speculation_on_synthetic", {"acceptance": Acceptance(4, 1, 1)}, {"synthetic": True}),
         ("speculation_statistics", {"acceptance": Acceptance(4, 1)}, {}),
         ("speculation_statistics", {}, {"engine": {"speculates": True}}),
-        ("preflight", {}, {"preflight": [Verdict("adapter a", "not_shown")]}),
+        ("preflight", {}, {"preflight": [PreflightFinding("adapter a", "not_shown")]}),
         ("partial", {}, {"state": "running"}),
         ("sample", {}, {"data": {"name": "made", "warnings": {"sample": "not the real data"}}}),
     ],

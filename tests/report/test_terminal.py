@@ -6,7 +6,7 @@ from llmbench.analysis.capacity import Probe, conclude
 from llmbench.analysis.comparison import compare
 from llmbench.config.run import SearchConfig
 from llmbench.config.slo import SloConfig
-from llmbench.records import Acceptance, Check, Sample, Verdict
+from llmbench.records import Acceptance, Check, PreflightFinding, Sample
 from llmbench.report.grid import number, percent
 from llmbench.report.terminal import (
     plain,
@@ -70,7 +70,7 @@ def test_the_data_the_preflight_the_cache_and_the_energy_are_stated(printed):
         [record(0, cached_tokens=5, asked_prompt_tokens=19)],
         samples=[Sample(0, {"gpu_energy_j": 100}), Sample(1, {"gpu_energy_j": 122})],
         data=data | {"ideal_prefix_reuse": 0.4},
-        preflight=[Verdict("logit_bias", "applied")],
+        preflight=[PreflightFinding("logit_bias", "applied")],
     )
     assert "day.csv, format azure, time unit ms" in output
     assert "2 rows left out" in output

@@ -1,7 +1,7 @@
 """Takes a job from its config to a saved, reported and logged run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,47 +15,63 @@ from llmbench.report.progress import print_whereabouts
 from llmbench.run_folder import RunFolder
 from llmbench.runner.engine_host import EngineHost, open_host
 from llmbench.runner.interrupts import Interrupts
-from llmbench.runner.measure import measure
+from llmbench.runner.measure import ReadyJob, Watch, measure
 from llmbench.runner.preparation import Preparer
+
+AroundJob = Callable[[Job, Path], AbstractContextManager[object]]
+
+
+def _nothing_around(_job: Job, _path: Path) -> AbstractContextManager[object]:
+    return nullcontext()
 
 
 @dataclass(frozen=True)
-class Bench:
+class JobRunner:
     """What the jobs of one command share."""
 
     host: EngineHost
     interrupts: Interrupts
+    around_job: AroundJob = _nothing_around
+    """Entered with a job and its folder before the engine starts, and left once the run is saved."""
     preparer: Preparer = field(default_factory=Preparer)
 
-    def run(self, job: Job, path: Path) -> Analysis:
+    def run(self, job: Job, path: Path, watch: Watch | None = None) -> Analysis:
         folder = RunFolder(path)
         path.mkdir(parents=True, exist_ok=True)
-        try:
-            with self.host.lend(job, folder.engine_log_path) as engine:
-                measure(job, self.preparer.prepare(job.config, engine), engine, folder, self.interrupts)
-        except UserError as fault:
-            raise UserError(job.secrets().mask(str(fault))) from None
-        analysis = rebuild(folder)
+        with self.around_job(job, path):
+            with secrets_masked(job), self.host.lend(job, folder.engine_log_path) as engine:
+                prepared = self.preparer.prepare(job.config, engine)
+                measure(ReadyJob(job, prepared, engine, self.interrupts), folder, watch)
+            analysis = rebuild(folder)
         if analysis.provenance.state == "aborted":
-            self.host.close()  # it may hang, or still hold the requests
+            self.host.close()  # the engine may hang, or still hold the requests
         if job.config.print_output:
             terminal.print_outputs(folder.read_records())
         return analysis
 
 
 @contextmanager
-def open_bench(interrupts: Interrupts) -> Iterator[Bench]:
+def open_runner(interrupts: Interrupts, around_job: AroundJob = _nothing_around) -> Iterator[JobRunner]:
     with open_host() as host:
-        yield Bench(host, interrupts)
+        yield JobRunner(host, interrupts, around_job)
 
 
-def run_single(job: Job, path: Path, bench: Bench) -> bool:
+@contextmanager
+def secrets_masked(job: Job) -> Iterator[None]:
+    """A server's own words, which errors quote, may repeat a key."""
+    try:
+        yield
+    except UserError as fault:
+        raise UserError(job.secrets().mask(str(fault))) from None
+
+
+def run_single(job: Job, path: Path, runner: JobRunner) -> bool:
     """Returns whether it went well."""
     if RunFolder(path).holds_run():
         raise UserError(f"{path} holds a run already: give hydra.run.dir a new folder, or delete that one")
-    bench.preparer.validate(job.config)
-    analysis = bench.run(job, path)
-    bench.host.close()
+    runner.preparer.validate(job.config)
+    analysis = runner.run(job, path)
+    runner.host.close()
     terminal.print_run(analysis)
     print_whereabouts(path, tracking.log_run(analysis, job.config.mlflow))
     return went_well(job, analysis.summary)
