@@ -4,32 +4,15 @@ from dataclasses import dataclass, field
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
-from llmbench.config.rules import require_choice, require_positive, require_range
+from llmbench.config.rules import require_range
 from llmbench.config.sampling import SamplingConfig
+from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig
 from llmbench.config.verdict import VerdictConfig
 from llmbench.config.workload import WorkloadConfig
 from llmbench.errors import UserError
 
 MAX_WARMUP = 10_000
-
-
-@dataclass
-class SearchConfig:
-    name: str = "none"  # the workload key to search: none, rate or concurrency
-    start: float = 1.0
-    min: float = 0.01
-    max: float = 10_000.0
-    precision: float = 0.1
-    max_probes: int = 10
-
-    def __post_init__(self) -> None:
-        require_choice("search.name", self.name, ["none", "rate", "concurrency"])
-        require_positive("search.min", self.min)
-        require_range("search.max", self.max, self.min)
-        require_positive("search.start", self.start)
-        require_positive("search.precision", self.precision, 1)
-        require_range("search.max_probes", self.max_probes, 1, 100)
 
 
 @dataclass
@@ -61,4 +44,9 @@ class RunConfig:
         if self.search.name != "none" and not self.slo.limits_ms:
             raise UserError(
                 f"search={self.search.name} needs a limit to meet: set slo.ttft_ms, slo.tpot_ms or slo.e2el_ms"
+            )
+        if self.search.name != "none" and self.verdict.is_paired:
+            raise UserError(
+                "verdict=paired compares variants at one load, and a search changes the load: choose one. "
+                "A sweep over searches gives each capacity its own interval"
             )

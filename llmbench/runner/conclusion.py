@@ -1,10 +1,25 @@
 """Prints and saves the answer of a sweep or a search, from what its folder holds."""
 
+from pathlib import Path
+
 from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.comparison import compare
 from llmbench.report import terminal
-from llmbench.run_folder import read_json, write_json
-from llmbench.sweep_folder import SweepFolder
+from llmbench.run_folder import RunFolder, read_json, write_json
+from llmbench.runner.jobs import rebuild
+from llmbench.sweep_folder import SweepFolder, find_runs
+
+
+def report_folder(path: Path, *, print_output: bool = False) -> None:
+    """Rebuilds the summaries and reports of a saved run or sweep from the records, and prints its answer."""
+    for run in find_runs([path]):
+        analysis = rebuild(run)
+        if print_output:
+            terminal.print_outputs(run.read_records())
+    if RunFolder(path).holds_run():
+        terminal.print_run(analysis)
+    else:
+        conclude_sweep(SweepFolder(path))
 
 
 def conclude_sweep(folder: SweepFolder) -> None:

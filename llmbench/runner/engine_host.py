@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from llmbench.config.client import ClientConfig
-from llmbench.config.engine import EngineConfig
 from llmbench.config.job import Job
 from llmbench.engines.engine import Engine, open_engine
 from llmbench.redaction import Secrets
 from llmbench.report.progress import say
+
+
+def engine_identity(job: Job) -> object:
+    """Jobs can share an engine when this is equal for them."""
+    return job.config.engine, job.config.client.headers, job.config.client.ca_file, job.env
 
 
 class EngineHost:
@@ -19,12 +22,12 @@ class EngineHost:
         self._copied_bytes = 0
         self._stack = ExitStack()
         self._engine: Engine | None = None
-        self._opened_for: tuple[EngineConfig, ClientConfig] | None = None
+        self._opened_for: object = None
 
     @contextmanager
     def lend(self, job: Job, log_path: Path) -> Iterator[Engine]:
         try:
-            engine = self._engine_for(job.config.engine, job.config.client)
+            engine = self._engine_for(job)
             self._copy_log(log_path, job.secrets())
             yield engine
         finally:
@@ -35,8 +38,8 @@ class EngineHost:
         self._engine = None
         self._stack.close()
 
-    def _engine_for(self, config: EngineConfig, client: ClientConfig) -> Engine:
-        wanted = (config, ClientConfig(headers=client.headers, ca_file=client.ca_file))
+    def _engine_for(self, job: Job) -> Engine:
+        config, client, wanted = job.config.engine, job.config.client, engine_identity(job)
         if self._engine is None or wanted != self._opened_for or self._engine.exit_report():
             self.close()
             self._live_log.unlink(missing_ok=True)

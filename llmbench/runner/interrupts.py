@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM. While load is sent they ask it to stop; at other times they raise at once."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -23,6 +24,8 @@ class Interrupts:
         wanted = [
             each for each in SIGNALS if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN
         ]
+        if threading.current_thread() is not threading.main_thread():
+            wanted = []  # Python lets only the main thread handle signals
         before = {each: signal.signal(each, self._handle) for each in wanted}
         try:
             yield

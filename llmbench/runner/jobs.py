@@ -1,7 +1,7 @@
 """Takes a job from its config to a saved, reported and logged run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,6 @@ from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.measure import ReadyJob, Watch, measure
 from llmbench.runner.preparation import Preparer
 
-AroundJob = Callable[[Job, Path], AbstractContextManager[object]]
-
-
-def _nothing_around(_job: Job, _path: Path) -> AbstractContextManager[object]:
-    return nullcontext()
-
 
 @dataclass(frozen=True)
 class JobRunner:
@@ -31,18 +25,15 @@ class JobRunner:
 
     host: EngineHost
     interrupts: Interrupts
-    around_job: AroundJob = _nothing_around
-    """Entered with a job and its folder before the engine starts, and left once the run is saved."""
     preparer: Preparer = field(default_factory=Preparer)
 
     def run(self, job: Job, path: Path, watch: Watch | None = None) -> Analysis:
         folder = RunFolder(path)
         path.mkdir(parents=True, exist_ok=True)
-        with self.around_job(job, path):
-            with secrets_masked(job), self.host.lend(job, folder.engine_log_path) as engine:
-                prepared = self.preparer.prepare(job.config, engine)
-                measure(ReadyJob(job, prepared, engine, self.interrupts), folder, watch)
-            analysis = rebuild(folder)
+        with secrets_masked(job), self.host.lend(job, folder.engine_log_path) as engine:
+            prepared = self.preparer.prepare(job.config, engine)
+            measure(ReadyJob(job, prepared, engine, self.interrupts), folder, watch)
+        analysis = rebuild(folder)
         if analysis.provenance.state == "aborted":
             self.host.close()  # the engine may hang, or still hold the requests
         if job.config.print_output:
@@ -51,9 +42,9 @@ class JobRunner:
 
 
 @contextmanager
-def open_runner(interrupts: Interrupts, around_job: AroundJob = _nothing_around) -> Iterator[JobRunner]:
+def open_runner(interrupts: Interrupts) -> Iterator[JobRunner]:
     with open_host() as host:
-        yield JobRunner(host, interrupts, around_job)
+        yield JobRunner(host, interrupts)
 
 
 @contextmanager

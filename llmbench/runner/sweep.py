@@ -28,7 +28,9 @@ def run_sweep(sweep: Invocation, runner: JobRunner) -> bool:
         for number, job in enumerate(sweep.jobs):
             say(f"\nJob {number + 1} of {len(sweep.jobs)}: {job.name}")
             try:
-                if not went_well(job, running.run_job(number, job).summary):
+                with job.hooks():
+                    summary = running.run_job(number, job).summary
+                if not went_well(job, summary):
                     failures.append(
                         f"Job {number + 1} ({job.name}) was partial, or too many of its requests failed"
                     )
@@ -52,7 +54,8 @@ def _run_searches(sweep: Invocation, runner: JobRunner) -> bool:
     for number, job in enumerate(sweep.jobs):
         say(f"\nSearch {number + 1} of {len(sweep.jobs)}: {job.name}")
         try:
-            capacity = run_search(job, sweep.folder / str(number), job.name or sweep.name, runner)
+            with job.hooks():
+                capacity = run_search(job, sweep.folder / str(number), job.name or sweep.name, runner)
             met, missed = capacity.highest_met or "none", capacity.lowest_missed or "none"
             caveats = (
                 f" ({', '.join(dict.fromkeys(each.name for each in capacity.caveats))})"

@@ -80,16 +80,11 @@ def refuse_other_run(folder: RunFolder, job: Job) -> None:
     if not folder.holds_run():
         return
     saved, wanted = folder.read_config(), job.saved_config()
+    changed = [key for key in wanted if key not in UNMEASURED_KEYS and saved.get(key) != wanted[key]]
     if saved.get("verdict", {}).get("name", "none") != job.config.verdict.name:
-        changed = ["verdict"]
-    else:
-        changed = [key for key in wanted if key not in UNMEASURED_KEYS and _differs(saved, wanted, key)]
+        changed.append("verdict")
     if changed:
         raise UserError(
             f"{folder.path} holds a run with other {' and '.join(changed)} settings. To resume, give the same "
             "command; for a new one, choose a new folder"
         )
-
-
-def _differs(saved: dict[str, Any], wanted: dict[str, Any], key: str) -> bool:
-    return saved.get(key) != wanted[key]
