@@ -1,7 +1,8 @@
 """What a command line asks for, once it is composed and validated."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ class Job:
     hooks: Callable[[], AbstractContextManager[None]] = field(default=nullcontext, repr=False, compare=False)
     """Run the job inside `with job.hooks():`, which sets `env` and calls Hydra's job callbacks."""
 
+    def environment(self) -> AbstractContextManager[None]:
+        return environment(self.env)
+
     def secrets(self) -> Secrets:
         return Secrets.of_config(asdict(self.config))
 
@@ -38,3 +42,18 @@ class Invocation:
     swept: list[str]
     """The keys and groups that a sweep varies."""
     name: str
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables, and puts back what was there."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
