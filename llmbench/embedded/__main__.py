@@ -69,6 +69,9 @@ def bind(port: int) -> socket.socket:
 
 def main(argv: list[str] | None = None) -> None:
     args = vars(build_parser().parse_args(argv))
+    # By default torch's threads spin while they wait for each other. Beside a busy process, the spinning one
+    # uses up the time that its partner needs, and a step takes many times as long. torch reads this on import.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("llmbench").setLevel(logging.INFO)

@@ -13,6 +13,7 @@ from importlib.metadata import distributions
 from typing import NoReturn
 
 import msgspec
+import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -66,6 +67,7 @@ class Server:
     def __init__(self, engine: Engine, reader: RequestReader, options: Options) -> None:
         self._engine, self._reader, self._options = engine, reader, options
         self._metrics = Metrics(engine, reader.name)
+        self._threads = torch.get_num_threads()
         self._started = int(time.time())
         self._loop = asyncio.new_event_loop()
         self._arrived = threading.Event()
@@ -109,7 +111,8 @@ class Server:
         model = self._engine.model
         version = next((installed.version for installed in distributions(name="llmbench")), "unknown")
         dtype = str(model.dtype).removeprefix("torch.")
-        return web.json_response({"version": version, "device": model.device.type, "dtype": dtype})
+        about = {"version": version, "device": model.device.type, "dtype": dtype}
+        return web.json_response(about | {"max_batch": self._options.max_batch, "threads": self._threads})
 
     async def _prometheus(self, _: web.Request) -> web.Response:
         text = generate_latest(self._metrics.registry)

@@ -26,7 +26,7 @@ def prepare_adapters(config: EngineConfig, folder: Path) -> list[Adapter]:
         return []
     if lora.name == "adapters":
         return [_own_adapter(name, str(Path(path).expanduser())) for name, path in lora.adapters.items()]
-    model = _read_json("engine.model", config.model or "", "config.json")
+    model = read_model_json("engine.model", config.model or "", "config.json")
     try:
         shapes = _weight_shapes(model, lora.target_modules)
     except (KeyError, TypeError) as error:
@@ -44,13 +44,13 @@ def _own_adapter(name: str, path: str) -> Adapter:
     if path.lower().endswith(".gguf"):
         return Adapter(name, path)
     key = f"engine.lora.adapters.{name}"
-    peft = _read_json(key, path, "adapter_config.json")
+    peft = read_model_json(key, path, "adapter_config.json")
     if not isinstance(peft.get("r"), int):
         raise UserError(f"{key}: {path} is no LoRA adapter, since its adapter_config.json has no rank `r`")
     return Adapter(name, path, max([peft["r"], *(peft.get("rank_pattern") or {}).values()]))
 
 
-def _read_json(key: str, source: str, filename: str) -> dict[str, Any]:
+def read_model_json(key: str, source: str, filename: str) -> dict[str, Any]:
     try:
         if Path(source).exists() or source.startswith(("/", ".")):
             return dict(json.loads((Path(source) / filename).read_bytes()))

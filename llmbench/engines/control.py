@@ -1,29 +1,35 @@
-"""Small blocking requests beside the measured ones. Every reply is bounded in size and in time."""
+"""Small requests beside the measured ones: discovery, the preflight and telemetry.
 
+Every reply is bounded in size and in time.
+"""
+
+import asyncio
 import base64
-import contextlib
-import http.client
 import os
-import socket
 import threading
-from functools import cached_property
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import cache, cached_property
 from pathlib import Path
 from ssl import PROTOCOL_TLS_CLIENT, SSLContext
-from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 import msgspec
 
 from llmbench.config.client import ClientConfig
 from llmbench.errors import UserError
-from llmbench.redaction import Secrets
+from llmbench.redaction import Secrets, mask_patterns
 from llmbench.target import Target
 
 MAX_REPLY_BYTES = 16 * 2**20
 ROUTE_TIMEOUT_S = 2.0
+AZURE_DEPLOYMENTS = "/openai/deployments/"
+API_PATHS = ("/chat/completions", "/completions", "/responses", "/messages", "/embeddings", "/rerank")
 
 
 def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Target:
+    """The target assumes that the API is under `/v1`. Discovery corrects that where it is not."""
     parts = urlsplit(url)
     headers = dict(client.headers)
     credentials = {}
@@ -32,6 +38,8 @@ def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Tar
         if not key or not key.isascii() or not key.isprintable():
             raise UserError("The variable that engine.api_key_env names must be set to a key, on one line")
         credentials["engine.api_key_env"] = f"Bearer {key}"
+        if AZURE_DEPLOYMENTS in parts.path and "api-key" not in map(str.lower, headers):
+            headers["api-key"] = key
     if parts.username or parts.password:
         pair = unquote(f"{parts.username or ''}:{parts.password or ''}")
         credentials["the credentials in engine.url"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
@@ -41,74 +49,74 @@ def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Tar
         raise UserError(f"{' and '.join(credentials)} each set the Authorization header: keep one")
     if credentials:
         headers["Authorization"] = credentials.popitem()[1]
-    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-    if client.ca_file is None:
-        return Target(root, headers, parts.query)
-    certificates = Path(client.ca_file).read_text("ascii", errors="ignore")
+    path = parts.path.rstrip("/")
+    path = path.removesuffix(next((each for each in API_PATHS if path.endswith(each)), "/chat"))
+    root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path.removesuffix('/v1')}"
+    return Target(root, headers, parts.query, _certificates(client.ca_file) if client.ca_file else None)
+
+
+def _certificates(ca_file: str) -> str:
+    certificates = Path(ca_file).read_text("ascii", errors="ignore")
     try:
         SSLContext(PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates)
     except (OSError, ValueError):
-        raise UserError(f"client.ca_file: {client.ca_file} holds no certificate in PEM format") from None
-    return Target(root, headers, parts.query, certificates)
+        raise UserError(f"client.ca_file: {ca_file} holds no certificate in PEM format") from None
+    return certificates
 
 
 class NoReplyError(Exception):
     """The server could not be reached, or its reply was too slow, too large or not HTTP."""
 
 
+class Response(NamedTuple):
+    status: int
+    body: bytes
+    location: str | None = None
+    """Where a redirect leads, with secrets masked. It is never followed, since the headers hold credentials."""
+
+
 class Control:
-    """A connection for each request, so that threads can share it."""
+    """Opens a connection for each request, so that threads can share it."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         values = [*target.headers.values(), *(value for _, value in parse_qsl(target.query))]
         self.secrets = Secrets.of(value.rpartition(" ")[2] for value in values)
 
-    @cached_property
-    def _tls(self) -> SSLContext:
-        return self.target.ssl_context()
+    def start(
+        self,
+        path: str,
+        body: bytes | None = None,
+        timeout_s: float = ROUTE_TIMEOUT_S,
+        headers: Mapping[str, str] | None = None,
+    ) -> Future[Response]:
+        """Starts a GET, or a POST when there is a body. `headers` replace the target's of the same name."""
+        layers = [{"Content-Type": "application/json"}, self.target.headers, headers or {}]
+        merged = dict({name.lower(): (name, each[name]) for each in layers for name in each}.values())
+        return asyncio.run_coroutine_threadsafe(self._exchange(path, body, timeout_s, merged), _event_loop())
 
     def request(
-        self, path: str, body: bytes | None = None, timeout_s: float = ROUTE_TIMEOUT_S
-    ) -> tuple[int, bytes]:
-        """The status and body of a GET, or of a POST when there is a body."""
-        parts = urlsplit(self.target.address(path))
-        connection = (
-            http.client.HTTPSConnection(parts.netloc, timeout=timeout_s, context=self._tls)
-            if parts.scheme == "https"
-            else http.client.HTTPConnection(parts.netloc, timeout=timeout_s)
-        )
-        headers = {"Content-Type": "application/json", **self.target.headers}
-        route = f"{parts.path}?{parts.query}" if parts.query else parts.path
-        expired = threading.Event()
+        self,
+        path: str,
+        body: bytes | None = None,
+        timeout_s: float = ROUTE_TIMEOUT_S,
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
+        pending = self.start(path, body, timeout_s, headers)
         try:
-            with contextlib.closing(connection), contextlib.ExitStack() as stack:
-                connection.connect()
-                # A socket's timeout is for one read, and a reply that drips would never meet it.
-                timer = threading.Timer(timeout_s, _cut, (connection.sock, expired))
-                stack.callback(timer.cancel)
-                timer.start()
-                encoded = {name: value.encode() for name, value in headers.items()}
-                connection.request("GET" if body is None else "POST", route, body, encoded)
-                response = stack.enter_context(connection.getresponse())
-                data = response.read(MAX_REPLY_BYTES + 1)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            if not expired.is_set():
-                raise NoReplyError(self.secrets.mask(str(error))[:200]) from None
-        if expired.is_set():
-            raise NoReplyError(f"no whole reply within {timeout_s:g} s")
-        if len(data) > MAX_REPLY_BYTES:
-            raise NoReplyError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-        return response.status, data
+            return pending.result()
+        finally:
+            pending.cancel()  # after Ctrl-C, the server should stop working on it
 
-    def optional(self, path: str, body: bytes | None = None) -> bytes | None:
+    def optional(
+        self, path: str, body: bytes | None = None, timeout_s: float = ROUTE_TIMEOUT_S
+    ) -> bytes | None:
         """The body of a route that a server may lack."""
         try:
-            status, data = self.request(path, body)
+            response = self.request(path, body, timeout_s)
         except NoReplyError:
             return None
-        return data if status == 200 else None
+        return response.body if response.status == 200 else None
 
     def optional_json(self, path: str, shape: Any) -> Any:
         """None where the route is missing, or its reply has another shape."""
@@ -117,8 +125,44 @@ class Control:
         except (ValueError, RecursionError):
             return None
 
+    @cached_property
+    def _tls(self) -> SSLContext | bool:
+        return self.target.ssl_context() if self.target.url.startswith("https") else True
 
-def _cut(sock: socket.socket, expired: threading.Event) -> None:
-    expired.set()
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
+    async def _exchange(
+        self, path: str, body: bytes | None, timeout_s: float, headers: dict[str, str]
+    ) -> Response:
+        import aiohttp
+        from yarl import URL
+
+        url, data = self.target.address(path), bytearray()
+        method = "GET" if body is None else "POST"
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as session,
+                session.request(
+                    method, URL(url, encoded=True), data=body, ssl=self._tls, allow_redirects=False
+                ) as response,
+            ):
+                async for piece in response.content.iter_any():
+                    data += piece
+                    if len(data) > MAX_REPLY_BYTES:
+                        raise NoReplyError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+            location = response.headers.get("Location") if response.status // 100 == 3 else None
+            return Response(response.status, bytes(data), location and self._mask(urljoin(url, location)))
+        except TimeoutError:
+            raise NoReplyError(f"no whole reply within {timeout_s:g} s") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise NoReplyError(self._mask(str(getattr(error, "os_error", error)))[:200]) from None
+
+    def _mask(self, text: str) -> str:
+        return mask_patterns(self.secrets.mask(text))
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """It has a thread of its own, so that callers can block whether or not their thread runs a loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="control", daemon=True).start()
+    return loop

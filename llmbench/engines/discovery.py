@@ -1,19 +1,25 @@
-"""Asks a running server what it serves."""
+"""Asks a running server where its API is and what it serves."""
 
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig
-from llmbench.engines.control import Control, NoReplyError
+from llmbench.engines.control import API_PATHS, AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.dialects.base import Dialect, Server
 from llmbench.errors import UserError
 from llmbench.load.stream import error_message
 from llmbench.records import Check
+from llmbench.target import Target
 
 MAX_NAMES_SHOWN = 10
+NO_SUCH_ROUTE = (403, 404, 405, 501)  # some gateways answer 403 for an unknown path
+ANTHROPIC_VERSION = "2023-06-01"
 
 
 class _Meta(Struct):
@@ -33,10 +39,21 @@ class _Listing(Struct):
     data: list[_Card]
 
 
-def discover(
-    control: Control, dialect: Dialect, config: EngineConfig, timeout_s: float
-) -> tuple[Server, list[Check]]:
-    cards = _list_models(control, config, timeout_s)
+@dataclass(frozen=True)
+class Replica:
+    """One running server."""
+
+    control: Control
+    server: Server
+    checks: list[Check]
+
+
+def discover(target: Target, dialect: Dialect, config: EngineConfig, timeout_s: float) -> Replica:
+    if AZURE_DEPLOYMENTS in target.url and not config.model:
+        deployment = target.url.partition(AZURE_DEPLOYMENTS)[2].partition("/")[0]
+        config = replace(config, model=unquote(deployment))
+    api_prefix, cards = _find_api(Control(target), config, timeout_s)
+    control = Control(replace(target, api_prefix=api_prefix))
     card, checks = _choose_model(cards, config)
     server = Server(
         model=card.id,
@@ -47,9 +64,11 @@ def discover(
         adapters=[each.id for each in cards if each.parent and each.id != card.id],
     )
     if dialect.discover:
-        dialect.discover(control, server)
+        dialect.discover(control, server, config)
     if server.tokenizer and server.tokenizer.startswith("/") and not Path(server.tokenizer).exists():
         server.tokenizer = card.id  # the folder is on the server's machine
+    # llama.cpp knows adapters by their order alone, and the user's come first.
+    server.adapters = list(dict.fromkeys(config.lora.names + server.adapters[len(config.lora.names) :]))
     proper = next((name for name, each in DIALECTS.items() if each.owner == server.owner), config.name)
     if proper != config.name and (config.name, proper) != ("vllm", "embedded"):
         message = (
@@ -57,27 +76,95 @@ def discover(
             "or lengths, sampling defaults, adapters and the prefix cache may not be what the config says."
         )
         checks.append(Check("dialect", message))
-    return server, checks
+    return Replica(control, server, checks)
 
 
-def _list_models(control: Control, config: EngineConfig, timeout_s: float) -> list[_Card]:
+def compare_replicas(replicas: list[Replica]) -> list[Check]:
+    """Every replica gets the same request bodies, so they must have one model's name and the same adapters."""
+    first = replicas[0]
+    differences = []
+    for other in replicas[1:]:
+        ours, theirs = _traits(first.server), _traits(other.server)
+        for name in [name for name in ours if name in theirs and ours[name] != theirs[name]]:
+            difference = (
+                f"{name} is {ours[name]} at {first.control.target.url} "
+                f"and {theirs[name]} at {other.control.target.url}"
+            )
+            if name in ("model", "adapters"):
+                raise UserError(
+                    f"The replicas in engine.url must serve the same thing, but {difference}. "
+                    "To compare two servers, sweep over them: -m engine.url=A,B"
+                )
+            differences.append(difference)
+    shown = "; ".join(differences[:MAX_NAMES_SHOWN])
+    message = f"The replicas are not alike: {shown}. The preflight tested only the first."
+    return [Check("replicas_differ", message)] if differences else []
+
+
+def _traits(server: Server) -> dict[str, object]:
+    # llama.cpp selects an adapter by its position, so there the order must match too.
+    adapters = server.adapters if server.owner == "llamacpp" else sorted(server.adapters)
+    traits = {"model": server.model, "adapters": adapters, "version": server.facts.get("version")}
+    traits |= {"max_model_len": server.max_model_len, "speculation": server.speculates, **server.settings}
+    traits.pop("kv_cache_tokens", None)  # it differs a little from one launch to the next
+    return {name: value for name, value in traits.items() if value is not None}
+
+
+def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple[str, list[_Card]]:
+    """The prefix of the API's paths, and the models that it lists.
+
+    The URL may be a server's root, with the API under `/v1`, or the API's whole base, as the OpenAI SDK takes it.
+    """
     url = control.target.url
     try:
-        status, body = control.request("/v1/models", timeout_s=timeout_s)
+        answers = []
+        for prefix in ("/v1", ""):
+            answers.append(_ask_for_models(control, f"{prefix}/models", timeout_s))
+            with suppress(ValueError, RecursionError):
+                if answers[-1].status == 200:
+                    listing = msgspec.json.decode(answers[-1].body, type=_Listing | list[_Card])
+                    return prefix, listing if isinstance(listing, list) else listing.data
     except NoReplyError as error:
-        hint = "Set client.ca_file" if "CERTIFICATE_VERIFY" in str(error) else "Is a server running there?"
-        raise UserError(f"engine.url: {url} did not answer ({error}). {hint}") from None
-    if status == 200:
-        try:
-            return msgspec.json.decode(body, type=_Listing).data
-        except (ValueError, RecursionError):
-            pass
-    words = f"HTTP {status}: {control.secrets.mask(error_message(body))[:300]}"
-    if status == 401 or (status == 403 and not config.model):
+        if not answers:
+            is_untrusted = "CERTIFICATE_VERIFY" in str(error)
+            hint = "Set client.ca_file" if is_untrusted else "Is a server running there?"
+            raise UserError(f"engine.url: {url} did not answer ({error}). {hint}") from None
+    # The second answer says more only where the first path does not exist, and no model can be assumed.
+    answer = answers[-1] if answers[0].status == 404 and not config.model else answers[0]
+    answer = answers[0] if answer.status in (200, 404) else answer
+    words = f"HTTP {answer.status}: {control.secrets.mask(error_message(answer.body))[:300]}"
+    if answer.status == 401 or (answer.status == 403 and not config.model):
         raise UserError(f"{url} refused access ({words}). Name the key's variable in engine.api_key_env")
-    if not config.model:
-        raise UserError(f"{url}/v1/models lists no models ({words}). Check engine.url, or set engine.model")
-    return []
+    if config.model:
+        return _probe_prefix(control), []
+    if answer.location:
+        raise UserError(f"{url} redirects to {answer.location}. Set engine.url to the new address")
+    raise UserError(f"{url}/v1/models lists no models ({words}). Check engine.url, or set engine.model")
+
+
+def _ask_for_models(control: Control, path: str, timeout_s: float) -> Response:
+    answer = control.request(path, timeout_s=timeout_s)
+    if answer.status not in (400, 401):
+        return answer
+    # Anthropic's API wants its version named, and takes the key in a header of its own.
+    headers = {"anthropic-version": ANTHROPIC_VERSION}
+    scheme, _, key = control.target.headers.get("Authorization", "").partition(" ")
+    headers |= {"x-api-key": key} if scheme == "Bearer" else {}
+    retried = control.request(path, timeout_s=timeout_s, headers=headers)
+    return retried if retried.status in (200, 404) else answer
+
+
+def _probe_prefix(control: Control) -> str:
+    """For a server with no list of models. A route that exists complains about an empty body."""
+
+    def exists(path: str) -> bool:
+        answer = control.request(path, b"{}")
+        return answer.status not in NO_SUCH_ROUTE and not answer.location and not answer.body.startswith(b"<")
+
+    with suppress(NoReplyError):
+        if path := next(filter(exists, API_PATHS), None):
+            return "/v1" if exists(f"/v1{path}") else ""
+    return "/v1"
 
 
 def _choose_model(cards: list[_Card], config: EngineConfig) -> tuple[_Card, list[Check]]:
@@ -94,7 +181,8 @@ def _choose_model(cards: list[_Card], config: EngineConfig) -> tuple[_Card, list
         raise UserError(f"engine.model={config.model} is an adapter: choose it with workload.adapter_mix")
     if matches := named or [card for card in bases if card.root == config.model]:
         return matches[0], []
-    if not bases:
+    # Gemini lists `models/NAME` and takes `NAME`.
+    if not bases or any(card.id == f"models/{config.model}" for card in bases):
         return _Card(config.model), []
     message = f"The server does not list engine.model={config.model}, and may run another. It lists: {names}."
     return _Card(config.model, bases[0].owned_by), [Check("unlisted_model", message)]

@@ -1,10 +1,12 @@
-"""A server that is ready for requests, launched or attached."""
+"""An engine that is ready for requests: one launched server, or the replicas that are attached."""
 
+import math
 import os
 import shutil
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,10 +17,10 @@ from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.engines import counters, gpus
 from llmbench.engines.adapters import prepare_adapters
-from llmbench.engines.control import Control, build_target
+from llmbench.engines.control import Control, NoReplyError, build_target
 from llmbench.engines.dialects import dialect_of
-from llmbench.engines.dialects.base import Dialect, Launcher, Server
-from llmbench.engines.discovery import discover
+from llmbench.engines.dialects.base import Dialect, Launcher
+from llmbench.engines.discovery import Replica, compare_replicas, discover
 from llmbench.engines.process import HOST, ServerProcess, free_port
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
@@ -28,46 +30,63 @@ from llmbench.records import Acceptance, Check
 from llmbench.redaction import mask_config
 
 
+DRAIN_POLL_S = 0.02
+STALE_CACHE = "The server's prefix cache could not be cleared, so an earlier run's prompts may lower TTFT."
+STALE_DRAFTER = (
+    "The server's drafter remembers earlier answers and could not be reset, so repeated prompts are drafted "
+    "better than new ones would be."
+)
+
+
 @dataclass
 class Engine:
     config: EngineConfig
+    """Its prices may be another job's, since jobs that differ only in price share an engine."""
     client: ClientConfig
     dialect: Dialect
-    control: Control
-    server: Server
-    checks: list[Check]
-    """Warnings from the start."""
+    replicas: list[Replica]
     gpus: list[Any]
     """NVML's handles of the local GPUs that it uses."""
     process: ServerProcess | None
 
     def __post_init__(self) -> None:
-        self.target = self.control.target
+        self.control, self.server = self.replicas[0].control, self.replicas[0].server
+        self.checks = list(dict.fromkeys(check for each in self.replicas for check in each.checks))
+        """Warnings from the start."""
+        self.checks += compare_replicas(self.replicas)
+        self.targets = [each.control.target for each in self.replicas]
         if "llamacpp" in (self.config.name, self.server.owner):
             # It promises keep-alive and then hangs up after each stream, which would fail the next request.
-            self.target = replace(self.target, headers={"Connection": "close"} | self.target.headers)
+            closing = {"Connection": "close"}
+            self.targets = [replace(each, headers=closing | each.headers) for each in self.targets]
+        self.target = self.targets[0]
         self.model = self.server.model
         self.tokenizer = tokenizer_name(self.config) if not self.config.url else self.config.tokenizer
         self.tokenizer = self.tokenizer or self.server.tokenizer
-        self.max_model_len = self.server.max_model_len or self.config.max_model_len
+        contexts = [length for each in self.replicas if (length := each.server.max_model_len)]
+        self.max_model_len = min(contexts, default=self.config.max_model_len)
         self.vocab_size = self.server.vocab_size
         self.adapters = self.server.adapters
         self.takes_token_ids = self.dialect.takes_token_ids
         self.speculates = self.server.speculates or self.config.speculative.method != "none"
         self._salt: str | None = None
-        self._has_run = False
+        self._has_run = self._publishes_state = False
 
     def describe(self) -> dict[str, Any]:
         """For the provenance. It holds no secret."""
+        context = {"max_model_len": self.max_model_len} if self.max_model_len else {}
         return {
             "name": self.config.name,
             "model": self.model,
             "version": None,
             **self.server.facts,
             "url": self.target.url,
+            "replicas": [target.url for target in self.targets],
             "max_model_len": self.max_model_len,
+            "settings": context | self.server.settings,
             "adapters": self.adapters,
             "speculates": self.speculates,
+            "pads_drafts": self.server.pads_drafts,
             "gpus": gpus.gpu_names(self.gpus),
             "launch_command": mask_config(self.process.argv) if self.process else None,
         }
@@ -77,31 +96,78 @@ class Engine:
         report = self.process.exit_report() if self.process else None
         return report and self.control.secrets.mask(report)
 
-    def fresh_cache(self) -> list[Check]:
-        """Keeps the run that follows from profiting by earlier requests. Call it before `request_format`."""
+    def fresh_cache(self, endpoints: Collection[str] = (), *, may_restart: bool = True) -> list[Check]:
+        """Keeps the requests that follow from profiting by earlier ones. Call it before `request_format`.
+
+        It returns a `prefix_cache` check if earlier prompts may still be cached, which new prompts would avoid,
+        and a `drafter_memory` check if a drafter may still know earlier answers. With `may_restart` off it takes
+        a few HTTP requests at most, and its answer does not depend on whether the server was used before.
+        """
         has_run, self._has_run = self._has_run, True
-        remedy = None
         if self.dialect.cache == "salt":
             self._salt = uuid.uuid4().hex
-        elif self.dialect.cache == "restart" and self.process and self.dialect.launcher:
-            if has_run:
-                self.process.restart()
-                _wait_until_ready(self.process, self.control, self.dialect.launcher, self.config)
-        elif self.dialect.clear_cache:
-            remedy = self.dialect.clear_cache(self.control, self.server)
-        elif self.dialect.cache == "unknown" and self.server.owner != "llmbench":
-            remedy = "Restart it between runs or, if it takes a salt, set engine.extensions=[cache_salt]."
-        warning = (
-            "The server's prefix cache could not be cleared, so an earlier run's prompts may flatter TTFT."
-        )
-        return [Check("prefix_cache", f"{warning} {remedy}")] if remedy else []
+        if may_restart and self.process and not has_run:
+            return []
+        checks = []
+        for replica in self.replicas:
+            if not (may_restart and self.dialect.is_unused and self.dialect.is_unused(replica.control)):
+                checks += [*self._clear_cache(replica, endpoints), *self._clear_drafter(replica)]
+        if checks and may_restart and self.process and self.dialect.launcher:
+            self.process.restart()
+            _wait_until_ready(self.process, self.control, self.dialect.launcher, self.config)
+            return []
+        return list(dict.fromkeys(checks))
+
+    def _clear_cache(self, replica: Replica, endpoints: Collection[str]) -> Iterator[Check]:
+        dialect, server = self.dialect, replica.server
+        if dialect.cache == "absent" or server.owner == "llmbench" or server.settings.get("prefix_caching") is False:
+            return
+        reads_salt = server.owner != "llamacpp" and set(endpoints).isdisjoint(dialect.unsalted_endpoints)
+        if dialect.cache == "salt" and reads_salt:
+            return
+        remedy: str | None = "Restart it between runs or, if it takes a salt, set engine.extensions=[cache_salt]."
+        if dialect.clear_cache:
+            remedy = dialect.clear_cache(replica.control, server)
+        if remedy:
+            yield Check("prefix_cache", f"{STALE_CACHE} {remedy}")
+
+    def _clear_drafter(self, replica: Replica) -> Iterator[Check]:
+        if replica.server.drafter_remembers:
+            clear = self.dialect.clear_drafter
+            if remedy := clear(replica.control, replica.server) if clear else "Restart it between runs.":
+                yield Check("drafter_memory", f"{STALE_DRAFTER} {remedy}")
+
+    def wait_until_drained(self, timeout_s: float) -> bool | None:
+        """Whether every replica finished its running and queued requests in time. None if one does not tell."""
+        deadline_s = time.monotonic() + timeout_s
+        for replica in self.replicas:
+            while requests := self._count_requests(replica.control):
+                if time.monotonic() >= deadline_s:
+                    return False
+                time.sleep(DRAIN_POLL_S)
+            if requests is None:
+                return None
+        return True
+
+    def _count_requests(self, control: Control) -> float | None:
+        if self.dialect.count_requests and (count := self.dialect.count_requests(control)) is not None:
+            return count
+        try:
+            state = counters.read_state(control.request("/metrics").body)
+        except NoReplyError:  # a server that has published its state before is now too busy to
+            return math.inf if self._publishes_state else None
+        self._publishes_state |= "running" in state
+        return state["running"] + state.get("queued", 0) if "running" in state else None
 
     def request_format(self, sampling: SamplingConfig, endpoint: Endpoint) -> RequestFormat:
         return RequestFormat(self.dialect, self.server, sampling, endpoint, self._salt)
 
     def read_acceptance(self) -> Acceptance | None:
         """The running totals of the server's speculation counters, where it has any."""
-        return counters.read_acceptance(self.control.optional("/metrics") or b"") if self.speculates else None
+        if not self.speculates:
+            return None
+        pages = [replica.control.optional("/metrics") or b"" for replica in self.replicas]
+        return counters.add_acceptance([counters.read_acceptance(page) for page in pages])
 
 
 def tokenizer_name(config: EngineConfig) -> str | None:
@@ -111,25 +177,30 @@ def tokenizer_name(config: EngineConfig) -> str | None:
     return config.tokenizer or (config.model if is_source else None)
 
 
+def configured_for(config: EngineConfig, endpoints: Collection[str]) -> EngineConfig:
+    """The config, with the flags that a launched server needs in order to serve these endpoints."""
+    launcher = dialect_of(config).launcher
+    if config.urls or not launcher or not launcher.endpoint_flags:
+        return config
+    return replace(config, args=[*launcher.endpoint_flags(config, set(endpoints)), *config.args])
+
+
 @contextmanager
 def open_engine(config: EngineConfig, client: ClientConfig, log_path: Path) -> Iterator[Engine]:
-    """Attaches to `config.url`, or launches a server and stops it on the way out."""
+    """Attaches to the replicas in `config.url`, or launches a server and stops it on the way out."""
     check_support(config, SamplingConfig())
     dialect = dialect_of(config)
     with ExitStack() as stack:
-        if config.url or not dialect.launcher:
-            control, process = Control(build_target(str(config.url), config.api_key_env, client)), None
-            used_gpus = gpus.gpus_of_attached(control.target.url)
+        if config.urls or not dialect.launcher:
+            targets, process = [build_target(url, config.api_key_env, client) for url in config.urls], None
+            used_gpus = gpus.gpus_of_attached([target.url for target in targets])
         else:
             memory_before = gpus.memory_in_use() if config.gpu.name != "cpu" else {}
             control, process = _launch(config, client, dialect.launcher, log_path, stack)
-            expected = len(config.gpu.devices) or config.gpu.tensor_parallel
+            targets, expected = [control.target], len(config.gpu.devices) or config.gpu.tensor_parallel
             used_gpus = gpus.gpus_of_launched(process.pid, memory_before, expected) if memory_before else []
-        server, checks = discover(control, dialect, config, client.connect_timeout_s)
-        # llama.cpp knows adapters by their order alone, and the user's come first.
-        unnamed = server.adapters[len(config.lora.names) :]
-        server.adapters = list(dict.fromkeys(config.lora.names + unnamed))
-        yield Engine(config, client, dialect, control, server, checks, used_gpus, process)
+        replicas = [discover(target, dialect, config, client.connect_timeout_s) for target in targets]
+        yield Engine(config, client, dialect, replicas, used_gpus, process)
 
 
 def _launch(
@@ -140,7 +211,7 @@ def _launch(
     adapters = prepare_adapters(config, Path(adapter_folder))
     port = free_port(config.port)
     control = Control(build_target(f"http://{HOST}:{port}", config.api_key_env, client))
-    env = dict(launcher.env)
+    env = {**launcher.env, **(launcher.prepare(config) if launcher.prepare else {})}
     if config.gpu.devices or config.gpu.name == "cpu":
         env |= {"CUDA_VISIBLE_DEVICES": ",".join(config.gpu.devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     argv = [*command, *launcher.flags(config, adapters, port), *config.args]

@@ -1,6 +1,9 @@
 """The GPUs of this machine that an engine uses, through NVML. With no NVIDIA driver there are none."""
 
 import contextlib
+import os
+import re
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,14 +11,21 @@ from urllib.parse import urlsplit
 import psutil
 import pynvml
 
+from llmbench.config.engine import EngineConfig
+
 MIN_MODEL_BYTES = 256 * 2**20  # less than a CUDA context takes
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 READINGS: dict[str, Callable[[Any], float]] = {
     "gpu_utilization": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-    "gpu_memory_gib": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used / 2**30,
+    "gpu_memory_gib": lambda gpu: _used_bytes(gpu) / 2**30,
     "gpu_power_w": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
     "gpu_energy_j": lambda gpu: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
 }
+
+
+def _used_bytes(gpu: Any) -> int:
+    """As nvidia-smi shows it. The first version of this call counts what the driver reserves as used."""
+    return int(pynvml.nvmlDeviceGetMemoryInfo(gpu, version=pynvml.nvmlMemory_v2).used)
 
 
 def _all_gpus() -> Iterator[tuple[int, Any]]:
@@ -31,14 +41,14 @@ def memory_in_use() -> dict[int, int]:
     used = {}
     for index, gpu in _all_gpus():
         with contextlib.suppress(pynvml.NVMLError):
-            used[index] = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
+            used[index] = _used_bytes(gpu)
     return used
 
 
 def gpus_of_launched(pid: int, memory_before: dict[int, int], expected: int) -> list[Any]:
     """In a container NVML knows the host's process ids. There the sign is memory taken during the start."""
     if gpus := _gpus_of_process(pid):
-        return gpus
+        return list(gpus.values())
     used = memory_in_use()
     grown = [
         gpu
@@ -48,24 +58,43 @@ def gpus_of_launched(pid: int, memory_before: dict[int, int], expected: int) -> 
     return grown if len(grown) == expected else []  # any other number is someone else's job too
 
 
-def gpus_of_attached(url: str) -> list[Any]:
-    """Those of the process that listens there. A tunnel to another machine has none."""
-    parts = urlsplit(url)
-    if parts.hostname in LOCAL_HOSTS and any(_all_gpus()):
-        with contextlib.suppress(psutil.Error):
-            for each in psutil.net_connections("tcp"):
-                if each.status == psutil.CONN_LISTEN and each.pid and each.laddr[1:] == (parts.port,):
-                    return _gpus_of_process(each.pid)
+def gpus_of_attached(urls: list[str]) -> list[Any]:
+    """The GPUs of the local processes that listen at these addresses.
+
+    If one replica has none here, as behind a tunnel, the list is empty: part of the energy would look like all.
+    """
+    addresses = [urlsplit(url) for url in urls]
+    if not all(each.hostname in LOCAL_HOSTS for each in addresses) or not any(_all_gpus()):
+        return []
+    with contextlib.suppress(psutil.Error):
+        listeners = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+        pids = {each.laddr[1]: each.pid for each in listeners if each.pid and each.laddr}
+        used = [_gpus_of_process(pids[each.port]) if each.port in pids else {} for each in addresses]
+        return list(ChainMap(*used).values()) if all(used) else []
     return []
 
 
-def _gpus_of_process(pid: int) -> list[Any]:
-    gpus = []
-    for _, gpu in _all_gpus():
+def devices_for(config: EngineConfig) -> set[str]:
+    """The indices of the GPUs that a launch with this config would take."""
+    indices = {}
+    for index, gpu in _all_gpus() if config.gpu.name != "cpu" else ():
+        with contextlib.suppress(pynvml.NVMLError):
+            indices[pynvml.nvmlDeviceGetUUID(gpu)] = str(index)
+    if not indices:
+        return set()
+    visible = config.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    devices = config.gpu.devices or (list(indices) if visible is None else re.findall(r"[^, ]+", visible))
+    spreads = config.gpu.devices or (config.name == "llamacpp" and config.gpu.name == "auto")
+    return {indices.get(each, each) for each in devices[: None if spreads else config.gpu.tensor_parallel]}
+
+
+def _gpus_of_process(pid: int) -> dict[int, Any]:
+    gpus = {}
+    for index, gpu in _all_gpus():
         with contextlib.suppress(pynvml.NVMLError, psutil.Error):
             family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
             if family & {user.pid for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}:
-                gpus.append(gpu)
+                gpus[index] = gpu
     return gpus
 
 

@@ -84,7 +84,7 @@ class _Prober:
         control = self.engine.control
         try:
             if self._silence is None:  # a server that hangs is waited for once
-                status, data = control.request(path, body, self.engine.client.idle_timeout_s)
+                status, data, _ = control.request(path, body, self.engine.client.idle_timeout_s)
         except NoReplyError as error:
             self._silence = str(error)
         if self._silence is not None:

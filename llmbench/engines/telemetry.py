@@ -1,41 +1,43 @@
-"""Samples the server's gauges and its GPUs during a run."""
+"""Samples the gauges of every replica, and the GPUs that they use, during a run."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
-from llmbench.engines.control import NoReplyError
-from llmbench.engines.counters import STATE_SERIES, read_state
+from llmbench.engines.control import NoReplyError, Response
+from llmbench.engines.counters import combine_states, has_known_series, read_state
 from llmbench.engines.engine import Engine
 from llmbench.engines.gpus import read_gpus
 
 INTERVAL_S = 1.0
 MAX_WAIT_S = 0.25  # for the first sample and for the last
-PREFIXES = {series.partition(":")[0].encode() + b":" for series in STATE_SERIES}
+BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 @contextmanager
 def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float]], None]) -> Iterator[None]:
-    """Calls `on_sample(time.monotonic(), values)` from a thread: on entry, each second, and on exit."""
+    """Calls `on_sample(time.monotonic(), values)` from a thread: on entry, each second, and on exit.
+
+    With several replicas, `values` has their combined figures, and each one's own under names like `running@0`.
+    """
     started, stopping, closed = threading.Event(), threading.Event(), threading.Event()
     delivering = threading.Lock()
 
     def poll() -> None:
-        has_metrics = True
-        while has_metrics or engine.gpus:
+        publishing = set(range(len(engine.replicas)))
+        while publishing or engine.gpus:
             is_last = stopping.is_set()
             at_s, values = time.monotonic(), read_gpus(engine.gpus)
-            if has_metrics:
-                state = _read_server(engine)
-                has_metrics, values = state is not None, values | (state or {})
+            values |= _read_replicas(engine, publishing)
             with delivering:
                 if values and not closed.is_set():
                     on_sample(at_s, values)
             started.set()
             if is_last or closed.is_set():
                 return
-            if has_metrics or engine.gpus:
+            if publishing or engine.gpus:
                 stopping.wait(max(0, at_s + INTERVAL_S - time.monotonic()))
 
     thread = threading.Thread(target=poll, name="telemetry", daemon=True)
@@ -50,12 +52,27 @@ def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float
             closed.set()
 
 
-def _read_server(engine: Engine) -> dict[str, float] | None:
-    """None when the server has no such metrics. A busy one that misses a sample is asked again."""
+def _read_replicas(engine: Engine, publishing: set[int]) -> dict[str, float]:
+    """A replica that turns out to have no metrics is removed from `publishing`, and not asked again."""
+    pending = {index: engine.replicas[index].control.start("/metrics") for index in publishing}
+    states: list[dict[str, float]] = [{} for _ in engine.replicas]
+    for index, response in pending.items():
+        if (state := _state_in(response)) is None:
+            publishing.remove(index)
+        else:
+            states[index] = state
+    values = combine_states(states)
+    if len(states) > 1:
+        values |= {f"{name}@{index}": state[name] for index, state in enumerate(states) for name in state}
+    return values
+
+
+def _state_in(pending: Future[Response]) -> dict[str, float] | None:
+    """None when the server has no such metrics. A busy server that misses a sample gives an empty state."""
     try:
-        status, page = engine.control.request("/metrics")
+        status, page, _ = pending.result()
     except NoReplyError:
         return {}
-    if status in (429, 500, 502, 503, 504):
+    if status in BUSY_STATUSES:
         return {}
-    return read_state(page) if status == 200 and any(prefix in page for prefix in PREFIXES) else None
+    return read_state(page) if status == 200 and has_known_series(page) else None

@@ -1,7 +1,8 @@
 """What a dialect consists of, and the parts that several share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 from llmbench.config.engine import EngineConfig, LimitsConfig
@@ -23,8 +24,17 @@ class Server:
     vocab_size: int | None = None
     adapters: list[str] = field(default_factory=list)
     speculates: bool = False
+    drafter_remembers: bool = False
+    """Whether it drafts from the answers to earlier requests."""
+    pads_drafts: bool = False
+    """Whether it fills a short or missing n-gram draft up to full length, which lowers the acceptance rate."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The settings in effect that change its speed, under names common to all servers, such as `max_batch`."""
     facts: dict[str, Any] = field(default_factory=dict)
     """For the provenance: `version`, `dtype`, `device` and the like."""
+
+    def note_settings(self, **settings: Any) -> None:
+        self.settings |= {name: value for name, value in settings.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,10 @@ class Launcher:
     """How to get the command."""
     env: Mapping[str, str] = field(default_factory=dict)
     ready_path: str = "/health"
+    prepare: Callable[[EngineConfig], Mapping[str, str]] | None = None
+    """Checks the model files before a launch, and returns the variables that this config needs."""
+    endpoint_flags: Callable[[EngineConfig, Collection[str]], list[str]] | None = None
+    """The flags without which it does not serve these endpoints."""
 
 
 def name_adapter(server: Server, adapter: str | None) -> Fields:
@@ -48,7 +62,9 @@ class Dialect:
     owner: str | None
     """`owned_by` in the server's list of models."""
     cache: Literal["absent", "salt", "restart", "unknown"]
-    """How a run escapes the last one's prefix cache."""
+    """How a run avoids the prefix cache that earlier runs filled."""
+    unsalted_endpoints: tuple[str, ...] = ()
+    """Where the server does not read a salt."""
     fields: Mapping[str, str] = field(default_factory=dict)
     """The wire name of each sampling key that it takes beyond OpenAI's."""
     constants: Mapping[str, Any] = field(default_factory=dict)
@@ -61,10 +77,16 @@ class Dialect:
     select_adapter: Callable[[Server, str | None], Fields] = name_adapter
     objections: Callable[[EngineConfig, SamplingConfig], Iterable[str]] | None = None
     """Why it can't honour a config, beyond `fields` and `limits`."""
-    discover: Callable[[Control, Server], None] | None = None
+    discover: Callable[[Control, Server, EngineConfig], None] | None = None
     """Adds what the list of models does not tell."""
     clear_cache: Callable[[Control, Server], str | None] | None = None
-    """For a server that can't be restarted. It returns what may be left in the cache."""
+    """Empties the prefix cache without a restart. It returns None, or what the user can do since it failed."""
+    clear_drafter: Callable[[Control, Server], str | None] | None = None
+    """The same for a drafter's memory of earlier answers."""
+    count_requests: Callable[[Control], int | None] | None = None
+    """The requests that are running or queued, where a route tells that better than the metrics do."""
+    is_unused: Callable[[Control], bool] | None = None
+    """Whether it has served no request yet, so that it has nothing to forget."""
     launcher: Launcher | None = None
 
 
@@ -81,6 +103,13 @@ def flags(options: Mapping[str, object]) -> list[str]:
         elif value is not None and value is not False and value != []:
             words += [flag, *map(str, value if isinstance(value, list) else [value])]
     return words
+
+
+def flag_value(args: list[str], *names: str) -> str | None:
+    """The last value that the user's own arguments give a flag."""
+    words = [part for word in args for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    values = [value for flag, value in pairwise(words) if flag in names]
+    return values[-1] if values else None
 
 
 def is_scalar(value: object) -> bool:

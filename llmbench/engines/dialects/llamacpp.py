@@ -1,8 +1,10 @@
 """llama.cpp's `llama-server`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from tempfile import gettempdir
+from typing import Any
 
 from msgspec import Struct
 
@@ -10,16 +12,18 @@ from llmbench.config.engine import EngineConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import Dialect, Fields, Launcher, Server, flags, same_names
+from llmbench.engines.dialects.base import Dialect, Fields, Launcher, Server, flag_value, flags, same_names
 from llmbench.engines.process import HOST
 from llmbench.errors import UserError
 
 SPECULATION_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "mtp": "draft-mtp"}
 DEFAULT_SLOTS = 4  # the server's own
+REMEMBERING_DRAFTERS = ("ngram-mod", "ngram-cache")  # they draft from earlier requests too
 
 
 class _Slot(Struct):
     n_ctx: int | None = None
+    params: dict[str, Any] = {}
 
 
 class _Properties(Struct):
@@ -31,6 +35,7 @@ class _Properties(Struct):
 class _SlotState(Struct):
     id: int
     speculative: bool = False
+    is_processing: bool = False
 
 
 class _LoadedAdapter(Struct):
@@ -55,6 +60,8 @@ def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> li
         "--device": "none" if gpu.name == "cpu" else None,
         "--split-mode": "none" if gpu.name == "single" else None,
         "--metrics": True,
+        # It allows a slot to be erased only if it has a folder to save slots in. None is ever saved.
+        "--slot-save-path": gettempdir() if flag_value(config.args, "--cache-ram", "-cram") == "0" else None,
     }
     if gpu.tensor_parallel > 1:
         options |= {"--split-mode": "tensor", "--tensor-split": ",".join("1" * gpu.tensor_parallel)}
@@ -71,6 +78,15 @@ def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> li
     if speculative.needs_model:
         draft = str(speculative.model)
         options["--spec-draft-model" if _is_gguf(draft) else "--spec-draft-hf"] = Path(draft).expanduser()
+    return flags(options)
+
+
+def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str]:
+    if {"embeddings", "rerank"}.issubset(endpoints):
+        raise UserError("One llama.cpp server cannot serve both embeddings and rerank. Measure them apart")
+    options: dict[str, object] = {"--embeddings": "embeddings" in endpoints, "--reranking": "rerank" in endpoints}
+    if any(options.values()):  # an encoder needs each input whole in one batch, which has 512 tokens by default
+        options |= {"--batch-size": config.max_model_len, "--ubatch-size": config.max_model_len}
     return flags(options)
 
 
@@ -120,11 +136,21 @@ def select_adapter(server: Server, adapter: str | None) -> Fields:
     return {"model": server.model, "lora": scales} if scales else {"model": server.model}
 
 
-def discover(control: Control, server: Server) -> None:
+def discover(control: Control, server: Server, config: EngineConfig) -> None:
     server.tokenizer = None  # it is inside the GGUF file
+    drafters = flag_value(config.args, "--spec-type") or ""
     if properties := control.optional_json("/props", _Properties):
         server.facts |= {"version": properties.build_info, "slots": properties.total_slots}
-        server.max_model_len = (properties.default_generation_settings or _Slot()).n_ctx
+        defaults = properties.default_generation_settings or _Slot()
+        server.max_model_len = defaults.n_ctx
+        server.note_settings(max_batch=properties.total_slots)
+        drafters += str(defaults.params.get("speculative.types"))
+    server.drafter_remembers = any(name in drafters for name in REMEMBERING_DRAFTERS)
+    if not config.urls:  # it does not tell these, so only a launch knows them
+        server.note_settings(
+            prefix_caching="--no-cache-prompt" not in config.args,
+            host_prompt_cache=flag_value(config.args, "--cache-ram", "-cram") != "0",
+        )
     server.speculates = any(slot.speculative for slot in _slots(control))
     stems = [
         Path(each.path).stem for each in control.optional_json("/lora-adapters", list[_LoadedAdapter]) or []
@@ -137,13 +163,23 @@ def _slots(control: Control) -> list[_SlotState]:
     return control.optional_json("/slots", list[_SlotState]) or []
 
 
-def clear_cache(control: Control, server: Server) -> str | None:
-    if b"\nllamacpp:prompt_tokens_total 0\n" in (control.optional("/metrics") or b""):
-        return None
+def count_requests(control: Control) -> int | None:
+    """Nothing is queued while every slot is idle, and /slots needs no flag, as /metrics does."""
     slots = _slots(control)
-    if slots and all(control.optional(f"/slots/{slot.id}?action=erase", b"{}") for slot in slots):
+    return sum(slot.is_processing for slot in slots) if slots else None
+
+
+def is_unused(control: Control) -> bool:
+    return b"\nllamacpp:prompt_tokens_total 0\n" in (control.optional("/metrics") or b"")
+
+
+def clear_cache(control: Control, server: Server) -> str | None:
+    slots = _slots(control)
+    if not slots or not all(control.optional(f"/slots/{slot.id}?action=erase", b"{}") for slot in slots):
+        return "Restart it between runs, let llmbench launch it, or set +sampling.extra_body.cache_prompt=false."
+    if server.settings.get("host_prompt_cache", True):
         return "Its slots were erased, but unless it runs with --cache-ram 0 it keeps more prompts in memory."
-    return "Restart it between runs, let llmbench launch it, or set +sampling.extra_body.cache_prompt=false."
+    return None
 
 
 DIALECT = Dialect(
@@ -173,9 +209,12 @@ DIALECT = Dialect(
     objections=objections,
     discover=discover,
     clear_cache=clear_cache,
+    count_requests=count_requests,
+    is_unused=is_unused,
     launcher=Launcher(
         ("llama-server",),
         launch_flags,
         install="conda install -c conda-forge llama.cpp, or brew install llama.cpp",
+        endpoint_flags=endpoint_flags,
     ),
 )

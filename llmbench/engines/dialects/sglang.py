@@ -1,17 +1,41 @@
 """SGLang."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
+
+from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig, LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
-from llmbench.engines.adapters import Adapter
+from llmbench.engines.adapters import Adapter, read_model_json
 from llmbench.engines.control import Control
 from llmbench.engines.dialects.base import Dialect, Launcher, Server, flags, is_scalar, same_names
 from llmbench.engines.process import HOST
+from llmbench.errors import UserError
 
 ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "eagle": "EAGLE", "eagle3": "EAGLE3", "mtp": "NEXTN"}
 DETERMINISTIC_FLAG = "--enable-deterministic-inference"
+FLUSH_WAIT_S = 5
+# The common name of each setting, and its key in /server_info.
+SETTINGS = {
+    **same_names("dtype", "device", "quantization", "kv_cache_dtype", "attention_backend", "schedule_policy"),
+    "max_batch": "max_running_requests",
+    "tensor_parallel": "tp_size",
+    "data_parallel": "dp_size",
+    "kv_cache_tokens": "max_total_num_tokens",
+    "prefill_chunk_tokens": "chunked_prefill_size",
+}
+OPT_OUTS = {"prefix_caching": "disable_radix_cache", "overlap_scheduling": "disable_overlap_schedule"}
+
+
+class _Load(Struct):
+    num_running_reqs: int
+    num_waiting_reqs: int
+
+
+class _Loads(Struct):
+    loads: list[_Load]
 
 
 def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> list[str]:
@@ -33,7 +57,8 @@ def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> li
         options |= {
             "--enable-lora": True,
             "--lora-paths": [f"{adapter.name}={adapter.path}" for adapter in adapters],
-            "--max-device-loras": len(adapters) + 1,  # the base model takes a slot
+            # Version 1.0 calls it --max-device-loras, and takes this name too. The base model takes a slot.
+            "--max-loras-per-batch": len(adapters) + 1,
         }
     if (speculative := config.speculative).method != "none":
         # A breadth of 1 makes the draft a chain, as on the other engines, and not a tree.
@@ -59,6 +84,8 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
             "engine.args, and send the processor as sampling.extra_body.custom_logit_processor"
         )
     speculative = config.speculative
+    if speculative.method == "draft" and config.lora.names:
+        yield "it cannot serve adapters together with a draft model. Use engine/speculative=ngram or eagle"
     window = (speculative.ngram_min, speculative.ngram_max)
     if speculative.method == "ngram" and window != (SpeculativeConfig.ngram_min, SpeculativeConfig.ngram_max):
         yield "it has no ngram_min or ngram_max. Pass --speculative-ngram-max-trie-depth in engine.args"
@@ -67,17 +94,58 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
         yield f"sampling.seed is ignored under speculation, unless engine.args has {DETERMINISTIC_FLAG}"
 
 
-def discover(control: Control, server: Server) -> None:
+def prepare(config: EngineConfig) -> dict[str, str]:
+    method, head = config.speculative.method, str(config.speculative.model)
+    if method not in ("eagle", "eagle3"):
+        return {}
+    if method == "eagle":
+        head_config = read_model_json("engine.speculative.model", head, "config.json")
+        if head_config.get("architectures") in (["LlamaForCausalLM"], ["EagleLlamaForCausalLM"]):
+            raise UserError(
+                f"engine=sglang would load the EAGLE head {head} as a whole Llama model. Copy the head to a "
+                'folder, set "architectures" to ["LlamaForCausalLMEagle"] in its config.json, and name that '
+                "folder in engine.speculative.model"
+            )
+    # Published heads declare a shorter context than their model's, and SGLang refuses that unless told.
+    return {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+
+
+def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str]:
+    return ["--is-embedding"] if "embeddings" in endpoints else []
+
+
+def discover(control: Control, server: Server, config: EngineConfig) -> None:
     about = control.optional_json("/server_info", dict[str, Any]) or {}
     facts = ("version", "dtype", "device", "tp_size", "max_running_requests", "speculative_algorithm")
     server.facts |= {name: about[name] for name in facts if about.get(name) is not None}
     server.speculates = "speculative_algorithm" in server.facts
     server.tokenizer = about.get("tokenizer_path") or server.tokenizer
+    looks_up = about.get("speculative_algorithm") == "NGRAM" or config.speculative.method == "ngram"
+    server.drafter_remembers = server.pads_drafts = looks_up
+    server.note_settings(**{name: about.get(key) for name, key in SETTINGS.items()})
+    server.note_settings(**{name: not about[key] for name, key in OPT_OUTS.items() if key in about})
+    with suppress(LookupError, TypeError):  # the limit that it worked out, where none was given
+        limits = [state["effective_max_running_requests_per_dp"] for state in about["internal_states"]]
+        server.note_settings(max_batch=sum(limits) or None)
+
+
+def flush_cache(control: Control, server: Server) -> str | None:
+    """It empties the prefix cache and the n-gram drafter's memory, once the server is idle."""
+    if control.optional(f"/flush_cache?timeout={FLUSH_WAIT_S}", b"", 2 * FLUSH_WAIT_S) is not None:
+        return None
+    return "Its /flush_cache failed: it needs an idle server, and the admin key if there is one."
+
+
+def count_requests(control: Control) -> int | None:
+    """Its gauges are updated only every 40 decoding steps."""
+    report = control.optional_json("/v1/loads", _Loads)
+    return sum(load.num_running_reqs + load.num_waiting_reqs for load in report.loads) if report else None
 
 
 DIALECT = Dialect(
     owner="sglang",
     cache="salt",
+    unsalted_endpoints=("embeddings", "rerank", "messages"),  # messages has a salt only since version 1.0
     fields={
         **same_names("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens"),
         "extra_args": "custom_params",
@@ -96,6 +164,15 @@ DIALECT = Dialect(
     },
     objections=objections,
     discover=discover,
-    # Its /health generates a token, and /ready does not.
-    launcher=Launcher(("sglang", "serve"), launch_flags, install="pip install sglang", ready_path="/ready"),
+    clear_cache=flush_cache,
+    clear_drafter=flush_cache,
+    count_requests=count_requests,
+    launcher=Launcher(
+        ("sglang", "serve"),
+        launch_flags,
+        install="pip install sglang, version 0.5.23 or later",
+        ready_path="/ready",  # its /health generates a token
+        prepare=prepare,
+        endpoint_flags=endpoint_flags,
+    ),
 )

@@ -1,15 +1,19 @@
 """vLLM."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from llmbench.config.engine import EngineConfig, LimitsConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.engines import gpus
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
 from llmbench.engines.dialects.base import Dialect, Launcher, Server, flags, is_scalar, same_names
 from llmbench.engines.process import HOST
+from llmbench.engines.prometheus import read_series
+from llmbench.errors import UserError
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank takes these only
 
@@ -58,10 +62,34 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
             yield f"sampling.extra_args.{name} must be text, a number or a flat list of them"
 
 
-def discover(control: Control, server: Server) -> None:
+def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str]:
+    pooling = {"embeddings", "rerank"}.intersection(endpoints)
+    if pooling and len(pooling) < len(endpoints):
+        raise UserError(
+            "One vLLM server either generates text or serves embeddings and rerank, and this workload has both. "
+            "Attach to a gateway in front of two servers with engine.url"
+        )
+    return ["--runner", "pooling"] if pooling else []
+
+
+def discover(control: Control, server: Server, config: EngineConfig) -> None:
     about = control.optional_json("/version", dict[str, Any]) or {}
     server.facts |= {name: about[name] for name in ("version", "dtype", "device") if name in about}
-    server.speculates = b"vllm:spec_decode_num_drafts_total" in (control.optional("/metrics") or b"")
+    # Only the embedded engine has these on its /version.
+    server.note_settings(**{name: about.get(name) for name in ("dtype", "device", "max_batch", "threads")})
+    page = control.optional("/metrics") or b""
+    server.speculates = any(read_series(page, "vllm:spec_decode_num_drafts_total"))
+    for cache, _ in read_series(page, "vllm:cache_config_info"):
+        tokens = cache.get("kv_cache_size_tokens", "")
+        server.note_settings(
+            prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
+            kv_cache_dtype=cache.get("cache_dtype"),
+            kv_cache_tokens=int(tokens) if tokens.isdecimal() else None,
+        )
+    if config.name == "vllm" and not config.urls:  # it does not tell these, so only a launch knows them
+        server.note_settings(max_batch=config.max_batch, tensor_parallel=config.gpu.tensor_parallel)
+        server.drafter_remembers = bool(re.search(r'method\W+suffix\b', " ".join(config.args)))
+        server.pads_drafts = config.speculative.method == "ngram" and bool(gpus.devices_for(config))
 
 
 DIALECT = Dialect(
@@ -93,5 +121,6 @@ DIALECT = Dialect(
         launch_flags,
         install="pip install vllm",
         env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST},
+        endpoint_flags=endpoint_flags,
     ),
 )
