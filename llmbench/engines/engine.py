@@ -29,7 +29,6 @@ from llmbench.plan import Endpoint
 from llmbench.records import Acceptance, Check
 from llmbench.redaction import mask_config
 
-
 DRAIN_POLL_S = 0.02
 STALE_CACHE = "The server's prefix cache could not be cleared, so an earlier run's prompts may lower TTFT."
 STALE_DRAFTER = (
@@ -120,12 +119,18 @@ class Engine:
 
     def _clear_cache(self, replica: Replica, endpoints: Collection[str]) -> Iterator[Check]:
         dialect, server = self.dialect, replica.server
-        if dialect.cache == "absent" or server.owner == "llmbench" or server.settings.get("prefix_caching") is False:
+        if (
+            dialect.cache == "absent"
+            or server.owner == "llmbench"
+            or server.settings.get("prefix_caching") is False
+        ):
             return
         reads_salt = server.owner != "llamacpp" and set(endpoints).isdisjoint(dialect.unsalted_endpoints)
         if dialect.cache == "salt" and reads_salt:
             return
-        remedy: str | None = "Restart it between runs or, if it takes a salt, set engine.extensions=[cache_salt]."
+        remedy: str | None = (
+            "Restart it between runs or, if it takes a salt, set engine.extensions=[cache_salt]."
+        )
         if dialect.clear_cache:
             remedy = dialect.clear_cache(replica.control, server)
         if remedy:

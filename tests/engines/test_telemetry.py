@@ -106,7 +106,9 @@ def cards(monkeypatch):
         "Init": lambda: None,
         "DeviceGetCount": lambda: len(cards),
         "DeviceGetHandleByIndex": cards.__getitem__,
-        "DeviceGetMemoryInfo": lambda card, version=None: SimpleNamespace(used=card.used + GIB * (not version)),
+        "DeviceGetMemoryInfo": lambda card, version=None: SimpleNamespace(
+            used=card.used + GIB * (not version)
+        ),
         "DeviceGetUUID": lambda card: f"GPU-{card.busy}",
         "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
         "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.busy),

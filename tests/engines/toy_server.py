@@ -46,6 +46,8 @@ class Toy:
         return (200, "") if path in ("/health", "/ready") else (404, {"detail": "Not Found"})
 
     def post(self, body):
+        if not body:
+            return 400, {"error": {"message": "the body has no prompt"}}
         self.bodies.append(body)
         if self.fails_every and len(self.bodies) % self.fails_every == 0:
             return 503, {"error": {"message": "overloaded"}}

@@ -9,6 +9,7 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.dialects import vllm
 from llmbench.engines.dialects.base import Launcher, flags
+from llmbench.errors import require_package
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -42,6 +43,8 @@ def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> li
 
 def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
     yield from vllm.objections(config, sampling)
+    if not config.urls and not config.command:
+        require_package("torch", "engine=embedded")
     if max(config.gpu.tensor_parallel, len(config.gpu.devices)) > 1:
         yield "it uses one GPU at most. For several, use engine=vllm or engine=sglang"
     if config.dtype not in (None, *DTYPES):

@@ -84,8 +84,13 @@ def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> li
 def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str]:
     if {"embeddings", "rerank"}.issubset(endpoints):
         raise UserError("One llama.cpp server cannot serve both embeddings and rerank. Measure them apart")
-    options: dict[str, object] = {"--embeddings": "embeddings" in endpoints, "--reranking": "rerank" in endpoints}
-    if any(options.values()):  # an encoder needs each input whole in one batch, which has 512 tokens by default
+    options: dict[str, object] = {
+        "--embeddings": "embeddings" in endpoints,
+        "--reranking": "rerank" in endpoints,
+    }
+    if any(
+        options.values()
+    ):  # an encoder needs each input whole in one batch, which has 512 tokens by default
         options |= {"--batch-size": config.max_model_len, "--ubatch-size": config.max_model_len}
     return flags(options)
 
@@ -176,7 +181,9 @@ def is_unused(control: Control) -> bool:
 def clear_cache(control: Control, server: Server) -> str | None:
     slots = _slots(control)
     if not slots or not all(control.optional(f"/slots/{slot.id}?action=erase", b"{}") for slot in slots):
-        return "Restart it between runs, let llmbench launch it, or set +sampling.extra_body.cache_prompt=false."
+        return (
+            "Restart it between runs, let llmbench launch it, or set +sampling.extra_body.cache_prompt=false."
+        )
     if server.settings.get("host_prompt_cache", True):
         return "Its slots were erased, but unless it runs with --cache-ram 0 it keeps more prompts in memory."
     return None

@@ -88,7 +88,7 @@ def discover(control: Control, server: Server, config: EngineConfig) -> None:
         )
     if config.name == "vllm" and not config.urls:  # it does not tell these, so only a launch knows them
         server.note_settings(max_batch=config.max_batch, tensor_parallel=config.gpu.tensor_parallel)
-        server.drafter_remembers = bool(re.search(r'method\W+suffix\b', " ".join(config.args)))
+        server.drafter_remembers = bool(re.search(r"method\W+suffix\b", " ".join(config.args)))
         server.pads_drafts = config.speculative.method == "ngram" and bool(gpus.devices_for(config))
 
 
