@@ -1,0 +1,218 @@
+"""Reads a reply's bytes, as server-sent events or as one JSON document. Each API says what an event means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from llmbench.endpoints.reply import MAX_MESSAGE_CHARS, Reply, error_message, message_in
+from llmbench.endpoints.usage import Usage, read_usage
+
+FINISH_REASONS = {
+    **dict.fromkeys(("end_turn", "stop_sequence", "eos", "eos_token", "completed"), "stop"),
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length"), "length"),
+    **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("refusal", "sensitive", "safety"), "content_filter"),
+}
+"""Other providers' words for OpenAI's four reasons."""
+FAILED_FINISH_REASONS = (
+    *("abort", "aborted", "cancelled", "error", "failed", "timeout"),
+    *("insufficient_system_resource", "network_error", "malformed_function_call", "schema_enforcement_failed"),
+)
+MALFORMED = (ValueError, RecursionError)
+
+
+def json_reader(shape: Any) -> Callable[[bytes], Any]:
+    """It takes a count that is written as 12.0 or "12", as some gateways do."""
+    return msgspec.json.Decoder(shape, strict=False).decode
+
+
+class ReplyDecoder:
+    """Takes a body in slices, cut anywhere, so that a long one need not hold up the event loop.
+
+    An API's subclass implements `take_whole` and, if it streams, `read_event` and `take_event`. They report
+    what they find through the `add_` methods, `end_with` and `fail`.
+    """
+
+    def __init__(self) -> None:
+        self.reply = Reply()
+        self.textless_ends: list[int] = []
+        """The events that may hold a token with no text."""
+        self._whole: list[bytes] | None = None
+        self._has_begun = False
+        self._offset = 0
+        self._unfinished_line: list[bytes] = []
+        self._unparsed: list[bytes] = []  # the data lines of one event, when it has several
+        self._in_error_event = False
+        self._stray = b""
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._calls: dict[object, tuple[str | None, list[str], list[str]]] = {}
+        self._first_usage: Usage | None = None
+        self._last_usage: Usage | None = None
+        self._finish_end = 0
+
+    def take_whole(self, body: bytes, end: int) -> None:
+        raise NotImplementedError
+
+    def read_event(self, data: bytes, /) -> Any:
+        raise ValueError("this API does not stream")
+
+    def take_event(self, event: Any, end: int) -> None:
+        raise NotImplementedError
+
+    def add_text(self, text: str, end: int) -> None:
+        self._texts.append(text)
+        ends = self.reply.chunk_ends
+        if not ends or ends[-1] != end:
+            ends.append(end)
+        if self.reply.first_answer_end is None:
+            self._begin_answer(text, end)
+
+    def add_thought(self, thought: str, end: int) -> None:
+        self._thoughts.append(thought)
+        self._add_chunk(thought, end)
+
+    def add_call(self, key: object, call_id: str | None, name: str | None, arguments: str, end: int) -> None:
+        """A piece of a tool call. The pieces of one call have the same `key`."""
+        _, names, pieces = self._calls.setdefault(key, (call_id, [], []))
+        if name and name not in names:  # some servers repeat the name with every piece
+            names.append(name)
+        pieces.append(arguments)
+        self._add_chunk((name or "") + arguments, end)
+        self.reply.first_answer_end = self.reply.first_answer_end or end
+
+    def add_usage(self, usage: Usage, end: int) -> None:
+        if not usage.has_counts:
+            return
+        self._first_usage, self._last_usage = self._first_usage or usage, usage
+        if len(self.reply.chunk_ends) == 1 and self.reply.chunk_ends[0] == end:
+            self.reply.first_chunk_tokens = usage.output
+
+    def add_results(self, count: int, usage: Usage | None, end: int) -> None:
+        """For an API that generates nothing, so that every token in its usage is an input token."""
+        self.reply.results, self.reply.chunk_ends = count, [end] if count else []
+        if usage is not None:
+            self.reply.prompt_tokens = usage.prompt_tokens or usage.input_tokens or usage.total_tokens or None
+
+    def end_with(self, finish_reason: str, end: int) -> None:
+        reason = FINISH_REASONS.get(finish_reason.lower(), finish_reason.lower())
+        if self.reply.finish_reason is None or reason in FAILED_FINISH_REASONS:
+            self.reply.finish_reason, self._finish_end = reason, end
+
+    def fail(self, error: Any) -> None:
+        """The server reported an error, although its HTTP status was 200."""
+        if self.reply.error is None:
+            self.reply.error, self.reply.error_event = message_in(error), True
+
+    def feed(self, data: bytes) -> None:
+        if not self._has_begun and (start := data.lstrip()[:1]):
+            self._has_begun, self._whole = True, [] if start in b"{[" else None
+        if self._whole is not None:
+            self._whole.append(data)
+            return
+        # Only LF ends a line: U+2028 and U+0085 appear unescaped inside the JSON.
+        *lines, rest = data.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*self._unfinished_line, lines[0]])
+            self._unfinished_line.clear()
+        self._unfinished_line.append(rest)
+        end, read, take = self._offset, self.read_event, self.take_event
+        for line in lines:
+            end += len(line) + 1
+            if line[:5] == b"data:" and not self._unparsed and not self._in_error_event:
+                try:
+                    take(read(line[5:]), end)
+                    continue
+                except MALFORMED:
+                    pass
+            if line or self._unparsed:
+                self._take_other(line.rstrip(b"\r"), end)
+        self._offset = end
+
+    def finish(self) -> Reply:
+        reply = self.reply
+        if self._whole is None:
+            self.feed(b"\n\n")
+        else:
+            self._finish_whole(b"".join(self._whole))
+        reply.text, reply.reasoning = "".join(self._texts), "".join(self._thoughts)
+        reply.tool_calls = [
+            {
+                "id": call_id or f"call_{index}",
+                "type": "function",
+                "function": {"name": "".join(names), "arguments": "".join(pieces) or "{}"},
+            }
+            for index, (call_id, names, pieces) in enumerate(self._calls.values())
+        ]
+        for usage in (self._first_usage, self._last_usage):  # the last one may leave out the prompt
+            if usage is not None:
+                read_usage(usage, reply)
+        reply.error = reply.error or self._unfinished_business()
+        if not reply.chunk_ends and reply.finish_reason == "length" and reply.output_tokens:
+            # A forced length can be all special tokens. The work was done, and these events time it.
+            reply.chunk_ends = self.textless_ends or [self._finish_end]
+        if reply.error is not None:
+            reply.status = "error"
+        elif not reply.chunk_ends:
+            reply.status, reply.error = "empty", "the reply held no output"
+        else:
+            # Tokens without text, such as the end token, last until the finish event.
+            unseen = (reply.output_tokens or 0) > len(reply.chunk_ends)
+            reply.last_token_end = max(reply.chunk_ends[-1], self._finish_end if unseen else 0)
+        return reply
+
+    def _add_chunk(self, text: str, end: int) -> None:
+        ends = self.reply.chunk_ends
+        if not ends:
+            self.reply.first_chunk_text = text
+        if not ends or ends[-1] != end:
+            ends.append(end)
+
+    def _begin_answer(self, text: str, end: int) -> None:
+        self.reply.first_answer_end = end
+        if len(self.reply.chunk_ends) == 1:
+            self.reply.first_chunk_text += text
+
+    def _finish_whole(self, body: bytes) -> None:
+        self.reply.streamed = False
+        try:
+            self.take_whole(body, self._offset + sum(map(len, self._unfinished_line)) + len(body))
+            self.reply.done = True
+        except MALFORMED as fault:
+            self.reply.error = f"malformed reply ({fault}): {error_message(body[:200])}"
+
+    def _unfinished_business(self) -> str | None:
+        if self.reply.finish_reason in FAILED_FINISH_REASONS:
+            return f"the server gave the finish reason {self.reply.finish_reason!r}"
+        if self.reply.done or self.reply.finish_reason:
+            return None
+        if self._stray and not self.reply.chunk_ends:
+            return f"the reply was not an event stream or JSON: {error_message(self._stray)}"
+        return "the stream ended with no finish reason or final event"
+
+    def _take_other(self, line: bytes, end: int) -> None:
+        if line.startswith(b"event:"):
+            self._in_error_event = line[6:].strip() == b"error"
+        elif line.startswith(b"data:"):
+            if line[5:].strip() == b"[DONE]":
+                self.reply.done = True
+            elif line[5:].strip():
+                self._unparsed.append(line[5:])
+        elif not line and self._unparsed:
+            self._take_unparsed(end)
+        elif line.startswith(b"error:"):  # older builds of llama.cpp
+            self.fail(error_message(line[6:]))
+        elif not line.startswith((b":", b"id:", b"retry:")) and len(self._stray) < MAX_MESSAGE_CHARS:
+            self._stray += line[:MAX_MESSAGE_CHARS]
+
+    def _take_unparsed(self, end: int) -> None:
+        data = b"\n".join(self._unparsed)
+        self._unparsed.clear()
+        if self._in_error_event:
+            self.fail(error_message(data))
+            return
+        try:
+            self.take_event(self.read_event(data), end)
+        except MALFORMED as fault:
+            self.reply.error = self.reply.error or f"malformed event ({fault}): {error_message(data[:200])}"

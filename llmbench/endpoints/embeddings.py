@@ -1,0 +1,57 @@
+"""OpenAI's Embeddings API."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from llmbench.endpoints.base import Batch, Endpoint, Fields
+from llmbench.endpoints.decoder import ReplyDecoder, json_reader
+from llmbench.endpoints.usage import Usage
+
+
+class _Item(Struct):
+    embedding: Raw  # parsing the numbers would take the client longer than the server took to compute them
+
+
+class _Reply(Struct):
+    data: list[_Item] = []
+    usage: Usage | None = None
+    error: Any = None
+    message: Any = None
+
+
+_read_reply = json_reader(_Reply)
+
+
+class _Decoder(ReplyDecoder):
+    def take_whole(self, body: bytes, end: int) -> None:
+        whole = _read_reply(body)
+        if error := whole.error or (not whole.data and whole.message):
+            self.fail(error)
+        if not all(_is_vector(bytes(item.embedding)) for item in whole.data):
+            self.fail("an embedding is empty or holds null, which is how a server writes NaN")
+        self.add_results(len(whole.data), whole.usage, end)
+
+
+def _is_vector(text: bytes) -> bool:
+    is_base64 = text.startswith(b'"')
+    return bool(text[:64].strip(b'[]" \n')) and (is_base64 or b"null" not in text)
+
+
+def _read_prompt(body: Fields) -> Batch:
+    inputs = body.pop("input")
+    if isinstance(inputs, str) or isinstance(inputs[0], int):
+        inputs = [inputs]
+    if isinstance(inputs[0], str):
+        return Batch(msgspec.convert(inputs, list[str]))
+    return Batch(msgspec.convert(inputs, list[list[int]]))
+
+
+ENDPOINT = Endpoint(
+    path="/embeddings",
+    takes="batch",
+    write_prompt=lambda batch: {"input": batch.inputs},
+    read_prompt=_read_prompt,
+    decoder=_Decoder,
+)

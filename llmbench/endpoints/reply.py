@@ -1,0 +1,76 @@
+"""The result that every API's reply is read into. It knows byte offsets, and no times."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from llmbench.plan import Message
+from llmbench.records import Acceptance, Status
+
+MAX_MESSAGE_CHARS = 2000
+
+
+@dataclass
+class Reply:
+    """Each `_end` is the offset in the body at which that event was complete."""
+
+    status: Status = "ok"
+    error: str | None = None
+    streamed: bool = True
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """As OpenAI's chat API has them."""
+    results: int | None = None
+    """How many embeddings or scores it held."""
+    finish_reason: str | None = None
+    done: bool = False
+    """The server marked the reply's end."""
+    error_event: bool = False
+    """`error` is the server's own report, which says more than a connection that is cut after it."""
+    prompt_tokens: int | None = None
+    """Cached tokens are included."""
+    output_tokens: int | None = None
+    """Reasoning tokens are included."""
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    first_chunk_tokens: int | None = None
+    """Known only if the server sent its usage with that event."""
+    first_chunk_text: str = ""
+    acceptance: Acceptance | None = None
+    chunk_ends: list[int] = field(default_factory=list)
+    """The events with output: text, reasoning or a tool call. A reply that came whole is one such event."""
+    first_answer_end: int | None = None
+    last_token_end: int | None = None
+
+    @property
+    def message(self) -> Message:
+        """The answer, as the next turn's history carries it."""
+        if self.tool_calls:
+            return {"role": "assistant", "content": self.text or None, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text}
+
+    @property
+    def output(self) -> str:
+        """All that the model wrote."""
+        calls = (call["function"] for call in self.tool_calls)
+        return "".join([self.reasoning, self.text, *(f"{each['name']}{each['arguments']}" for each in calls)])
+
+
+def error_message(body: bytes) -> str:
+    """The server's own words, from an error body in any of the usual shapes."""
+    try:
+        return message_in(msgspec.json.decode(body))
+    except (ValueError, RecursionError):
+        return body[:MAX_MESSAGE_CHARS].decode(errors="replace").strip()
+
+
+def message_in(error: Any) -> str:
+    if isinstance(error, list) and len(error) == 1:  # Gemini wraps its errors in a list
+        error = error[0]
+    while isinstance(error, dict) and (
+        inner := error.get("message") or error.get("error") or error.get("detail")
+    ):
+        error = inner
+    return str(error)[:MAX_MESSAGE_CHARS]
