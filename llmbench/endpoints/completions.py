@@ -12,7 +12,9 @@ def _read_prompt(body: Fields) -> Prompt:
     prompt = body.pop("prompt")
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         if len(prompt) > 1:
-            raise ValueError(f"the request has {len(prompt)} prompts, and a request is measured as one answer")
+            raise ValueError(
+                f"the request has {len(prompt)} prompts, and a request is measured as one answer"
+            )
         prompt = prompt[0]
     return prompt if isinstance(prompt, str) else msgspec.convert(prompt, list[int])
 

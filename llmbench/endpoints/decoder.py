@@ -17,7 +17,12 @@ FINISH_REASONS = {
 """Other providers' words for OpenAI's four reasons."""
 FAILED_FINISH_REASONS = (
     *("abort", "aborted", "cancelled", "error", "failed", "timeout"),
-    *("insufficient_system_resource", "network_error", "malformed_function_call", "schema_enforcement_failed"),
+    *(
+        "insufficient_system_resource",
+        "network_error",
+        "malformed_function_call",
+        "schema_enforcement_failed",
+    ),
 )
 MALFORMED = (ValueError, RecursionError)
 

@@ -93,7 +93,9 @@ class _Decoder(ReplyDecoder):
         if stop_reason:
             self.end_with(stop_reason, end)
         if usage:  # a later event gives only the counts that changed
-            changed = {name: value for name, value in msgspec.structs.asdict(usage).items() if value is not None}
+            changed = {
+                name: value for name, value in msgspec.structs.asdict(usage).items() if value is not None
+            }
             self._usage = msgspec.structs.replace(self._usage, **changed)
             self.add_usage(self._usage, end)
 
@@ -186,7 +188,9 @@ def _write_tool(tool: Fields) -> Fields:
     if "function" not in tool:
         return tool
     function = tool["function"]
-    return without(function, "parameters") | {"input_schema": function.get("parameters") or {"type": "object"}}
+    return without(function, "parameters") | {
+        "input_schema": function.get("parameters") or {"type": "object"}
+    }
 
 
 def _write_tool_choice(choice: Any) -> Any:

@@ -47,7 +47,10 @@ def read_usage(usage: Usage, reply: Reply) -> None:
     after = usage.completion_tokens_details or usage.output_tokens_details or _Details()
     prompt, output = _first_count(usage.prompt_tokens, usage.input_tokens), usage.output
     cached = _first_count(
-        before.cached_tokens, usage.cache_read_input_tokens, usage.prompt_cache_hit_tokens, usage.cached_tokens
+        before.cached_tokens,
+        usage.cache_read_input_tokens,
+        usage.prompt_cache_hit_tokens,
+        usage.cached_tokens,
     )
     reasoning = _first_count(after.reasoning_tokens, after.thinking_tokens, usage.reasoning_tokens)
     # What the total holds beyond its two parts shows which tokens the server counted apart.
@@ -57,7 +60,9 @@ def read_usage(usage: Usage, reply: Reply) -> None:
 
     through_cache = (cached or 0) + (usage.cache_creation_input_tokens or 0)
     is_anthropic = usage.prompt_tokens is None and usage.input_tokens_details is None and surplus is None
-    if prompt is not None and (is_anthropic or through_cache > prompt or through_cache == surplus != reasoning):
+    if prompt is not None and (
+        is_anthropic or through_cache > prompt or through_cache == surplus != reasoning
+    ):
         prompt += through_cache
         surplus = surplus and max(surplus - through_cache, 0)
 
