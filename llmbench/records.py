@@ -7,6 +7,7 @@ from msgspec import Struct
 Status = Literal["ok", "error", "timeout", "empty", "cancelled", "gave_up"]
 """`gave_up` is a planned user who stopped waiting, which is no failure. `cancelled` is a request that the run
 stopped or never sent, which is one."""
+KNOWN_FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
 Metrics = dict[str, Any]
 
 
@@ -42,21 +43,23 @@ class Record(Struct, gc=False):
     """The index in `Provenance.replicas` of the server that it went to."""
     round: int | None = None
     """The round of a paired comparison."""
-    lead_in: bool = False
-    """It was sent to bring the server to its steady state, and is not measured."""
+    timed: bool = False
+    """The plan gave it a time of its own, so the server's speed did not decide when it was due."""
     worker: int = 0
     scheduled_s: float | None = None
     ready_s: float | None = None
     """When the concurrency cap and the earlier turn let it go."""
     started_s: float | None = None
-    """When the client took it up, before connecting."""
+    """When the client took it up. Connections are opened ahead, so it is usually equal to `sent_s`."""
     sent_s: float | None = None
     """The start of the request's write. The `_ms` fields count from here."""
     ended_s: float | None = None
     """When the reply ended or failed."""
+    resends: int = 0
+    """How often it was written again because the server had closed an idle connection before reading it."""
     request_bytes: int | None = None
     upload_ms: float | None = None
-    """When the server had acknowledged the request's last byte. It is measured for large requests only."""
+    """When the request's last byte left this host. It is measured for large requests only."""
     ttft_ms: float | None = None
     first_answer_ms: float | None = None
     """The first output that is not reasoning."""
@@ -163,6 +166,22 @@ class Stage(Struct, frozen=True):
     to_concurrency: int | None = None
 
 
+class Block(Struct):
+    """One variant's part of one round of a paired comparison."""
+
+    round: int
+    started_s: float
+    """Its origin on the run's timeline."""
+    load_s: float
+    """All the time that it took, including the requests that were sent but not measured."""
+    span_s: float
+    """The time that its measured requests are divided by to give a throughput."""
+    window_s: float | None = None
+    """In an open loop, the time in which its measured requests were scheduled."""
+    lead_in_s: float = 0.0
+    launch: int = 0
+
+
 class Provenance(Struct):
     """All that is known of a run besides its config and records. Written at the start, and again at the end."""
 
@@ -196,5 +215,6 @@ class Provenance(Struct):
     stages: list[Stage] = []
     replicas: list[str] = []
     """The servers' URLs, when the load was spread over several."""
+    blocks: list[Block] = []
     launches: int = 1
     """How many launches of the engine the records come from."""

@@ -1,7 +1,12 @@
 """Where requests go, and how to reach it."""
 
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llmbench.endpoints.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -23,5 +28,45 @@ class Target:
         """The address of an API's path, such as `/chat/completions`."""
         return self.address(self.api_prefix + path)
 
+    @property
+    def api_key(self) -> str | None:
+        return bearer_token(self.headers)
+
     def ssl_context(self) -> ssl.SSLContext:
         return ssl.create_default_context(cadata=self.ca_pem)
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the requests of one tenant to one API have in common."""
+
+    path: str
+    """It follows the target's `api_prefix`."""
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """They replace the target's headers of the same names, in any letter case."""
+
+
+@dataclass(slots=True)
+class Request:
+    """One encoded request. The driver reads the first three fields, and the rest are for judging the reply."""
+
+    route: Route
+    body: bytes
+    max_tokens: int
+    """It sets the limit on the reply's size. For a batch it is the number of tokens that are as large."""
+    least_prompt_tokens: int | None = None
+    results: int | None = None
+    """How many embeddings or scores the reply must hold."""
+    constraint: "Constraint | None" = None
+    optional_fields: tuple[str, ...] = ()
+    """The body's fields that `sampling.omit` can leave out."""
+    size_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.size_bytes = len(self.body)
+
+
+def bearer_token(headers: Mapping[str, str]) -> str | None:
+    value = next((value for name, value in headers.items() if name.lower() == "authorization"), "")
+    scheme, _, token = value.partition(" ")
+    return token if scheme.lower() == "bearer" else None

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from llmbench.endpoints import endpoint_at
+
 DONE = b"data: [DONE]\n\n"
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -79,10 +81,12 @@ class Call:
             self.raw((b"%x\r\n%s\r\n" % (len(data), data) if data else b"") + (b"0\r\n\r\n" if last else b""))
             self._writes.append((before, time.monotonic()))
 
-    def refuse(self, status, body):
+    def refuse(self, status, body, headers=None):
+        """Also for a reply that comes whole, with status 200."""
         self.head, self.ended = b"", time.monotonic()
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.raw(b"HTTP/1.1 %d No\r\nContent-Length: %d\r\n\r\n%s" % (status, len(data), data))
+        extra = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items()).encode()
+        self.raw(b"HTTP/1.1 %d No\r\n%sContent-Length: %d\r\n\r\n%s" % (status, extra, len(data), data))
 
     def reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -159,7 +163,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         if server.stopping.is_set():
             return
-        if "completions" not in self.path:
+        if endpoint_at(self.path) is None:
             self.send_error(404)
             return
         with server.lock:

@@ -17,3 +17,7 @@ min_tokens: 0
 truncate_prompt_tokens: null  # the server keeps the prompt's last N tokens
 extra_args: {}                # for the engine's logits processors
 extra_body: {}                # more top-level fields of the request
+json_schema: null             # answers must fit this JSON schema: a file's path, or the schema itself
+tools: null                   # functions that the model may call: a JSON file's path, or the list itself
+tool_choice: null             # auto, none, required or a tool's name
+omit: []                      # fields to leave out of requests, for a provider that refuses them

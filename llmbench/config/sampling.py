@@ -1,25 +1,33 @@
 """The `sampling` group."""
 
-from dataclasses import dataclass, field, fields
+import json
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from llmbench.config.rules import require_positive, require_range
+from llmbench.endpoints.constraint import schema_mistake
 from llmbench.errors import UserError
 
 MAX_BIAS_ENTRIES = 1_000_000
+MAX_JSON_FILE_BYTES = 16 << 20
+TOOL_CHOICES = ("auto", "none", "required")
+# Servers have request fields of these names, so `extra_body` may hold them too.
+CONSTRAINT_KEYS = ("json_schema", "tools", "tool_choice")
 
 # Request fields that the client sets, or that another key sets under a different name.
 RESERVED_FIELDS = {
     "max_tokens": "set workload.output_len",
     "max_completion_tokens": "set workload.output_len",
+    "max_output_tokens": "set workload.output_len",
     "n_predict": "set workload.output_len",
     "model": "set engine.model or workload.adapter_mix",
     "lora": "set workload.adapter_mix",
     "lora_path": "set workload.adapter_mix",
     "prompt": "set workload.path to a file of prompts",
     "messages": "set workload.path to a file of prompts",
-    "stream": "every request is streamed",
-    "stream_options": "every request is streamed with usage",
+    "stream": "set workload.stream",
+    "stream_options": "a streamed request always asks for its usage, unless sampling.omit names this field",
     "n": "each request is measured as one answer",
     "cache_salt": "each run salts the prefix cache itself",
     "repeat_penalty": "set sampling.repetition_penalty",
@@ -48,6 +56,10 @@ class SamplingConfig:
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
+    json_schema: Any = None  # a schema, or the path of a JSON file; the schema once validated
+    tools: Any = None  # a list, or the path of a JSON file; the list once validated
+    tool_choice: Any = None  # one of TOOL_CHOICES or a tool's name; in OpenAI's shape once validated
+    omit: Any = field(default_factory=list)  # one name or several; a list once validated
 
     def __post_init__(self) -> None:
         require_range("sampling.temperature", self.temperature, 0)
@@ -64,9 +76,48 @@ class SamplingConfig:
         require_positive("sampling.truncate_prompt_tokens", self.truncate_prompt_tokens)
         self.top_k = max(self.top_k, 0)
         self.logit_bias = validated_bias("sampling.logit_bias", self.logit_bias)
-        self.stop = _validated_stop(self.stop)
+        self.stop = _strings("sampling.stop", self.stop)
         _refuse_collisions("extra_args", self.extra_args)
         _refuse_collisions("extra_body", self.extra_body)
+        self.json_schema = _validated_schema(self.json_schema)
+        self.tools = _validated_tools(self.tools)
+        self.tool_choice = _validated_tool_choice(self.tool_choice, self.tools)
+        self.omit = _strings("sampling.omit", self.omit)
+        for name in self.omit:
+            if name in self.extra_body or name in self.in_use():
+                raise UserError(f"sampling.omit leaves out {name}, so the value set for it would do nothing")
+
+    def in_use(self) -> list[str]:
+        """The keys whose values are not their defaults."""
+        defaults = {
+            each.name: each.default_factory() if callable(each.default_factory) else each.default
+            for each in fields(self)
+        }
+        return [key for key, default in defaults.items() if getattr(self, key) != default]
+
+    def overridden(self, own: dict[str, Any]) -> "SamplingConfig":
+        """With a row's own values, validated."""
+        return replace(self, **overlay(vars(self), own))
+
+
+def overlay(values: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A row's values replace the run's, but its extra fields join the run's, and omitted ones stay out."""
+    omitted = values["omit"]
+    joined = values | {key: value for key, value in own.items() if key not in omitted}
+    for key in ("extra_args", "extra_body"):
+        if key in own:
+            added = {name: value for name, value in own[key].items() if name not in omitted}
+            joined[key] = merge_fields(values[key], added)
+    return joined
+
+
+def merge_fields(base: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    """Two mappings of options are joined too. One with a `type`, such as a schema, is replaced whole."""
+    joined = base | added
+    for name, value in added.items():
+        if isinstance(value, dict) and isinstance(base.get(name), dict) and "type" not in value:
+            joined[name] = base[name] | value
+    return joined
 
 
 def validated_bias(key: str, bias: dict[Any, Any]) -> dict[int, float]:
@@ -80,19 +131,80 @@ def validated_bias(key: str, bias: dict[Any, Any]) -> dict[int, float]:
     return {int(token): float(value) for token, value in bias.items()}
 
 
-def _validated_stop(stop: Any) -> list[str]:
-    strings = [] if stop is None else stop if isinstance(stop, list) else [stop]
+def _strings(key: str, value: Any) -> list[str]:
+    strings = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) and each for each in strings):
-        raise UserError(
-            f"sampling.stop must be a non-empty string or a list of them (quote it), not {stop!r}"
-        )
+        raise UserError(f"{key} must be a non-empty string or a list of them (quote it), not {value!r}")
     return strings
+
+
+def _read_json(key: str, value: Any) -> Any:
+    """Text is the path of a JSON file, and anything else is the value itself."""
+    if not isinstance(value, str):
+        return value
+    try:
+        with Path(value).expanduser().open("rb") as file:
+            data = file.read(MAX_JSON_FILE_BYTES + 1)
+        if len(data) > MAX_JSON_FILE_BYTES:
+            raise UserError(f"{key}: {value} is over the limit of {MAX_JSON_FILE_BYTES >> 20} MiB")
+        return json.loads(data)
+    except OSError as fault:
+        raise UserError(f"{key}: cannot read the file {value} ({fault.strerror})") from None
+    except (ValueError, RecursionError) as fault:
+        raise UserError(f"{key}: {value} is not JSON ({fault})") from None
+
+
+def _validated_schema(value: Any) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    schema = _read_json("sampling.json_schema", value)
+    if not isinstance(schema, dict):
+        raise UserError("sampling.json_schema must be a JSON schema, or the path of a file that holds one")
+    # OpenAI's examples wrap a schema in these, and the wrapper taken as a schema would allow any answer.
+    schema = schema.get("json_schema", schema)
+    schema = schema["schema"] if "schema" in schema and "properties" not in schema else schema
+    if mistake := schema_mistake(schema):
+        raise UserError(f"sampling.json_schema is not a valid JSON schema: {mistake}")
+    return dict(schema)
+
+
+def _validated_tools(value: Any) -> list[dict[str, Any]] | None:
+    """A function may be written as any of the APIs has it. It is kept as OpenAI's chat API has it."""
+    if value is None:
+        return None
+    tools = _read_json("sampling.tools", value)
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise UserError("sampling.tools must be a list of tools, or the path of a JSON file that holds one")
+    return [_as_chat_tool(tool) for tool in tools] or None
+
+
+def _as_chat_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if tool.get("type", "function") != "function":
+        return tool  # a provider's own tool, such as a web search
+    function = tool.get("function", tool)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UserError(f"Each function in sampling.tools needs a name, and this has none: {tool!r:.200}")
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
+    return {"type": "function", "function": {key: renamed[key] for key in renamed if key != "type"}}
+
+
+def _validated_tool_choice(choice: Any, tools: list[dict[str, Any]] | None) -> Any:
+    if not isinstance(choice, str | dict | None):
+        raise UserError(f"sampling.tool_choice must be {', '.join(TOOL_CHOICES)} or a tool's name")
+    if not isinstance(choice, str) or choice in TOOL_CHOICES:
+        return choice
+    names = [tool["function"]["name"] for tool in tools or () if "function" in tool]
+    if names and choice not in names:
+        raise UserError(
+            f"sampling.tool_choice cannot be {choice!r}. Valid: {', '.join([*TOOL_CHOICES, *names])}"
+        )
+    return {"type": "function", "function": {"name": choice}}
 
 
 def _refuse_collisions(mapping: str, extras: dict[str, Any]) -> None:
     ways_out = {each.name: f"set sampling.{each.name}" for each in fields(SamplingConfig)} | RESERVED_FIELDS
     for name in extras:
-        if name in ways_out:
+        if name in ways_out and name not in (*CONSTRAINT_KEYS, "omit"):
             raise UserError(
                 f"sampling.{mapping}.{name} collides with a field of llmbench's: {ways_out[name]}"
             )

@@ -63,6 +63,8 @@ class Endpoint:
     """The wire name of each sampling key that the API defines."""
     stream_fields: Mapping[str, Any] = field(default_factory=dict)
     """What a streamed request sends besides `stream`."""
+    skips_greedy_top_p: bool = False
+    """Its maker refuses `top_p` beside `temperature`, so `top_p` is left out where it changes nothing."""
     constraints: Constraints | None = None
     headers: Callable[[str | None], dict[str, str]] = lambda _api_key: {}
     """What the API needs besides a bearer token."""

@@ -95,6 +95,9 @@ class ChoiceDecoder(ReplyDecoder):
             self.fail(event.error)
         if event.usage:
             self.add_usage(event.usage, end)
+        elif (timings := event.timings) and timings.predicted_n:  # llama.cpp, when no usage was asked for
+            prompt_tokens = timings.cache_n + timings.prompt_n
+            self.add_usage(Usage(prompt_tokens, timings.predicted_n, cached_tokens=timings.cache_n), end)
         if event.metrics or event.sglext or event.timings:
             self.reply.acceptance = read_acceptance(event) or self.reply.acceptance
 

@@ -216,6 +216,7 @@ ENDPOINT = Endpoint(
     decoder=_Decoder,
     cap_fields=("max_tokens",),
     sampling_fields=same_names("temperature", "top_p", "top_k") | {"stop": "stop_sequences"},
+    skips_greedy_top_p=True,
     constraints=Constraints(
         _write_schema, lambda body: body["output_config"]["format"], _write_tool, _write_tool_choice
     ),

@@ -1,4 +1,4 @@
-"""Speculation counts that a server adds to a chat or completions reply, each server in its own shape."""
+"""The counts, mostly of speculation, that a server adds to a chat or completions reply, each server in its own shape."""
 
 from msgspec import Struct
 
@@ -28,6 +28,9 @@ class _SglangExtension(Struct):
 
 
 class _LlamacppTimings(Struct):
+    cache_n: int = 0
+    prompt_n: int = 0
+    predicted_n: int | None = None
     draft_n: int | None = None
     draft_n_accepted: int | None = None
 

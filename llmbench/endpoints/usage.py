@@ -73,7 +73,7 @@ def read_usage(usage: Usage, reply: Reply) -> None:
         if reasoning and (reasoning == surplus or reasoning > output or more_events_than_tokens):
             output += reasoning
 
-    reply.prompt_tokens = prompt or reply.prompt_tokens
+    reply.prompt_tokens = _first_count(prompt, reply.prompt_tokens)
     reply.output_tokens = _first_count(output, reply.output_tokens)
     reply.cached_tokens = _first_count(cached, reply.cached_tokens)
     reply.reasoning_tokens = _first_count(reasoning, reply.reasoning_tokens)

@@ -1,40 +1,88 @@
-"""Request bodies in a server's dialect."""
+"""Request bodies: an API's own shape, with the fields that a server's dialect adds."""
 
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
-from llmbench.config.sampling import SamplingConfig
-from llmbench.engines.dialects.base import Dialect, Fields, Server
-from llmbench.plan import Endpoint, Prompt
+from llmbench.config.sampling import SamplingConfig, merge_fields, overlay
+from llmbench.endpoints import ENDPOINTS, Endpoint, Prompt
+from llmbench.endpoints.base import Constraints, Fields, without
+from llmbench.endpoints.constraint import Constraint
+from llmbench.engines.dialects.base import Dialect, Server
+from llmbench.target import Route
 
-PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
-STANDARD_KEYS = (
-    "temperature",
-    "top_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "seed",
-    "stop",
-    "logit_bias",
-)
+TOOL_KEYS = ("tools", "tool_choice")
+
+
+def wire_names(dialect: Dialect, endpoint: str) -> dict[str, str]:
+    """The sampling keys that this server reads on this API, and the field that each is sent as."""
+    api = ENDPOINTS[endpoint]
+    usual = dialect.fields if api.generates else dialect.fields.keys() & {"truncate_prompt_tokens"}
+    added = getattr(dialect, "keys_by_api", {}).get(endpoint, usual)
+    return {**{key: dialect.fields.get(key, key) for key in added}, **api.sampling_fields}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run's sampling, or a row's, puts in a body."""
+
+    fields: Fields
+    constraint: Constraint | None
+    names: tuple[str, ...]
+    """Of all the fields that `sampling.omit` could leave out."""
 
 
 class RequestFormat:
     """Picklable. The bias, which can have tens of thousands of entries, is encoded once."""
 
     def __init__(
-        self, dialect: Dialect, server: Server, sampling: SamplingConfig, endpoint: Endpoint, salt: str | None
+        self, dialect: Dialect, server: Server, sampling: SamplingConfig, endpoint: str, salt: str | None
     ) -> None:
-        self.path = PATHS[endpoint]
-        self.forces_length = "ignore_eos" in dialect.fields
+        self.endpoint = endpoint
         self._dialect, self._server, self._salt = dialect, server, salt
-        self._prompt_field = "messages" if endpoint == "chat" else "prompt"
-        self._cap_field = dialect.chat_cap_field if endpoint == "chat" else "max_tokens"
-        self._values = dict(vars(sampling))
+        self._omitted = set(sampling.omit)
+        self._names = {
+            key: name
+            for key, name in wire_names(dialect, endpoint).items()
+            if not {key, name} & self._omitted
+        }
+        self.forces_length = "ignore_eos" in self._names
+        # A provider that refuses one name for the limit takes the other.
+        caps = sorted(self._api.cap_fields, key=lambda name: name != dialect.chat_cap_field)
+        self.cap_field = next((name for name in caps if name not in self._omitted), None)
+        self._stream_fields = {"stream": True} | without(dict(self._api.stream_fields), *self._omitted)
+        self._values = self._with_tools_as_keys(vars(sampling))
         if sampling.logit_bias:
             self._values["logit_bias"] = msgspec.Raw(msgspec.json.encode(sampling.logit_bias))
-        self._fields = self._translate(self._values)
+        self._settings = self._translate(self._values)
+
+    @property
+    def _api(self) -> Endpoint:
+        return ENDPOINTS[self.endpoint]
+
+    @property
+    def path(self) -> str:
+        return "/v1" + self._api.path
+
+    def for_model(self, model: str) -> "RequestFormat":
+        """The same format, for another of the server's models."""
+        other = copy(self)
+        other._server = replace(self._server, model=model)
+        return other
+
+    def route(self, api_key: str | None) -> Route:
+        return Route(self._api.path, tuple(self._api.headers(api_key).items()))
+
+    def settings(self, overrides: dict[str, Any] | None = None) -> Settings:
+        """`overrides` are a row's own values, under the `sampling` group's names."""
+        if not overrides:
+            return self._settings
+        return self._translate(overlay(self._values, self._with_tools_as_keys(overrides)))
+
+    def constraint(self, overrides: dict[str, Any] | None = None) -> Constraint | None:
+        return self.settings(overrides).constraint
 
     def encode(
         self,
@@ -43,32 +91,60 @@ class RequestFormat:
         *,
         exact_output: bool = False,
         adapter: str | None = None,
-        overrides: dict[str, Any] | None = None,
+        overrides: dict[str, Any] | Settings | None = None,
+        stream: bool = True,
     ) -> bytes:
-        """Each of `overrides`, under the `sampling` group's names, replaces the run's value."""
-        body = {
-            **self._dialect.select_adapter(self._server, adapter),
-            self._cap_field: max_tokens,
-            **(self._translate(self._values | overrides) if overrides else self._fields),
-            self._prompt_field: prompt,
-        }
-        if exact_output and self.forces_length:
-            body[self._dialect.fields["ignore_eos"]] = True
+        api = self._api
+        settings = overrides if isinstance(overrides, Settings) else self.settings(overrides)
+        body = self._dialect.select_adapter(self._server, adapter)
+        if self.cap_field:
+            body[self.cap_field] = max_tokens
+        if api.generates:
+            body |= self._stream_fields if stream else {"stream": False}
+        body |= settings.fields
+        body |= api.write_prompt(prompt)
+        if (
+            exact_output
+            and self.forces_length
+            and not (settings.constraint and settings.constraint.ends_the_answer)
+        ):
+            body[self._names["ignore_eos"]] = True
         if body.get("min_tokens", 0) > max_tokens:
             body["min_tokens"] = max_tokens  # the same reply, and servers refuse a minimum above the cap
         return msgspec.json.encode(body)
 
-    def _translate(self, values: dict[str, Any]) -> Fields:
+    def _with_tools_as_keys(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Tools in `extra_body` become the `tools` key, so that they too are translated for the API."""
+        extra = values.get("extra_body")
+        if not extra or self._api.constraints is None:
+            return dict(values)
+        moved = {key: extra[key] for key in TOOL_KEYS if key in extra}
+        return values | moved | {"extra_body": without(extra, *TOOL_KEYS)}
+
+    def _translate(self, values: dict[str, Any]) -> Settings:
         """A value that is off is sent too, so that the server's own default never applies."""
-        dialect = self._dialect
-        values = values | {"top_k": values["top_k"] if values["top_k"] > 0 else dialect.top_k_off}
-        named = {key: values[key] for key in STANDARD_KEYS}
-        named |= {wire_name: values[key] for key, wire_name in dialect.fields.items()}
-        named["cache_salt"] = self._salt
-        return {
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **dialect.constants,
+        api, dialect = self._api, self._dialect
+        named = {name: values[key] for key, name in self._names.items()} | {"cache_salt": self._salt}
+        # Servers disagree on how top_k is turned off, so an unknown one is told only where it would matter.
+        is_spared = dialect.owner is None and values["temperature"] == 0
+        if "top_k" in named and named["top_k"] <= 0:
+            named["top_k"] = dialect.top_k_off if "top_k" in dialect.fields and not is_spared else None
+        if api.skips_greedy_top_p and values["temperature"] == 0 and values["top_p"] == 1:
+            named["top_p"] = None
+        fields = {
+            **(dialect.constants if api.generates else {}),
             **{name: value for name, value in named.items() if value not in (None, [], {})},
-            **values["extra_body"],
+            **(_constraint_fields(api.constraints, values) if api.constraints else {}),
         }
+        fields = without(merge_fields(fields, values["extra_body"]), *self._omitted)
+        names = (*fields, *without(self._stream_fields, "stream"), *filter(None, [self.cap_field]))
+        return Settings(fields, Constraint.of(api, fields), names)
+
+
+def _constraint_fields(constraints: Constraints, values: dict[str, Any]) -> Fields:
+    fields = {} if values["json_schema"] is None else constraints.write_schema(values["json_schema"])
+    if values["tools"]:
+        fields["tools"] = [constraints.write_tool(tool) for tool in values["tools"]]
+        if values["tool_choice"]:
+            fields["tool_choice"] = constraints.write_tool_choice(values["tool_choice"])
+    return fields

@@ -1,31 +1,58 @@
 """Refuses, before anything is launched, what an engine would not honour."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 
 from llmbench.config.engine import EXTENSIONS, EngineConfig
-from llmbench.config.sampling import SamplingConfig
+from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig
+from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.dialects import DIALECTS, dialect_of
 from llmbench.engines.dialects.base import Dialect
+from llmbench.engines.request_format import wire_names
 from llmbench.errors import UserError
 
 NEUTRAL = SamplingConfig()
+BIAS_SOURCES = {"logit_bias_file": "logit_bias", "random_bias_count": "logit_bias"}
+NEVER_REFUSED = ("extra_body", "omit", "random_bias_value")
+REQUIRED_FIELDS = ("model", "messages", "prompt", "input", "query", "documents", "stream")
 
 
-def check_support(engine: EngineConfig, sampling: SamplingConfig) -> None:
+def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: str) -> None:
+    """`endpoints` are those that this sampling is sent to. Without them, any API's fields are accepted."""
     dialect = dialect_of(engine)
-    objections = [*_missing_fields(engine, dialect, sampling), *_exceeded_limits(engine, dialect, sampling)]
+    # In a log that mixes endpoints, sampling is meant for the rows that generate.
+    addressed = [name for name in endpoints if ENDPOINTS[name].generates] or endpoints
+    objections = [
+        *(each for name in addressed or [None] for each in _missing_fields(engine, dialect, sampling, name)),
+        *_exceeded_limits(engine, dialect, sampling),
+        *_unknown_omissions(dialect, sampling),
+        *(_conflicts(sampling) if endpoints else ()),
+    ]
     if dialect.objections:
         objections += dialect.objections(engine, sampling)
     if objections:
         raise UserError("\n".join(f"engine={engine.name}: {objection}" for objection in objections))
 
 
-def _missing_fields(engine: EngineConfig, dialect: Dialect, sampling: SamplingConfig) -> Iterator[str]:
-    for key in DIALECTS["embedded"].fields:  # it has them all
-        if key in dialect.fields or getattr(sampling, key) == getattr(NEUTRAL, key):
+def _missing_fields(
+    engine: EngineConfig, dialect: Dialect, sampling: SamplingConfig, endpoint: str | None
+) -> Iterator[str]:
+    anywhere = {key for name in ENDPOINTS for key in _sent_keys(dialect, name)}
+    sent = _sent_keys(dialect, endpoint) if endpoint else anywhere
+    for key in sampling.in_use():
+        if BIAS_SOURCES.get(key, key) in sent or key in NEVER_REFUSED:
             continue
         others = ", ".join(name for name, other in DIALECTS.items() if key in other.fields)
-        if engine.name != "openai":
+        is_extension = endpoint and ENDPOINTS[endpoint].generates and engine.name == "openai" and others
+        if BIAS_SOURCES.get(key, key) in anywhere and not is_extension:
+            apis = ", ".join(
+                name for name in ENDPOINTS if BIAS_SOURCES.get(key, key) in _sent_keys(dialect, name)
+            )
+            yield (
+                f"the {endpoint} API has no sampling.{key}. Leave it out (for a file's own values, with "
+                f"sampling.omit=[{key}]), or set workload.endpoint to one of: {apis}"
+            )
+        elif engine.name != "openai":
             yield f"the server would ignore sampling.{key}. Leave it out, or use one of: {others}"
         else:
             way_in = f"engine.extensions=[{key}]" if key in EXTENSIONS else "sampling.extra_body instead"
@@ -33,6 +60,32 @@ def _missing_fields(engine: EngineConfig, dialect: Dialect, sampling: SamplingCo
                 f"sampling.{key} is not in OpenAI's API. If the server takes it, set {way_in}, "
                 f"or name the server's dialect as the engine: {others}"
             )
+
+
+def _sent_keys(dialect: Dialect, endpoint: str) -> set[str]:
+    return {*wire_names(dialect, endpoint), *(CONSTRAINT_KEYS if ENDPOINTS[endpoint].constraints else ())}
+
+
+def _unknown_omissions(dialect: Dialect, sampling: SamplingConfig) -> Iterator[str]:
+    """A name that no request has may still be one of a row's own fields, so only near misses are refused."""
+    known = {*vars(NEUTRAL), *dialect.fields.values(), *dialect.constants, "cache_salt"}
+    for endpoint in ENDPOINTS.values():
+        known |= {*endpoint.cap_fields, *endpoint.stream_fields, *endpoint.sampling_fields.values()}
+    for name in sampling.omit:
+        if name in REQUIRED_FIELDS:
+            yield f"sampling.omit cannot leave out {name}, which every request needs"
+        elif name not in known and (meant := get_close_matches(name, known, 1, cutoff=0.8)):
+            yield f"sampling.omit names {name}, which is not a field. Did you mean {meant[0]}?"
+
+
+def _conflicts(sampling: SamplingConfig) -> Iterator[str]:
+    if sampling.tool_choice and not (sampling.tools or "tools" in sampling.extra_body):
+        yield "sampling.tool_choice does nothing without sampling.tools"
+    if sampling.json_schema is not None and (sampling.ignore_eos or sampling.min_tokens):
+        yield (
+            "an answer that follows sampling.json_schema ends where its JSON does, so sampling.ignore_eos and "
+            "sampling.min_tokens cannot lengthen it. Leave them out"
+        )
 
 
 def _exceeded_limits(engine: EngineConfig, dialect: Dialect, sampling: SamplingConfig) -> Iterator[str]:

@@ -1,17 +1,23 @@
 """Makes a record of a finished exchange."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
 import numpy as np
 
+from llmbench.endpoints import ENDPOINTS, Reply
+from llmbench.endpoints.advice import explain_refusal
 from llmbench.load.http import Exchange
 from llmbench.load.shard import Shard
-from llmbench.load.stream import Reply, ReplyDecoder, error_message
-from llmbench.plan import Conversation, Synthetic, Turn
+from llmbench.plan import Conversation, Message, Synthetic, Turn
 from llmbench.records import Record
+from llmbench.target import Request, Route
 
 DECODE_SLICE_BYTES = 16 << 10
+NOT_STREAMED = "the reply was not an event stream. If the server cannot stream, set workload.stream=false"
 
 
 def blank_record(shard: Shard, conversation: Conversation, index: int) -> Record:
@@ -40,49 +46,108 @@ def note_times(record: Record, exchange: Exchange, origin_s: float) -> None:
 
 
 async def note_reply(record: Record, exchange: Exchange, shard: Shard) -> str:
+    return str((await note_answer(record, exchange, Request(Route(""), b"", 0), shard))["content"] or "")
+
+
+async def note_answer(record: Record, exchange: Exchange, request: Request, shard: Shard) -> Message:
     """Returns the answer as the server gave it, for the next turn."""
-    body, reply = exchange.tape.body(), Reply()
-    if exchange.http_status not in (200, None):
-        reply.status, reply.error = "error", f"HTTP {exchange.http_status}: {error_message(body)}"
+    record.request_bytes, record.least_prompt_tokens = request.size_bytes, request.least_prompt_tokens
+    uploaded_s = getattr(exchange, "uploaded_s", None)
+    if uploaded_s is not None and exchange.sent_s is not None:
+        record.upload_ms = round((uploaded_s - exchange.sent_s) * 1000, 3)
+    if exchange.http_status in (200, None):
+        reply = await _decode(record, exchange, request)
     else:
-        decoder = ReplyDecoder()
-        for start in range(0, len(body), DECODE_SLICE_BYTES):
-            if start:
-                await asyncio.sleep(0)  # other streams and deadlines come first
-            decoder.feed(body[start : start + DECODE_SLICE_BYTES])
-        reply = decoder.finish()
-        if exchange.fault is not None and not reply.done and not reply.error_event:
-            reply.status, reply.error = exchange.fault
+        reply = Reply("error", _refusal(record, exchange, request))
+        record.retry_after_s = _wait_s(getattr(exchange, "retry_after", None))
     record.status, record.finish_reason = reply.status, reply.finish_reason
     record.error = reply.error and shard.secrets.mask(reply.error)
-    record.text = shard.secrets.mask(reply.text) if reply.chunk_ends else None
     record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
-    if reply.status == "ok":
-        record.acceptance = reply.acceptance
-        record.hidden_reasoning_tokens = None if reply.reasoning else reply.reasoning_tokens or None
-        _note_chunks(record, reply, exchange)
-        _note_output_tokens(record, reply, shard.bodies.count_tokens)
-    return reply.text
+    has_output = bool(reply.chunk_ends) and reply.results is None
+    record.text = shard.secrets.mask(reply.text) if has_output else None
+    if reply.status in ("ok", "gave_up") and reply.chunk_ends:
+        _note_times_of_output(record, reply, exchange)
+        if has_output:
+            _note_output(record, reply, shard.bodies.count_tokens)
+    if request.constraint is not None:
+        if request.constraint.ends_the_answer:
+            record.asked_output_tokens = None
+        if reply.status == "ok" and request.constraint.covers(reply):
+            fault = request.constraint.fault(reply)
+            record.valid, record.invalid_reason = fault is None, fault and shard.secrets.mask(fault)
+    return reply.message
 
 
-def _note_chunks(record: Record, reply: Reply, exchange: Exchange) -> None:
+async def _decode(record: Record, exchange: Exchange, request: Request) -> Reply:
+    body, decoder = exchange.tape.body(), ENDPOINTS[record.endpoint or "chat"].decoder()
+    for start in range(0, len(body), DECODE_SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)  # other streams and deadlines come first
+        decoder.feed(body[start : start + DECODE_SLICE_BYTES])
+    reply = decoder.finish()
+    if exchange.fault is not None and not reply.done and not reply.error_event:
+        reply.status, reply.error = exchange.fault
+    elif reply.status != "error" and record.streamed and not reply.streamed:
+        reply.status, reply.error = "error", NOT_STREAMED
+    elif reply.status == "ok" and reply.results != request.results:
+        reply.status = "error"
+        reply.error = f"the reply held {reply.results} results, and the request asked for {request.results}"
+    return reply
+
+
+def _refusal(record: Record, exchange: Exchange, request: Request) -> str:
+    if location := getattr(exchange, "location", None):
+        address = location.partition("?")[0]  # a query can hold a key
+        return f"HTTP {exchange.http_status}: the server redirects to {address}. Set engine.url to match"
+    body, status = exchange.tape.body(), exchange.http_status or 0
+    return explain_refusal(record.endpoint or "chat", status, body, request.optional_fields)
+
+
+def _wait_s(retry_after: str | None) -> float | None:
+    """The header is a number of seconds or a date."""
+    with suppress(ValueError):
+        seconds = float(retry_after or "")
+        return seconds if 0 <= seconds < np.inf else None
+    with suppress(ValueError, OverflowError):
+        return max(round(parsedate_to_datetime(retry_after or "").timestamp() - time.time(), 3), 0)
+    return None
+
+
+def _note_times_of_output(record: Record, reply: Reply, exchange: Exchange) -> None:
     tape, last_end = exchange.tape, reply.last_token_end or reply.chunk_ends[-1]
     reads = tape.reads_of([*reply.chunk_ends, last_end, reply.first_answer_end or last_end])
     times_ms = ((np.frombuffer(tape.stamps_s)[reads] - (exchange.sent_s or 0)) * 1000).round(3).tolist()
-    record.chunk_ms, record.ttft_ms, record.e2el_ms = times_ms[:-2], times_ms[0], times_ms[-2]
-    record.first_answer_ms = None if reply.first_answer_end is None else times_ms[-1]
-    record.merged_chunks = int(np.count_nonzero(reads[:-3] == reads[1:-2]))
+    if reply.status == "ok":
+        record.e2el_ms = times_ms[-2]
+    if record.streamed:
+        record.chunk_ms, record.ttft_ms = times_ms[:-2], times_ms[0]
+        record.first_answer_ms = None if reply.first_answer_end is None else times_ms[-1]
+        record.merged_chunks = int(np.count_nonzero(reads[:-3] == reads[1:-2]))
 
 
-def _note_output_tokens(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:
+def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:
+    record.acceptance, record.tool_calls = reply.acceptance, len(reply.tool_calls)
+    record.hidden_reasoning_tokens = None if reply.reasoning else reply.reasoning_tokens or None
+    chunks = len(reply.chunk_ends)
     if reply.output_tokens:
         record.output_tokens, record.token_source = reply.output_tokens, "usage"
-        return
     # A chunk holds at least one token, and tokenizing the text again may merge some.
-    chunks, counted = len(reply.chunk_ends), count_tokens(reply.reasoning + reply.text) or 0
-    record.output_tokens, record.token_source = (
-        (counted, "tokenizer") if counted > chunks else (chunks, "chunks")
-    )
+    elif (counted := count_tokens(reply.output) or 0) > chunks or (counted and not reply.streamed):
+        record.output_tokens, record.token_source = counted, "tokenizer"
+    elif reply.streamed:
+        record.output_tokens, record.token_source = chunks, "chunks"
+    if record.streamed and record.output_tokens:
+        shown = record.output_tokens - (record.hidden_reasoning_tokens or 0)
+        record.first_chunk_tokens = _first_chunk_tokens(reply, shown)
+
+
+def _first_chunk_tokens(reply: Reply, shown_tokens: int) -> int:
+    """Without the server's count it is the chunk's share of the text. Each later chunk has a token too."""
+    most = max(shown_tokens - len(reply.chunk_ends) + 1, 1)
+    if most == 1 or len(reply.chunk_ends) == 1:
+        return most
+    share = len(reply.first_chunk_text) / max(len(reply.output), 1)
+    return min(reply.first_chunk_tokens or max(round(share * shown_tokens), 1), most)
 
 
 def _own_text(turn: Turn) -> str | None:

@@ -1,54 +1,185 @@
-"""Joins a plan's prompts to a server's dialect."""
+"""Joins a plan's prompts to each tenant's settings, an API and a server's dialect."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints import ENDPOINTS, Batch, Prompt
+from llmbench.endpoints.base import parts_of
 from llmbench.engines.engine import Engine
 from llmbench.engines.request_format import RequestFormat
-from llmbench.plan import Conversation, Plan, Synthetic, Turn
+from llmbench.plan import Conversation, Message, Plan, Recorded, Synthetic, Turn
+from llmbench.records import Record
+from llmbench.target import Request, Route, bearer_token
 from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.tokenizer import Tokenizer
 
+TOKENS_PER_EMBEDDING = 128  # the reply's limit allows as many bytes for one vector as for this many tokens
+NOTHING_RECORDED = Recorded()
+
 
 @dataclass(frozen=True)
-class RequestBodies:
-    prompts: PromptBuilder
+class _Channel:
+    """How one tenant's requests to one API are made."""
+
     request_format: RequestFormat
-    tokenizer: Tokenizer | None
+    route: Route
     ignore_eos: bool
     truncate_prompt_tokens: int | None
 
     @classmethod
     def of(
-        cls, plan: Plan, engine: Engine, sampling: SamplingConfig, tokenizer: Tokenizer | None
+        cls,
+        engine: Engine,
+        endpoint: str,
+        sampling: SamplingConfig,
+        model: str | None,
+        headers: Mapping[str, str],
+    ) -> "_Channel":
+        request_format = engine.request_format(sampling, endpoint)
+        if model:
+            request_format = request_format.for_model(model)
+        own = {name.lower() for name in (*engine.target.headers, *headers)}
+        route = request_format.route(bearer_token(headers) or engine.target.api_key)
+        added = [(name, value) for name, value in route.headers if name not in own]
+        route = replace(route, headers=(*added, *headers.items()))
+        return cls(request_format, route, sampling.ignore_eos, sampling.truncate_prompt_tokens)
+
+    def cut(self, turn: Turn) -> int | None:
+        """The length that the server is asked to cut the prompt to."""
+        cut_at: int | None = (turn.sampling or {}).get("truncate_prompt_tokens", self.truncate_prompt_tokens)
+        return cut_at
+
+
+@dataclass(frozen=True)
+class RequestBodies:
+    prompts: PromptBuilder
+    channels: dict[tuple[str | None, str], _Channel]
+    """By tenant and endpoint."""
+    tokenizer: Tokenizer | None
+    endpoint: str
+    stream: bool
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        engine: Engine,
+        sampling: SamplingConfig,
+        tokenizer: Tokenizer | None,
+        tenants: Mapping[str, Any] | None = None,
     ) -> "RequestBodies":
+        channels = {}
+        for name, part in plan.by_tenant().items():
+            own = (tenants or {}).get(name or "")
+            settings = (own.sampling, own.model, own.headers) if own else (sampling, None, {})
+            for endpoint in {plan.endpoint, *part.endpoints}:
+                channels[name, endpoint] = _Channel.of(engine, endpoint, *settings)
         prompts = PromptBuilder(plan, tokenizer, engine.takes_token_ids)
-        request_format = engine.request_format(sampling, plan.endpoint)
-        return cls(prompts, request_format, tokenizer, sampling.ignore_eos, sampling.truncate_prompt_tokens)
+        return cls(prompts, channels, tokenizer, plan.endpoint, plan.stream)
 
-    @property
-    def path(self) -> str:
-        return self.request_format.path
-
-    def encode(self, conversation: Conversation, turn: int, answers: Sequence[str]) -> bytes:
+    def request(self, conversation: Conversation, turn: int, answers: Sequence[Any]) -> Request:
+        """`answers` are the live answers to the earlier turns, by turn."""
         planned = conversation.turns[turn]
-        return self.request_format.encode(
-            self.prompts.build(conversation, turn, answers),
+        channel = self._channel(conversation, planned)
+        prompt = self.prompts.build(conversation, turn, answers)
+        settings = channel.request_format.settings(planned.sampling)
+        if settings.constraint:
+            settings.constraint.prepare()
+        body = channel.request_format.encode(
+            prompt,
             planned.max_tokens,
             exact_output=planned.exact_output,
             adapter=conversation.adapter,
-            overrides=planned.sampling,
+            overrides=settings,
+            stream=self._streams(planned),
         )
+        request = Request(channel.route, body, planned.max_tokens, constraint=settings.constraint)
+        request.optional_fields = settings.names
+        request.least_prompt_tokens = least_tokens(prompt, channel.cut(planned))
+        if isinstance(prompt, Batch):
+            request.max_tokens = TOKENS_PER_EMBEDDING * len(prompt.inputs)
+            request.results = min(len(prompt.inputs), settings.fields.get("top_n") or len(prompt.inputs))
+        return request
 
-    def asked_tokens(self, turn: Turn) -> tuple[int | None, int | None]:
-        own = turn.sampling or {}
-        prompt_tokens = None
-        if isinstance(turn.prompt, Synthetic):
-            cut_at = own.get("truncate_prompt_tokens", self.truncate_prompt_tokens)
-            prompt_tokens = min(turn.prompt.length, cut_at or turn.prompt.length)
-        is_forced = turn.exact_output or own.get("ignore_eos", self.ignore_eos)
-        return prompt_tokens, turn.max_tokens if is_forced else None
+    def blank_record(self, conversation: Conversation, turn: int) -> Record:
+        """Of a request that has not been answered."""
+        planned = conversation.turns[turn]
+        channel, recorded = self._channel(conversation, planned), planned.recorded or NOTHING_RECORDED
+        record = Record(
+            id=conversation.request_id(turn),
+            status="cancelled",
+            conversation=conversation.id,
+            turn=turn,
+            category=conversation.category,
+            adapter=conversation.adapter,
+            endpoint=channel.request_format.endpoint,
+            streamed=self._streams(planned),
+            tenant=conversation.tenant,
+            timed=planned.at_s is not None,
+            recorded_ttft_ms=recorded.ttft_ms,
+            recorded_e2el_ms=recorded.e2el_ms,
+            prompt=_own_text(planned),
+        )
+        if isinstance(planned.prompt, Synthetic):
+            record.asked_prompt_tokens = min(
+                planned.prompt.length, channel.cut(planned) or planned.prompt.length
+            )
+        if not ENDPOINTS[channel.request_format.endpoint].generates:
+            inputs = planned.inputs
+            record.inputs = inputs.count if isinstance(inputs, Synthetic) else len(inputs or [planned.prompt])
+            return record
+        record.max_tokens = planned.max_tokens if channel.request_format.cap_field else None
+        if planned.exact_output or (planned.sampling or {}).get("ignore_eos", channel.ignore_eos):
+            record.asked_output_tokens = record.max_tokens
+        return record
 
     def count_tokens(self, text: str) -> int | None:
         return None if self.tokenizer is None else self.tokenizer.count(text)
+
+    def _channel(self, conversation: Conversation, turn: Turn) -> _Channel:
+        return self.channels[conversation.tenant, turn.endpoint or self.endpoint]
+
+    def _streams(self, turn: Turn) -> bool:
+        is_asked = self.stream if turn.stream is None else turn.stream
+        return is_asked and ENDPOINTS[turn.endpoint or self.endpoint].generates
+
+    @property
+    def path(self) -> str:
+        return "/v1" + ENDPOINTS[self.endpoint].path
+
+    def encode(self, conversation: Conversation, turn: int, answers: Sequence[str]) -> bytes:
+        return self.request(conversation, turn, answers).body
+
+    def asked_tokens(self, turn: Turn) -> tuple[int | None, int | None]:
+        record = self.blank_record(Conversation("", (turn,), tenant=next(iter(self.channels))[0]), 0)
+        return record.asked_prompt_tokens, record.asked_output_tokens
+
+
+def least_tokens(prompt: Prompt, cut_at: int | None) -> int:
+    """A count that no tokenizer goes below. Tokenizing every prompt would cost more than sending it."""
+    if isinstance(prompt, Batch):
+        return sum(least_tokens(each, cut_at) for each in prompt.inputs)
+    if isinstance(prompt, str):
+        # A word is at least one token. Scripts without spaces have one for every few characters.
+        unspaced = 0 if prompt.isascii() else (len(prompt.encode(errors="replace")) - len(prompt)) // 12
+        count = max(len(prompt.split()), unspaced)
+    elif prompt and isinstance(prompt[0], dict):
+        # Chat templates drop the reasoning of earlier answers.
+        texts = (_text_of(each).rpartition("</think>")[2] for each in prompt if isinstance(each, dict))
+        count = sum(least_tokens(text, None) for text in texts)
+    else:
+        count = len(prompt)
+    return min(count, cut_at or count)
+
+
+def _text_of(message: Message) -> str:
+    """Images stay out of the records."""
+    return "\n".join(str(part["text"]) for part in parts_of(message.get("content")) if "text" in part)
+
+
+def _own_text(turn: Turn) -> str | None:
+    if isinstance(turn.prompt, list):
+        return _text_of(turn.prompt[-1]) if turn.prompt else None
+    return None if isinstance(turn.prompt, Synthetic) else turn.prompt

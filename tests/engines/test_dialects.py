@@ -146,7 +146,7 @@ def test_a_rows_overrides_give_the_body_that_the_same_settings_give_a_run(name, 
             [
                 "--host 127.0.0.1 --port 9000",
                 "--context-length 1000 --max-running-requests 3 --tp-size 2",
-                "--enable-lora --lora-paths a=one b=two --max-device-loras 3",
+                "--enable-lora --lora-paths a=one b=two --max-loras-per-batch 3",
                 "--speculative-algorithm STANDALONE --speculative-draft-model-path small.gguf",
                 "--speculative-num-steps 5 --speculative-eagle-topk 1 --speculative-num-draft-tokens 6",
                 "--enable-metrics --enable-cache-report",

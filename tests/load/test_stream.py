@@ -44,6 +44,13 @@ def test_every_captured_reply_decodes_to_its_outcome(name):
         return
     choices = [choice for each in events for choice in each["choices"]]
     usages = [each["usage"] for each in events if each.get("usage")]
+    if not usages and (timings := events[-1].get("timings")):
+        usages = [
+            {
+                "completion_tokens": timings["predicted_n"],
+                "prompt_tokens": timings["prompt_n"] + timings["cache_n"],
+            }
+        ]
     assert reply.status == ("empty" if name.endswith("immediate-eos") else "ok")
     assert reply.text == "".join(
         each.get("text") or each.get("delta", {}).get("content") or "" for each in choices
@@ -116,7 +123,7 @@ def test_an_error_event_fails_the_request(tokens, error):
         (delta(content="a") + b"data: {oops\n\n" + FINISH + DONE, "malformed"),
         (b"data: " + b"[" * 100_000 + b"\n\n" + DONE, "malformed"),
         (b'data: {"choices": [{"text": "\xff"}]}\n\n' + DONE, "malformed"),
-        (b'{"error": {"message": "no streams here"}}', "not an event stream: no streams here"),
+        (b'{"error": {"message": "no streams here"}}', "no streams here"),
     ],
     ids=["cut", "abort", "bad json", "deep json", "bad utf-8", "plain json"],
 )

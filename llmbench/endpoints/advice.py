@@ -1,0 +1,47 @@
+"""What a user can do about a request that the server refused."""
+
+import re
+from collections.abc import Iterable
+
+from llmbench.endpoints import ENDPOINTS, error_message
+from llmbench.endpoints.reply import MAX_MESSAGE_CHARS
+
+REFUSAL_WORDS = re.compile(
+    r"unsupported|n.t support|unknown|unrecogni|unexpected|not (permitted|allowed|enabled)|deprecated", re.I
+)
+CHAT_ONLY_WORDS = re.compile(r"chat[ /_](model|completion)", re.I)
+
+
+def explain_refusal(endpoint: str, status: int, body: bytes, optional_fields: Iterable[str]) -> str:
+    """The server's own words, followed by the override that would help, if there is one."""
+    advice = _advice(
+        endpoint, status, body[: 2 * MAX_MESSAGE_CHARS].decode(errors="replace"), optional_fields
+    )
+    return f"HTTP {status}: {error_message(body)}" + (f" ({advice})" if advice else "")
+
+
+def _advice(endpoint: str, status: int, text: str, optional_fields: Iterable[str]) -> str | None:
+    is_missing = status in (404, 405, 501) and not re.search(r"model\b.*(not exist|not found)", text, re.I)
+    if ENDPOINTS[endpoint].takes == "text" and (
+        is_missing or (status < 500 and CHAT_ONLY_WORDS.search(text))
+    ):
+        return "If the server has only the chat API, set workload.endpoint=chat"
+    if status not in (400, 422):
+        return None
+    # FastAPI's errors repeat the request, which names every field.
+    text = re.split(r"""["']input["']: ?\{""", text)[0]
+    # The limit is also named when a prompt is too long, and leaving it out is no remedy for that.
+    excluded = () if REFUSAL_WORDS.search(text) else ENDPOINTS[endpoint].cap_fields
+    named = [name for name in optional_fields if name not in excluded and _is_named(name, text)]
+    return (
+        f"If the server does not take that field, add it to sampling.omit=[{','.join(named)}]"
+        if named
+        else None
+    )
+
+
+def _is_named(field: str, text: str) -> bool:
+    is_any_penalty = field.endswith("_penalty") and re.search(
+        r"(?<![\w ])penalty is not", text, re.I
+    )  # Gemini
+    return bool(is_any_penalty or re.search(rf"\b{re.escape(field)}\b", text, re.I))
