@@ -57,6 +57,8 @@ class Endpoint:
     read_prompt: Callable[[Fields], Prompt]
     """The inverse of `write_prompt`. It removes the fields that it reads."""
     decoder: Callable[[], ReplyDecoder]
+    takes_query: bool = False
+    """Its batch is documents to rank against a query."""
     cap_fields: tuple[str, ...] = ()
     """The names that the limit on output tokens can have."""
     sampling_fields: Mapping[str, str] = field(default_factory=dict)

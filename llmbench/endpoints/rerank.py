@@ -57,4 +57,5 @@ ENDPOINT = Endpoint(
     write_prompt=lambda batch: {"query": batch.query, "documents": batch.inputs},
     read_prompt=_read_prompt,
     decoder=_Decoder,
+    takes_query=True,
 )

@@ -18,12 +18,12 @@ REQUIRED_FIELDS = ("model", "messages", "prompt", "input", "query", "documents",
 
 
 def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: str) -> None:
-    """`endpoints` are those that this sampling is sent to. Without them, any API's fields are accepted."""
+    """`endpoints` are those that this sampling is sent to. Without them, chat is assumed."""
     dialect = dialect_of(engine)
     # In a log that mixes endpoints, sampling is meant for the rows that generate.
     addressed = [name for name in endpoints if ENDPOINTS[name].generates] or endpoints
     objections = [
-        *(each for name in addressed or [None] for each in _missing_fields(engine, dialect, sampling, name)),
+        *(each for name in addressed or ["chat"] for each in _missing_fields(engine, dialect, sampling, name)),
         *_exceeded_limits(engine, dialect, sampling),
         *_unknown_omissions(dialect, sampling),
         *(_conflicts(sampling) if endpoints else ()),
@@ -35,22 +35,18 @@ def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: st
 
 
 def _missing_fields(
-    engine: EngineConfig, dialect: Dialect, sampling: SamplingConfig, endpoint: str | None
+    engine: EngineConfig, dialect: Dialect, sampling: SamplingConfig, endpoint: str
 ) -> Iterator[str]:
-    anywhere = {key for name in ENDPOINTS for key in _sent_keys(dialect, name)}
-    sent = _sent_keys(dialect, endpoint) if endpoint else anywhere
     for key in sampling.in_use():
-        if BIAS_SOURCES.get(key, key) in sent or key in NEVER_REFUSED:
+        apis = [name for name in ENDPOINTS if BIAS_SOURCES.get(key, key) in _sent_keys(dialect, name)]
+        if endpoint in apis or key in NEVER_REFUSED:
             continue
         others = ", ".join(name for name, other in DIALECTS.items() if key in other.fields)
-        is_extension = endpoint and ENDPOINTS[endpoint].generates and engine.name == "openai" and others
-        if BIAS_SOURCES.get(key, key) in anywhere and not is_extension:
-            apis = ", ".join(
-                name for name in ENDPOINTS if BIAS_SOURCES.get(key, key) in _sent_keys(dialect, name)
-            )
+        is_extension = engine.name == "openai" and others and ENDPOINTS[endpoint].generates
+        if "chat" in apis or (apis and not is_extension):
             yield (
                 f"the {endpoint} API has no sampling.{key}. Leave it out (for a file's own values, with "
-                f"sampling.omit=[{key}]), or set workload.endpoint to one of: {apis}"
+                f"sampling.omit=[{key}]), or set workload.endpoint to one of: {', '.join(apis)}"
             )
         elif engine.name != "openai":
             yield f"the server would ignore sampling.{key}. Leave it out, or use one of: {others}"
