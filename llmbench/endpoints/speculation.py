@@ -1,4 +1,4 @@
-"""The counts, mostly of speculation, that a server adds to a chat or completions reply, each server in its own shape."""
+"""The counts, mostly of speculation, that each server adds to a reply in its own shape."""
 
 from msgspec import Struct
 
