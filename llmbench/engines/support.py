@@ -23,7 +23,11 @@ def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: st
     # In a log that mixes endpoints, sampling is meant for the rows that generate.
     addressed = [name for name in endpoints if ENDPOINTS[name].generates] or endpoints
     objections = [
-        *(each for name in addressed or ["chat"] for each in _missing_fields(engine, dialect, sampling, name)),
+        *(
+            each
+            for name in addressed or ["chat"]
+            for each in _missing_fields(engine, dialect, sampling, name)
+        ),
         *_exceeded_limits(engine, dialect, sampling),
         *_unknown_omissions(dialect, sampling),
         *(_conflicts(sampling) if endpoints else ()),
