@@ -13,13 +13,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from ssl import PROTOCOL_TLS_CLIENT, SSLContext
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 import msgspec
 
 from llmbench.config.client import ClientConfig
 from llmbench.errors import UserError
-from llmbench.redaction import Secrets, mask_patterns
+from llmbench.redaction import QUERY_VALUE, Secrets, header_secrets, mask_patterns
 from llmbench.target import Target
 
 MAX_REPLY_BYTES = 16 * 2**20
@@ -80,8 +80,8 @@ class Control:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        values = [*target.headers.values(), *(value for _, value in parse_qsl(target.query))]
-        self.secrets = Secrets.of(value.rpartition(" ")[2] for value in values)
+        values = [part for value in target.headers.values() for part in header_secrets(value)]
+        self.secrets = Secrets.of([*values, *map(unquote, QUERY_VALUE.findall(target.query))])
 
     def start(
         self,

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,8 +62,10 @@ class Engine:
         self.model = self.server.model
         self.tokenizer = tokenizer_name(self.config) if not self.config.url else self.config.tokenizer
         self.tokenizer = self.tokenizer or self.server.tokenizer
-        contexts = [length for each in self.replicas if (length := each.server.max_model_len)]
-        self.max_model_len = min(contexts, default=self.config.max_model_len)
+        servers = [each.server for each in self.replicas]
+        self.max_model_len = _least(each.max_model_len for each in servers) or self.config.max_model_len
+        self.max_request_tokens = _least(each.max_request_tokens for each in servers) or self.max_model_len
+        self.max_input_tokens = _least(each.max_input_tokens for each in servers)
         self.vocab_size = self.server.vocab_size
         self.adapters = self.server.adapters
         self.takes_token_ids = self.dialect.takes_token_ids
@@ -173,6 +175,10 @@ class Engine:
             return None
         pages = [replica.control.optional("/metrics") or b"" for replica in self.replicas]
         return counters.add_acceptance([counters.read_acceptance(page) for page in pages])
+
+
+def _least(limits: Iterable[int | None]) -> int | None:
+    return min(filter(None, limits), default=None)
 
 
 def tokenizer_name(config: EngineConfig) -> str | None:

@@ -15,6 +15,8 @@ HOST = "127.0.0.1"
 LOG_TAIL_BYTES = 6000
 LOG_TAIL_LINES = 30
 READY_POLL_S = 0.1
+STOP_GRACE_S = 5.0  # between SIGTERM and SIGKILL
+WATCHDOG = str(Path(__file__).with_name("watchdog.py"))
 
 
 def free_port(wanted: int | None) -> int:
@@ -39,7 +41,7 @@ class ServerProcess:
     def _start(self) -> None:
         # The watchdog comes first, so the server is never without it. Its group hears no Ctrl-C.
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), str(os.getpid())],
+            [sys.executable, "-P", WATCHDOG, str(os.getpid()), str(STOP_GRACE_S)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -84,8 +86,10 @@ class ServerProcess:
 
     def _log_tail(self) -> str:
         with self._log_path.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            lines = log.read(LOG_TAIL_BYTES).decode(errors="replace").splitlines()
+            start = log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
+            tail = log.read(LOG_TAIL_BYTES).decode(errors="replace")
+        # The first word may be the rest of a secret, which masking would no longer recognise.
+        lines = (tail.split(maxsplit=1)[-1] if start and tail.strip() else tail).splitlines()
         return "\n".join(["The end of its log:", *lines[-LOG_TAIL_LINES:]])
 
     def restart(self) -> None:

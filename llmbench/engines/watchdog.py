@@ -12,7 +12,6 @@ import time
 
 import psutil
 
-GRACE_S = 5.0
 POLL_S = 0.05
 
 
@@ -31,7 +30,7 @@ def engine_processes(known: set[psutil.Process]) -> set[psutil.Process]:
     return alive
 
 
-def main(parent_pid: int) -> None:
+def main(parent_pid: int, grace_s: float) -> None:
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.SIG_IGN)
     # The pipe tells at once. The parent's id tells even when a forked worker holds the pipe open.
@@ -43,10 +42,10 @@ def main(parent_pid: int) -> None:
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(each)
-        deadline = time.monotonic() + GRACE_S
+        deadline = time.monotonic() + grace_s
         while (processes := engine_processes(processes)) and time.monotonic() < deadline:
             time.sleep(POLL_S)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), float(sys.argv[2]))

@@ -28,6 +28,7 @@ def echoing(call):
     return steady()(call)
 
 
+@pytest.mark.slow
 def test_keys_and_headers_reach_the_wire_of_every_job_and_nothing_else(serve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MY_KEY", f"{SECRET}-key")
@@ -91,6 +92,10 @@ def test_a_key_that_a_launched_server_prints_stays_out_of_its_log(tmp_path):
         ["-m", f"+client.headers.X-Key={SECRET},{SECRET}2", "seed=-1"],
         [f"http://me:{SECRET}@127.0.0.1:1"],
         ["--api-key", SECRET],
+        [f"+client.headers.Authorization=Bearer {SECRET}", "seed=-1"],
+        ["-m", f"engine.url=me:{SECRET}@127.0.0.1:1,http://127.0.0.1:1"],
+        [f"+workload.tenants.a.headers.X-Key={SECRET}"],
+        ["workload=mix", f"+workload.tenants.a={{headers:{SECRET}}}"],
     ],
 )
 def test_a_mistake_does_not_echo_a_secret(arguments, tmp_path):

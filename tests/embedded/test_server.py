@@ -120,9 +120,10 @@ def test_the_openai_client_sees_models_and_errors(client, tiny_model):
         client.chat.completions.create(model="tiny", messages=[])
 
 
-def test_version_names_the_device_and_dtype(url):
+def test_version_names_the_settings_in_effect(url):
     reply = json.loads(call(f"{url}/version")[1])
-    assert reply == {"version": reply["version"], "device": "cpu", "dtype": "float32"}
+    settings = {"device": "cpu", "dtype": "float32", "max_batch": 4, "threads": 1}
+    assert reply == {"version": reply["version"], **settings}
 
 
 def test_the_chat_template_and_its_first_token_are_applied_once(url):

@@ -1,12 +1,16 @@
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.engines.engine import open_engine
 from tests.engines import toy_server
+
+GIB = 2**30
 
 
 @pytest.fixture
@@ -34,3 +38,29 @@ def opened(stack, tmp_path):
 @pytest.fixture
 def toy_command():
     return [sys.executable, toy_server.__file__]
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Three GPUs behind NVML's functions. The first version of the memory call adds what the driver reserves."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    cards = [SimpleNamespace(used=GIB, pids=[], busy=20 * index) for index in range(3)]
+
+    def no_energy(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    for name, function in {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: len(cards),
+        "DeviceGetHandleByIndex": cards.__getitem__,
+        "DeviceGetMemoryInfo": lambda card, version=None: SimpleNamespace(
+            used=card.used + GIB * (not version)
+        ),
+        "DeviceGetUUID": lambda card: f"GPU-{card.busy // 20}",
+        "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
+        "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.busy),
+        "DeviceGetPowerUsage": lambda _: 100_000,
+        "DeviceGetTotalEnergyConsumption": no_energy,
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    return cards

@@ -1,5 +1,5 @@
+import asyncio
 import base64
-import json
 import ssl
 import subprocess
 import sys
@@ -9,7 +9,6 @@ import pytest
 import trustme
 
 from llmbench.config.client import ClientConfig
-from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.process import free_port
 from llmbench.errors import UserError
 
@@ -18,10 +17,6 @@ SECRET = "dummy-secret-value"
 
 def names(checks):
     return [check.name for check in checks]
-
-
-def salt(engine):
-    return json.loads(engine.request_format(SamplingConfig(), "completions").encode("Hi", 1))["cache_salt"]
 
 
 @pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
@@ -101,30 +96,129 @@ def test_an_endless_reply_is_cut_off(serve_toy, opened, piece, message):
         opened(url=serve_toy(routes={"/v1/models": pour}).url, client=client)
 
 
-def test_each_run_gets_a_new_salt(serve_toy, opened):
-    engine, salts = opened(url=serve_toy().url), set()
-    for _ in range(3):
-        assert engine.fresh_cache() == []
-        salts |= {salt(engine), salt(engine)}
-    assert len(salts) == 3
+@pytest.mark.parametrize("lists_models", [True, False])
+@pytest.mark.parametrize(
+    ("given", "base"),
+    [
+        ("/v1beta/openai/", "/v1beta/openai"),
+        ("/v1/openai/chat/completions", "/v1/openai"),
+        ("/api/paas/v4", "/api/paas/v4"),
+        ("", ""),
+        ("/team", "/team/v1"),
+        ("/v2/team", "/v2/team/v1"),
+        ("/team/v1/embeddings", "/team/v1"),
+    ],
+)
+def test_a_url_is_a_servers_root_or_the_sdks_base(serve_toy, opened, given, base, lists_models):
+    toy = serve_toy(owner="someone", api_prefix=base, lists_models=lists_models)
+    engine = opened("openai", url=toy.url + given, model="toy")
+    assert engine.target.api_address("/chat/completions") == f"{toy.url}{base}/chat/completions"
+    assert (engine.checks, toy.bodies) == ([], [])
 
 
-def test_a_cache_that_cannot_be_cleared_is_a_warning(serve_toy, opened):
-    url = serve_toy(owner="someone").url
-    assert names(opened("openai", url=url).fresh_cache()) == ["prefix_cache"]
-    assert opened("openai", url=url, extensions=["cache_salt"]).fresh_cache() == []
+def test_an_azure_deployment_needs_only_its_url_and_key(serve_toy, opened, monkeypatch):
+    monkeypatch.setenv("MY_KEY", SECRET)
+    toy = serve_toy(api_prefix="/openai/deployments/prod", lists_models=False)
+    url = f"{toy.url}/openai/deployments/prod/chat/completions?api-version=2024-10-21"
+    engine = opened("openai", url=url, api_key_env="MY_KEY")
+    assert (engine.model, engine.target.api_address("/chat/completions")) == ("prod", url)
+    assert {headers["api-key"] for _, headers in toy.seen} == {SECRET}
 
 
-def test_an_attached_llamacpp_has_its_slots_erased_once_it_has_served(serve_toy, opened):
-    unused = (200, "# TYPE\nllamacpp:prompt_tokens_total 0\n")
-    toy = serve_toy(
-        owner="llamacpp", routes={"/slots": (200, [{"id": 0}]), "/slots/0": (200, {}), "/metrics": unused}
+def test_a_server_with_only_embeddings_is_found_at_its_root(serve_toy, opened):
+    toy = serve_toy(lists_models=False, routes={"/embeddings": (422, {"error": "no input"})})
+    assert (
+        opened("openai", url=toy.url, model="m").target.api_address("/embeddings") == f"{toy.url}/embeddings"
     )
-    engine = opened("llamacpp", url=toy.url)
-    assert engine.fresh_cache() == []
-    toy.routes["/metrics"] = (200, "# TYPE\nllamacpp:prompt_tokens_total 12\n")
-    assert "--cache-ram 0" in engine.fresh_cache()[0].message
-    assert toy.seen[-1][0] == "/slots/0?action=erase"
+
+
+@pytest.mark.parametrize("listing", [{"data": [{"id": "models/m"}, {"id": "models/n"}]}, [{"id": "m"}]])
+def test_providers_lists_of_models_raise_no_warning(serve_toy, opened, listing):
+    engine = opened("openai", url=serve_toy(routes={"/v1/models": (200, listing)}).url, model="m")
+    assert (engine.model, engine.checks) == ("m", [])
+
+
+def test_anthropics_list_of_models_gets_the_headers_that_it_wants(serve_toy, opened, monkeypatch):
+    def models(handler):
+        is_known = handler.headers["x-api-key"] == SECRET and handler.headers["anthropic-version"]
+        return (200, {"data": [{"id": "m"}]}) if is_known else (401, "")
+
+    monkeypatch.setenv("MY_KEY", SECRET)
+    assert (
+        opened("openai", url=serve_toy(routes={"/v1/models": models}).url, api_key_env="MY_KEY").model == "m"
+    )
+
+
+def test_a_redirect_is_not_followed_and_its_address_is_given(serve_toy, opened):
+    elsewhere = serve_toy()
+    moved = (308, "", ("Location", f"{elsewhere.url}/v1/models?key={SECRET}"))
+    with pytest.raises(UserError, match=rf"redirects to {elsewhere.url}/v1/models\?key=\*\*\*"):
+        opened(url=serve_toy(routes={"/v1/models": moved}).url)
+    assert elsewhere.seen == []
+
+
+def test_an_engine_opens_inside_a_running_event_loop(serve_toy, opened):
+    async def in_a_notebook():
+        return opened(url=serve_toy().url).model
+
+    assert asyncio.run(in_a_notebook()) == "toy"
+
+
+def test_sglang_tells_the_settings_that_it_chose_itself(serve_toy, opened):
+    about = {
+        "speculative_algorithm": "NGRAM",
+        "max_running_requests": None,
+        "disable_overlap_schedule": True,
+        "tp_size": 2,
+        "internal_states": [{"effective_max_running_requests_per_dp": 24}] * 2,
+    }
+    toy = serve_toy(owner="sglang", routes={"/server_info": (200, about)})
+    described = opened("sglang", url=toy.url).describe()
+    wanted = {"max_model_len": 512, "max_batch": 48, "tensor_parallel": 2, "overlap_scheduling": False}
+    assert (described["settings"], described["pads_drafts"]) == (wanted, True)
+
+
+def test_vllm_tells_its_cache_settings(serve_toy, opened):
+    labels = 'cache_dtype="fp8",enable_prefix_caching="False",kv_cache_size_tokens="93184"'
+    toy = serve_toy(routes={"/metrics": (200, f"vllm:cache_config_info{{{labels}}} 1.0")})
+    wanted = {
+        "max_model_len": 512,
+        "kv_cache_dtype": "fp8",
+        "prefix_caching": False,
+        "kv_cache_tokens": 93184,
+    }
+    assert opened(url=toy.url).describe()["settings"] == wanted
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "limits"), [(None, (512, 506)), ("NGRAM", (512, 506)), ("EAGLE", (508, 502))]
+)
+def test_sglang_takes_fewer_tokens_than_its_context(serve_toy, opened, algorithm, limits):
+    about = {
+        "speculative_algorithm": algorithm,
+        "speculative_num_steps": 3,
+        "speculative_num_draft_tokens": 4,
+    }
+    engine = opened("sglang", url=serve_toy(owner="sglang", routes={"/server_info": (200, about)}).url)
+    assert (engine.max_request_tokens, engine.max_input_tokens) == limits
+
+
+def test_replicas_must_serve_one_model_and_should_be_alike(serve_toy, opened):
+    def replica(model="toy", context=512):
+        card = {"id": model, "owned_by": "vllm", "max_model_len": context}
+        return serve_toy(routes={"/v1/models": (200, {"data": [card]})}).url
+
+    urls = [replica(), replica()]
+    alike = opened(url=urls)
+    assert (alike.checks, alike.describe()["replicas"], [each.url for each in alike.targets]) == (
+        [],
+        urls,
+        urls,
+    )
+    unlike = opened(url=[urls[0], replica(context=256)])
+    assert (names(unlike.checks), unlike.max_model_len) == (["replicas_differ"], 256)
+    with pytest.raises(UserError, match=r"model is toy at .* and other at"):
+        opened(url=[urls[0], replica("other")])
 
 
 def test_a_key_and_headers_reach_the_server_and_no_description(serve_toy, opened, monkeypatch):
@@ -175,6 +269,7 @@ def test_tls_works_with_a_custom_authority_and_not_without(serve_toy, opened, tm
     assert opened(url=url, client=ClientConfig(ca_file=str(pem))).model == "toy"
 
 
+@pytest.mark.slow
 def test_attaching_imports_nothing_heavy():
     code = "import sys, llmbench.engines.preflight, llmbench.engines.telemetry; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -28,6 +28,14 @@ def test_a_command_line_equals_its_list_of_words():
     assert dataclasses.replace(config) == config
 
 
+def test_a_price_does_not_make_another_engine():
+    assert (
+        EngineConfig(usd_per_hour=2.5, gpus=8)
+        == EngineConfig(usd_per_million_output_tokens=1)
+        == EngineConfig()
+    )
+
+
 @pytest.mark.parametrize("devices", [[0, 1], "0,1", "0, 1"])
 def test_devices_are_a_list_or_between_commas(devices):
     assert GpuConfig(devices=devices).devices == ["0", "1"]
@@ -55,6 +63,14 @@ def test_a_baseline_takes_the_keys_of_the_options_that_it_is_swept_with():
         (lambda: EngineConfig(speculative=SpeculativeConfig("eagle3")), "for external engines"),
         (lambda: EngineConfig(speculative=SpeculativeConfig("draft")), "needs engine.speculative.model"),
         (lambda: EngineConfig(args=["--port=1"]), "set engine.port"),
+        (lambda: EngineConfig(url=[]), "1 to 256 replicas"),
+        (lambda: EngineConfig(url=[URL, URL]), "twice"),
+        (lambda: EngineConfig(url=[URL, "localhost"]), "http or https"),
+        (lambda: EngineConfig(url=f"{URL},{URL}1"), "write a list"),
+        (lambda: EngineConfig(url=URL, routing="stiky"), "Did you mean sticky"),
+        (lambda: EngineConfig(usd_per_hour=-1), "engine.usd_per_hour"),
+        (lambda: EngineConfig(gpus=0), "engine.gpus"),
+        (lambda: EngineConfig(usd_per_hour=1, usd_per_million_input_tokens=1), "not both"),
         (lambda: EngineConfig(args="'open"), "not a valid command line"),
         (lambda: EngineConfig("openai", url=URL, extensions=["ignore_eo"]), "Did you mean ignore_eos"),
         (lambda: GpuConfig("single", devices=[0, 1]), "one GPU"),

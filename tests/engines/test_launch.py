@@ -7,7 +7,8 @@ import time
 import psutil
 import pytest
 
-from llmbench.config.engine import GpuConfig
+from llmbench.config.engine import EngineConfig, GpuConfig, LoraConfig, SpeculativeConfig
+from llmbench.engines.engine import configured_for
 from llmbench.errors import UserError
 
 OWNER = """
@@ -57,7 +58,8 @@ def test_no_engine_process_outlives_llmbench(toy_command, tmp_path, ending):
     assert survivors(family) == []
 
 
-def test_an_engine_that_ignores_sigterm_is_killed(opened, stack, toy_command):
+def test_an_engine_that_ignores_sigterm_is_killed(opened, stack, toy_command, monkeypatch):
+    monkeypatch.setattr("llmbench.engines.process.STOP_GRACE_S", 0.2)
     engine = opened(command=["sh", "-c", 'trap "" TERM; "$@"; sleep 600', "sh", *toy_command])
     shell = psutil.Process(engine.process.pid)
     family = [shell, *shell.children()]
@@ -122,3 +124,50 @@ def test_a_launched_llamacpp_is_restarted_for_each_run_but_the_first(opened, toy
     assert (engine.fresh_cache(), is_alive(first)) == ([], True)
     assert (engine.fresh_cache(), is_alive(first)) == ([], False)
     assert engine.control.request("/health")[0] == 200
+
+
+def test_the_embedded_engine_without_torch_says_what_to_install(opened, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(
+        UserError, match=r"^engine=embedded needs torch.*pip install torch transformers[^\n]*$"
+    ):
+        opened("embedded")
+
+
+def test_sglang_launches_an_eagle_head_or_names_the_remedy(opened, toy_command, tmp_path):
+    def launch(architecture):
+        (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+        return opened("sglang", command=toy_command, speculative=SpeculativeConfig("eagle", 3, str(tmp_path)))
+
+    with pytest.raises(UserError, match=r'set "architectures" to \["LlamaForCausalLMEagle"\]'):
+        launch("LlamaForCausalLM")
+    environment = psutil.Process(launch("LlamaForCausalLMEagle").process.pid).environ()
+    assert environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] == "1"
+
+
+def test_sglang_is_not_launched_with_adapters_and_a_draft_model(opened):
+    with pytest.raises(UserError, match="adapters together with a draft model"):
+        opened("sglang", lora=LoraConfig("random"), speculative=SpeculativeConfig("draft", 3, "org/small"))
+
+
+@pytest.mark.parametrize(
+    ("name", "endpoint", "flags"),
+    [
+        ("llamacpp", "embeddings", "--embeddings --batch-size 900 --ubatch-size 900"),
+        ("llamacpp", "rerank", "--reranking --batch-size 900 --ubatch-size 900"),
+        ("vllm", "rerank", "--runner pooling"),
+        ("sglang", "embeddings", "--is-embedding"),
+    ],
+)
+def test_a_server_is_launched_for_the_endpoint_that_the_workload_uses(name, endpoint, flags):
+    config = EngineConfig(name, max_model_len=900, args=["--mine"])
+    assert configured_for(config, [endpoint]).args == [*flags.split(), "--mine"]
+    assert configured_for(config, ["chat", "responses"]) == config
+
+
+@pytest.mark.parametrize(
+    ("name", "endpoints"), [("vllm", ["chat", "embeddings"]), ("llamacpp", ["rerank", "embeddings"])]
+)
+def test_endpoints_that_one_server_cannot_serve_together_are_refused(name, endpoints):
+    with pytest.raises(UserError, match=r"One \S+ server"):
+        configured_for(EngineConfig(name), endpoints)

@@ -1,9 +1,7 @@
 import os
 import threading
 import time
-from types import SimpleNamespace
 
-import pynvml
 import pytest
 
 from llmbench.engines import gpus, telemetry
@@ -49,6 +47,44 @@ def test_a_runs_acceptance_is_the_difference_of_two_readings():
     assert acceptance_between(None, after) is None
 
 
+def sglang_page(series, *samples):
+    def line(labels, value):
+        pairs = ",".join(f'{name}="{each}"' for name, each in labels.items())
+        return f"sglang:{series}{{{pairs}}} {value}\n"
+
+    return "".join(line(*sample) for sample in samples).encode()
+
+
+@pytest.mark.parametrize("series", ["num_running_reqs", "num_retracted_requests_total"])
+def test_ranks_of_one_model_count_once_and_data_parallel_ranks_add_up(series):
+    def total(*ranks):
+        state = read_state(sglang_page(series, *((labels, 2) for labels in ranks)))
+        return state.get("running", state["preemptions"])
+
+    assert total(*({"tp_rank": rank, "moe_ep_rank": rank % 4} for rank in range(8))) == 2
+    assert total({"pp_rank": 0}, {"pp_rank": 1}) == 2
+    assert total(*({"dp_rank": rank // 4, "tp_rank": rank} for rank in range(8))) == 4
+
+
+def test_a_total_and_its_parts_by_priority_count_once():
+    samples = [({"priority": ""}, 5), ({"priority": 0}, 2), ({"priority": 9}, 3)]
+    assert read_state(sglang_page("num_queue_reqs", *samples))["queued"] == 5
+    # A counter has no total: the empty priority is that of the requests that named none.
+    assert read_state(sglang_page("prompt_tokens_total", *samples))["prefix_cache_queries"] == 10
+
+
+def test_a_counter_that_appears_during_the_run_started_at_zero():
+    before = b"sglang:num_running_reqs 0\n"
+    after = before + b"sglang:num_retracted_requests_total 12\nsglang:spec_verify_calls_total 9\n"
+    assert read_state(after)["preemptions"] - read_state(before)["preemptions"] == 12
+    assert acceptance_between(read_acceptance(before), read_acceptance(after)) == Acceptance(drafts=9)
+    assert acceptance_between(read_acceptance(before), read_acceptance(before)) is None
+
+
+def test_a_colon_written_as_an_underscore_is_the_same_series():
+    assert read_state(VLLM_PAGE.replace("vllm:", "vllm_").encode()) == read_state(VLLM_PAGE.encode())
+
+
 def collect(engine, during=lambda samples: None):
     samples = []
     with telemetry.sample_telemetry(engine, lambda at_s, values: samples.append((at_s, values))):
@@ -62,7 +98,24 @@ def patient(monkeypatch):
 
 
 @pytest.mark.usefixtures("patient")
-def test_a_run_has_a_first_sample_a_last_and_some_between(serve_toy, opened):
+def test_every_replica_is_sampled_and_a_partial_sum_is_left_out(serve_toy, opened):
+    toys = [serve_toy(routes={"/metrics": (200, VLLM_PAGE)}) for _ in range(2)]
+    engine = opened(url=[toy.url for toy in toys])
+    assert engine.read_acceptance() == Acceptance(16, 10, 8, [6, 4])
+    samples = collect(engine, lambda _: toys[1].routes.update({"/metrics": (503, "")}))
+    (_, first), (_, last) = samples[0], samples[-1]
+    assert [first[name] for name in ("running", "running@0", "running@1", "kv_cache_usage")] == [
+        14,
+        7,
+        7,
+        0.5,
+    ]
+    assert ("running" in last, last["running@0"], engine.read_acceptance()) == (False, 7, None)
+
+
+@pytest.mark.usefixtures("patient")
+def test_a_run_has_a_first_sample_a_last_and_some_between(serve_toy, opened, monkeypatch):
+    monkeypatch.setattr(telemetry, "INTERVAL_S", 0.05)
     toy = serve_toy(routes={"/metrics": (200, "llamacpp:requests_processing 1\n")})
 
     def run(samples):
@@ -88,35 +141,10 @@ def test_a_server_without_metrics_is_asked_once(serve_toy, opened, reply):
 def test_metrics_that_hang_hold_up_neither_end_of_the_run(serve_toy, opened):
     toy, released = serve_toy(), threading.Event()
     engine = opened(url=toy.url)
-    toy.routes["/metrics"] = lambda _: released.wait(60)
+    toy.routes["/metrics"] = lambda _: released.wait(60) and None
     assert collect(engine) == []
     assert any(thread.name == "telemetry" for thread in threading.enumerate())
     released.set()
-
-
-@pytest.fixture
-def cards(monkeypatch):
-    """Three GPUs behind NVML's functions."""
-    cards = [SimpleNamespace(used=GIB, pids=[], busy=20 * index) for index in range(3)]
-
-    def no_energy(_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
-    for name, function in {
-        "Init": lambda: None,
-        "DeviceGetCount": lambda: len(cards),
-        "DeviceGetHandleByIndex": cards.__getitem__,
-        "DeviceGetMemoryInfo": lambda card, version=None: SimpleNamespace(
-            used=card.used + GIB * (not version)
-        ),
-        "DeviceGetUUID": lambda card: f"GPU-{card.busy}",
-        "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
-        "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.busy),
-        "DeviceGetPowerUsage": lambda _: 100_000,
-        "DeviceGetTotalEnergyConsumption": no_energy,
-    }.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", function)
-    return cards
 
 
 @pytest.mark.usefixtures("patient")
@@ -126,6 +154,7 @@ def test_only_the_gpus_of_the_process_behind_a_local_port_are_read(serve_toy, op
     cards[1].pids = cards[2].pids = [os.getpid()]
     wanted = {"gpu_utilization": pytest.approx(0.3), "gpu_memory_gib": 2, "gpu_power_w": 200}
     assert [values for _, values in collect(opened(url=url))] == [wanted, wanted]
+    assert collect(opened(url=[url, serve_toy().url]))[0][1] == wanted  # two replicas on the same GPUs
 
 
 def test_where_process_ids_are_hidden_a_launched_engines_gpu_is_the_one_that_filled(cards):

@@ -29,14 +29,18 @@ class Toy:
     bias_entries_read: int | None = None
     checks_names: bool = True
     speculates: bool = False
-    routes: dict = field(default_factory=dict)  # a path's status and body, or a function of the handler
+    routes: dict = field(
+        default_factory=dict
+    )  # a path's status, body and headers, or a function of the handler
+    api_prefix: str = "/v1"
+    lists_models: bool = True
     url: str = ""
     seen: list = field(default_factory=list)
     bodies: list = field(default_factory=list)
     drafts: int = 0
 
     def get(self, path):
-        if path == "/v1/models":
+        if path == f"{self.api_prefix}/models" and self.lists_models:
             base = {"id": "toy", "root": "org/toy", "owned_by": self.owner, "max_model_len": 512}
             adapters = [{"id": name, "parent": "toy", "owned_by": self.owner} for name in self.adapters]
             return 200, {"data": [base, *adapters]}
@@ -94,17 +98,19 @@ class _Handler(BaseHTTPRequestHandler):
         toy, path = self.server.toy, self.path.partition("?")[0]
         toy.seen.append((self.path, dict(self.headers)))
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        route = toy.routes.get(path) or (
-            toy.post(json.loads(sent)) if "completions" in path else toy.get(path)
-        )
-        if callable(route):
-            return route(self)
-        status, body = route
+        generates = path.removeprefix(toy.api_prefix) in ("/completions", "/chat/completions")
+        is_api = generates and path.startswith(toy.api_prefix)
+        route = toy.routes.get(path) or (toy.post(json.loads(sent)) if is_api else toy.get(path))
+        if callable(route) and not (route := route(self)):
+            return
+        status, body, *headers = route
         data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
-        return self.wfile.write(data)
+        self.wfile.write(data)
 
     do_GET = do_POST = _answer
 

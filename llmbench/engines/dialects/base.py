@@ -21,6 +21,9 @@ class Server:
     owner: str | None = None
     tokenizer: str | None = None
     max_model_len: int | None = None
+    max_request_tokens: int | None = None
+    """The most input and output tokens together, where that is less than the context."""
+    max_input_tokens: int | None = None
     vocab_size: int | None = None
     adapters: list[str] = field(default_factory=list)
     speculates: bool = False

@@ -17,6 +17,7 @@ from llmbench.errors import UserError
 ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "eagle": "EAGLE", "eagle3": "EAGLE3", "mtp": "NEXTN"}
 DETERMINISTIC_FLAG = "--enable-deterministic-inference"
 FLUSH_WAIT_S = 5
+INPUT_MARGIN_TOKENS = 6
 # The common name of each setting, and its key in /server_info.
 SETTINGS = {
     **same_names("dtype", "device", "quantization", "kv_cache_dtype", "attention_backend", "schedule_policy"),
@@ -127,6 +128,20 @@ def discover(control: Control, server: Server, config: EngineConfig) -> None:
     with suppress(LookupError, TypeError):  # the limit that it worked out, where none was given
         limits = [state["effective_max_running_requests_per_dp"] for state in about["internal_states"]]
         server.note_settings(max_batch=sum(limits) or None)
+    if context := server.max_model_len:
+        _note_length_limits(server, context, about)
+
+
+def _note_length_limits(server: Server, context: int, about: dict[str, Any]) -> None:
+    """EAGLE and MTP keep their drafts in a request's own positions. A prompt must leave a margin besides."""
+    reserved = 0
+    if about.get("speculative_algorithm") in ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"):
+        tree = (about.get("speculative_eagle_topk") or 1) * (about.get("speculative_num_steps") or 0)
+        reserved = max(tree, about.get("speculative_num_draft_tokens") or 0)
+    server.max_request_tokens = min(context, about.get("max_total_num_tokens") or context) - reserved
+    server.max_input_tokens = (
+        about.get("max_req_input_len") or server.max_request_tokens - INPUT_MARGIN_TOKENS
+    )
 
 
 def flush_cache(control: Control, server: Server) -> str | None:
