@@ -1,8 +1,9 @@
 """Reads and writes a run on disk. Records are saved as they finish; the rest is rebuilt from them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,8 +96,9 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.summary_path, {"format": FORMAT} | summary)
 
-    def read_records(self) -> Iterator[Record]:
-        return _read_lines(self.requests_path, Record)
+    def read_records(self, rows: Collection[int] | None = None) -> Iterator[Record]:
+        """With `rows`, only the records at those places are decoded."""
+        return _read_lines(self.requests_path, Record, rows)
 
     def read_samples(self) -> list[Sample]:
         return list(_read_lines(self.samples_path, Sample)) if self.samples_path.is_file() else []
@@ -132,10 +134,14 @@ def _replace(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def _read_lines(path: Path, kind: type[Row]) -> Iterator[Row]:
+def _read_lines(path: Path, kind: type[Row], rows: Collection[int] | None = None) -> Iterator[Row]:
     decode = msgspec.json.Decoder(kind).decode
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        lines: Iterator[tuple[int, bytes]] = enumerate(file, 1)
+        if rows is not None:
+            filled = islice((each for each in lines if not each[1].isspace()), max(rows, default=-1) + 1)
+            lines = (each for row, each in enumerate(filled) if row in rows)
+        for number, line in lines:
             try:
                 yield decode(line)
             except ValueError as fault:

@@ -78,7 +78,7 @@ class ReadyJob:
         return provenance
 
     def warm_up(self) -> None:
-        if count := self.job.config.warmup:
+        if count := self.job.config.warmup * len(self.engine.targets):
             shard = self._shard(warmup_plan(self.prepared.plan, count), in_this_process=True)
             run_load(shard, Hooks(lambda lead_s: time.monotonic() + lead_s, _ignore, self.engine.exit_report))
 
@@ -140,13 +140,17 @@ class ReadyJob:
         client = replace(config.client, workers=1, ray_address=None) if in_this_process else config.client
         bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer)
         sticky = config.engine.routing == "sticky"
-        return Shard.of(plan, [engine.target], bodies, client, self.job.secrets(), sticky=sticky)
+        return Shard.of(plan, engine.targets, bodies, client, self.job.secrets(), sticky=sticky)
 
 
 def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> None:
     """A run that its watch ends early counts as finished."""
     engine, plan = ready.engine, ready.prepared.plan
-    provenance = ready.begin(folder, engine.fresh_cache())
+    # A watched run is a search's probe. It never repeats a prompt, so a cache that can't be cleared is harmless.
+    checks = engine.fresh_cache(plan.endpoints, may_restart=watch is None)
+    provenance = ready.begin(
+        folder, [each for each in checks if watch is None or each.name != "prefix_cache"]
+    )
     ready.warm_up()
     counters_before = engine.read_acceptance()
     with ready.interrupts.deferred():

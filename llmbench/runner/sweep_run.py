@@ -46,7 +46,8 @@ class SweepRun:
             if folder.holds_run():
                 self.folder.set_aside(number)
             analysis = self.runner.run(job, folder.path, watch)
-            say_brief(analysis.summary)
+            if watch is None:
+                say_brief(analysis.summary)
         self.log(analysis, job.name)
         self.runner.interrupts.raise_if_received()
         return analysis
