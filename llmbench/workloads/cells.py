@@ -29,7 +29,16 @@ class Column:
     file: RowFile
     name: str
     values: Any
-    """An Arrow array with one value for each row."""
+    """An Arrow array."""
+    rows: Sequence[int] | None = None
+    """The index of the row that each value is from. None: there is one value for each row."""
+
+    @classmethod
+    def of(
+        cls, file: RowFile, name: str, cells: Sequence[Any], rows: Sequence[int] | None = None
+    ) -> "Column":
+        stripped = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
+        return cls(file, name, compact(to_arrow(stripped)), rows)
 
     def require(self, good: Any, problem: str) -> None:
         if not (good := np.asarray(good)).all():
@@ -37,7 +46,8 @@ class Column:
 
     def error(self, index: int, problem: str) -> UserError:
         value = self.values[index].cast(pa.string()).as_py()
-        return self.file.error(index, self.name, f"{value[:60]!r} {problem}" if value else "has no value")
+        row = index if self.rows is None else self.rows[index]
+        return self.file.error(row, self.name, f"{value[:60]!r} {problem}" if value else "has no value")
 
 
 def to_arrow(values: Sequence[Any]) -> Any:
@@ -65,12 +75,12 @@ def join_chunks(chunks: list[Any]) -> Any:
 
 
 def token_counts(column: Column, limit: int) -> Integers:
-    numbers = _numbers(column, whole=True)
+    counts = numbers(column, whole=True)
     column.require(
-        (numbers >= 0) & (numbers <= limit) & (numbers == np.floor(numbers)),
+        (counts >= 0) & (counts <= limit) & (counts == np.floor(counts)),
         f"is not a whole number of tokens from 0 to the limit of {limit:,}",
     )
-    return np.asarray(numbers, np.int64)
+    return np.asarray(counts, np.int64)
 
 
 def seconds(column: Column, workload: RecordingConfig, format_unit: str | None = None) -> tuple[Floats, str]:
@@ -80,7 +90,7 @@ def seconds(column: Column, workload: RecordingConfig, format_unit: str | None =
     if pa.types.is_duration(kind) or pa.types.is_timestamp(kind):
         ticks, unit, label = column.values.cast(pa.int64()).to_numpy(), kind.unit, "date and time"
     elif re.match(NUMBER, re.sub(GROUP_SPACES, "", first)) and not DAY_AND_MONTH.fullmatch(first):
-        ticks = _numbers(column, whole=False)
+        ticks = numbers(column, whole=False)
         column.require(np.abs(ticks) < 2**62, "is not a time")
         unit = (
             workload.time_unit or UNIT_IN_NAME.get(column.name) or format_unit or _epoch_unit(column, ticks)
@@ -104,47 +114,43 @@ def _epoch_unit(column: Column, ticks: Any) -> str:
     raise column.error(len(ticks) - 1, "could be in any unit. Set workload.time_unit to s, ms, us or ns")
 
 
-def _numbers(column: Column, *, whole: bool) -> Any:
+def numbers(column: Column, *, whole: bool) -> Any:
+    """Arrow parses them, once the thousands separators are gone and the decimal mark is a point."""
     column.require(column.values.is_valid(), "")
     if pa.types.is_integer(column.values.type) or pa.types.is_floating(column.values.type):
         kind = pa.int64() if pa.types.is_signed_integer(column.values.type) else pa.float64()
         return column.values.cast(kind, safe=False).to_numpy()
-    text = column.values.cast(pa.string())
-    if not _matches(text, r"^\d+(\.\d+)?$").all():
-        text = pc.replace_substring_regex(pc.utf8_trim_whitespace(text), GROUP_SPACES + r"(\d{3})", r"\1")
-        column.require(_matches(text, NUMBER), "is not a number")
-    for mark in ",.":
-        if _groups_thousands(column, text, mark, whole):
+    text = pc.utf8_trim_whitespace(column.values.cast(pa.string()))
+    if not _matches(text, r"^\d+$").all():
+        text = pc.replace_substring_regex(text, GROUP_SPACES + r"(\d{3})", r"\1")
+        if mark := _thousands_mark(column, text, whole):
             text = pc.replace_substring(text, mark, "")
-    text = pc.replace_substring(text, ",", ".")
-    column.require(~_matches(text, r"\..*\."), "is not a number")
-    with contextlib.suppress(pa.ArrowInvalid):
-        text[:1].cast(pa.int64())
-        return text.cast(pa.int64()).to_numpy()
-    return text.cast(pa.float64()).to_numpy()
+        text = pc.replace_substring(text, ",", ".")
+        column.require(_matches(text, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "is not a number")
+    return text.cast(
+        pa.int64() if _matches(text, r"^-?\d{1,18}$|^[1-8]\d{18}$").all() else pa.float64()
+    ).to_numpy()
 
 
-def _groups_thousands(column: Column, text: Any, mark: str, whole: bool) -> bool:
-    """Whether `mark` in this column is as in 1,234 for 1234. The other cells usually show it."""
-    marked = np.asarray(pc.match_substring(text, mark))
-    other = "." if mark == "," else ","
-    if not marked.any():
-        return False
-    grouped = _matches(text, rf"^[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d+)?$")
-    if not grouped[marked].all():
-        return False
-    if _matches(text, rf"[{mark}].*[.,]").any() or (whole and not marked.all()):
-        return True
-    if mark == "." and _matches(text, ",").any():
-        return True
-    is_decimal_mark = mark == ("," if column.file.separator == ";" else ".")
-    if is_decimal_mark and not whole:
-        return False
-    if whole and column.file.container == "csv" and mark == column.file.separator:
-        return True
-    raise column.error(
-        int(marked.argmax()), "could have decimals or thousands. Save it without the separator"
-    )
+def _thousands_mark(column: Column, text: Any, whole: bool) -> str | None:
+    """The mark that groups thousands in this column, as the comma does in 1,234, if one does."""
+    file = column.file
+    for mark, other in (",.", ".,"):
+        marked = np.asarray(pc.match_substring(text, mark))
+        grouped = rf"^[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d+)?$"
+        if not marked.any() or not _matches(text.filter(marked), grouped).all():
+            continue
+        shown_by_a_cell = _matches(text, rf"[{mark}].*[.,]").any() or (
+            mark == "." and _matches(text, ",").any()
+        )
+        if shown_by_a_cell or (
+            whole and (not marked.all() or (file.container, file.separator) == ("csv", mark))
+        ):
+            return mark
+        if whole or mark != ("," if file.separator == ";" else "."):
+            problem = "could have decimals or thousands. Save it without the separator"
+            raise column.error(int(marked.argmax()), problem)
+    return None
 
 
 def _matches(text: Any, pattern: str) -> Any:
@@ -152,68 +158,52 @@ def _matches(text: Any, pattern: str) -> Any:
 
 
 def _parse_dates(column: Column, day_first: bool | None) -> Floats:
-    """In microseconds. Only each distinct hour goes through the slow, tolerant parser."""
-    # A web server's log has 16/Nov/2023:18:15.
-    text = pc.replace_substring_regex(column.values.cast(pa.string()), r"(/\d{4}):", r"\1 ")
+    """In microseconds. dateutil is slow, so it gets each distinct hour once, and the minutes are added after."""
+    text = column.values.cast(pa.string())
+    text = pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 ")  # as in a web server's 16/Nov/2023:18:15
     column.require(_matches(text, MINUTES_AND_SECONDS), "is not a number, or a date with a time of day")
-    column.require(
-        ~_matches(text, r"^\d+:\d+([.,]\d+)?$"),
-        "could be hours or minutes first. Save the whole date and time",
+    is_clock_alone = _matches(text, r"^\d+:\d+([.,]\d+)?$")
+    column.require(~is_clock_alone, "could be hours or minutes first. Save the whole date and time")
+    clock = pc.extract_regex(pc.replace_substring(text, ",", "."), MINUTES_AND_SECONDS)
+    minutes, within_minute_s = (
+        pc.utf8_lpad(pc.struct_field(clock, part), 1, "0").cast(pa.float64()).to_numpy()
+        for part in ("minutes", "seconds")
     )
-    clock = pc.extract_regex(text, MINUTES_AND_SECONDS)
-    second_texts = pc.replace_substring(pc.struct_field(clock, "seconds"), ",", ".")
-    within_s = pc.utf8_lpad(second_texts, 1, "0").cast(pa.float64()).to_numpy()
-    within_s = within_s + 60 * pc.struct_field(clock, "minutes").cast(pa.int64()).to_numpy()
     hours = pc.replace_substring_regex(text, MINUTES_AND_SECONDS, r"\1:00", max_replacements=1)
     distinct = pc.unique(hours)
-    codes = pc.index_in(hours, distinct).to_numpy()
-    spellings: list[str] = distinct.to_pylist()
+    codes, spellings = pc.index_in(hours, distinct).to_numpy(), distinct.to_pylist()
+    readings = [_unix_times_s(spellings, order)[codes] for order in _day_orders(spellings, day_first)]
+    column.require(~np.isnan(readings[0]), "is not a date, or its zone is unclear. Use ISO 8601")
+    starts_s, other_starts_s = (each - each.min() for each in (readings[0], readings[-1]))
+    problem = "could be day or month first. Set workload.day_first to true or false"
+    column.require(starts_s == other_starts_s, problem)
+    return np.asarray((starts_s * 1e9 + ((60 * minutes + within_minute_s) * 1e9).round()) / 1e3)
+
+
+def _day_orders(spellings: list[str], day_first: bool | None) -> list[bool]:
+    """The values of `day_first` that are possible. dateutil would decide again for each date, and say nothing."""
+    if day_first is not None:
+        return [day_first]
+    for date in filter(None, map(DAY_AND_MONTH.search, spellings)):
+        if max(int(date[1]), int(date[3])) > 12 or date[2] == ".":
+            return [int(date[3]) <= 12]
+    return [False, True]
+
+
+def _unix_times_s(spellings: list[str], day_first: bool) -> Floats:
+    """NaN for what is no date. A zone's bare name, such as PST, has no known offset, so only one may appear."""
+    from dateutil import parser  # type: ignore[import-untyped]
 
     zone_names: set[str] = set()
 
-    def read(day_first: bool) -> Floats:
-        starts_s = np.empty(len(spellings))
-        for code, spelling in enumerate(spellings):
-            if (start_s := _parse_hour(spelling, day_first, zone_names)) is None:
-                raise column.error(
-                    int((codes == code).argmax()), "is not a date, or its zone is unclear. Use ISO 8601"
-                )
-            starts_s[code] = start_s
-        return np.asarray(starts_s - starts_s.min())
-
-    if day_first is None:
-        day_first = _shows_day_first(spellings)
-    starts_s = read(bool(day_first))
-    if day_first is None and (differs := starts_s != read(True)).any():
-        raise column.error(
-            int(differs[codes].argmax()),
-            "could be day or month first. Set workload.day_first to true or false",
-        )
-    return np.asarray((starts_s[codes] * 1e9 + (within_s * 1e9).round()) / 1e3)
-
-
-def _shows_day_first(spellings: list[str]) -> bool | None:
-    for date in filter(None, map(DAY_AND_MONTH.search, spellings)):
-        if int(date[3]) > 12:
-            return False
-        if int(date[1]) > 12 or date[2] == ".":
-            return True
-    return None
-
-
-def _parse_hour(text: str, day_first: bool, zone_names: set[str]) -> float | None:
-    """A zone's bare name, such as PST, has no known offset, which matters only once there are two."""
-    from dateutil import parser  # type: ignore[import-untyped]
-
     def offset_s(name: str | None, offset: int | None) -> int:
-        if name and offset is None:
-            zone_names.add(name)
+        zone_names.update([name] if name and offset is None else [])
         return offset or 0
 
-    day_first = day_first and bool(DAY_AND_MONTH.search(text))
-    with contextlib.suppress(ValueError, OverflowError):
-        moment: datetime = parser.parse(
-            text, default=datetime(2000, 1, 1), dayfirst=day_first, tzinfos=offset_s
-        )
-        return moment.timestamp() if len(zone_names) < 2 else None
-    return None
+    times_s = np.full(len(spellings), np.nan)
+    for index, text in enumerate(spellings):
+        swapped = day_first and bool(DAY_AND_MONTH.search(text))
+        with contextlib.suppress(ValueError, OverflowError):
+            moment = parser.parse(text, default=datetime(2000, 1, 1), dayfirst=swapped, tzinfos=offset_s)
+            times_s[index] = moment.timestamp() if len(zone_names) < 2 else np.nan
+    return times_s

@@ -4,6 +4,7 @@ from llmbench.config.rules import require_choice
 from llmbench.config.workload import RecordingConfig
 from llmbench.errors import UserError
 from llmbench.workloads.files import RowFile, plain_name
+from llmbench.workloads.nested import split_path
 
 Roles = dict[str, list[str]]
 """Each role's plain names, the preferred first."""
@@ -26,7 +27,7 @@ UNIT_IN_NAME = {
 } | {"tsms": "ms", "tsus": "us", "tsns": "ns", "tms": "ms"}
 
 _ROLES = {
-    "time": " ".join([*UNIT_IN_NAME, _TIME_NAMES, "date"]),
+    "time": " ".join([*UNIT_IN_NAME, _TIME_NAMES, "date created"]),
     "input_len": "inputlength inputlen inputtokens contexttokens requesttokens prompttokens promptlen "
     "promptlength numprefilltokens numinputtokens numprompttokens inputtokenscount prompttokenscount isl",
     "output_len": "outputlength outputlen outputtokens generatedtokens responsetokens completiontokens "
@@ -51,16 +52,19 @@ def roles_for(workload: RecordingConfig, names: str) -> Roles:
     return roles
 
 
-def known_names(roles: Roles) -> set[str]:
-    return {name for names in roles.values() for name in names}
+def known_names(roles: Roles, workload: RecordingConfig) -> set[str]:
+    """The plain names of the fields that are read. A path into nested JSON counts by its first step."""
+    outer = {plain_name(step) for column in workload.columns.values() for step in split_path(column)[:1]}
+    return {name for names in roles.values() for name in names} | outer
 
 
 def find_columns(file: RowFile, roles: Roles, workload: RecordingConfig) -> dict[str, str]:
     """Role to the plain name of its column, for the roles that the file has."""
+    for role, column in workload.columns.items():
+        if plain_name(column) not in map(plain_name, file.fields) and not file.add_path(column):
+            raise UserError(f"workload.columns.{role} is {column!r}, and {describe_fields(file)}")
     present = [plain_name(field) for field in file.fields]
     columns = {role: name for role, names in roles.items() for name in reversed(names) if name in present}
-    for role in workload.columns.keys() - columns.keys():
-        raise UserError(f"workload.columns.{role} is {workload.columns[role]!r}, and {describe_fields(file)}")
     for name in columns.values():
         if file.container == "csv" and present.count(name) > 1:
             raise UserError(f"{file.path}, line {file.header_line}: two columns are named {name}. Rename one")

@@ -52,7 +52,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     roles = roles_for(workload, ROLES)
     if "prompt" in workload.columns and "messages" not in workload.columns:
         del roles["messages"]
-    file = open_rows(path, known_names(roles))
+    file = open_rows(path, known_names(roles, workload))
     is_batch = {"body", "url"} <= {*map(plain_name, file.fields)}
     columns = find_columns(file, roles, workload)
     if VERSION_FIELD in file.fields or not (is_batch or {"prompt", "messages"} & {*columns}):
@@ -92,10 +92,15 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
             conversations[at] for at in random_stream(seed, "subset").permutation(len(conversations))
         ]
 
-    notes = []
+    notes = file.notes()
     if left_out := rows.count(None):
         notes.append(f"Left out {left_out:,} of {len(rows):,} rows that have no user's message.")
-    used = known_names(roles) | SAMPLING_FIELDS.keys() | BODY_FIELDS.keys() | {"sampling", "id", "customid"}
+    used = (
+        known_names(roles, workload)
+        | SAMPLING_FIELDS.keys()
+        | BODY_FIELDS.keys()
+        | {"sampling", "id", "customid"}
+    )
     if unused := sorted(seen - used):
         notes.append(f"Fields that are not used: {', '.join(unused[:20])[:500]}.")
     layout = (

@@ -6,12 +6,13 @@ import csv
 import gzip
 import hashlib
 import io
+import json
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import IO, Any
 import msgspec
 
 from llmbench.errors import UserError
+from llmbench.workloads.nested import MAX_NESTING, TOO_DEEP, dig, is_too_deep, split_path
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_ARRAY_BYTES = 2 << 30
@@ -29,6 +31,12 @@ MAX_HEADER_LINE = 100
 SEPARATORS = ",;\t|"
 # JSON under a comment is still JSON, and its reader then names the line that is not.
 JSON_START = re.compile(rb"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
+# JSON Lines has a whole object on its first line. Indented JSON has only the opening of one.
+INDENTED_OBJECT = re.compile(rb"\{\s*\n|\{.*[,\[{]\s*\n\s+[\"{]")
+TOTAL_LABEL = r"(?i)^\W*(grand |sub)?(totals?|sum)\b[\W\d]*(rows?|prompts?|requests?)?\W*$"
+NOT_SPACE = re.compile(r"\S")
+CODE_FENCE = "```"
+WRAPPER_FIELDS = ("resourceSpans", "data", "rows")
 
 Row = dict[str, Any]
 
@@ -53,22 +61,60 @@ class RowFile:
     """As the file spells them."""
     separator: str = ","
     header_line: int = 0
+    fenced: bool = False
+    """Whether the table is inside a Markdown code fence."""
+    wrapper: str | None = None
+    """The field that holds the rows, when each JSON object is a page of them."""
+    paths: dict[str, list[str]] = field(default_factory=dict)
+    """Further columns, by plain name, that are taken from nested JSON."""
+    skipped: dict[int, str] = field(default_factory=dict)
+    """Lines of a table that are not data, with what each is. Reading fills it."""
 
     def rows(self) -> Iterator[Row]:
         """Every row that is not blank, keyed by plain names. Empty values are left out."""
-        for _, row in self.numbered_rows():
-            yield {plain_name(key): value for key, value in row.items() if value is not None and value != ""}
+        return (self.plain(row) for _, row in self.numbered_rows())
+
+    def plain(self, row: Row) -> Row:
+        if self.paths:
+            row = row | {name: dig(row, steps) for name, steps in self.paths.items()}
+        return {plain_name(key): value for key, value in row.items() if value is not None and value != ""}
 
     def numbered_rows(self) -> Iterator[tuple[int, Row]]:
-        return _READERS[self.container](self)
+        rows = _READERS[self.container](self)
+        if self.wrapper is None:
+            return rows
+        return enumerate((row for _, page in rows for row in _unwrap(page, self.wrapper)), 1)
+
+    def add_path(self, path: str) -> bool:
+        """Makes a column of a path into nested JSON, if one of the first rows has a value there."""
+        steps = split_path(path)
+        sample = islice(self.numbered_rows(), FIELD_SAMPLE_ROWS)
+        if len(steps) < 2 or all(dig(row, steps) is None for _, row in sample):
+            return False
+        self.paths[plain_name(path)] = steps
+        self.fields.append(path)
+        return True
+
+    def place(self, number: int) -> str:
+        """Names one of the numbers that `numbered_rows` gives."""
+        return (
+            f"line {number}" if self.container in ("csv", "jsonl") and not self.wrapper else f"row {number}"
+        )
 
     def error(self, index: int, field: str | None, problem: str) -> UserError:
         """About the row at `index`. Its line is found by reading again, which keeps the fast path simple."""
-        place = f"row {index + 1}"
+        number = index + 1
         if self.container in ("csv", "jsonl"):
-            place = f"line {next(islice(self.numbered_rows(), index, None))[0]}"
+            number = next(islice(self.numbered_rows(), index, None))[0]
         spelling = next((each for each in self.fields if plain_name(each) == field), field)
-        return UserError(f"{self.path}, {place}{f', field {spelling}' if field else ''}: {problem}")
+        return UserError(
+            f"{self.path}, {self.place(number)}{f', field {spelling}' if field else ''}: {problem}"
+        )
+
+    def notes(self) -> list[str]:
+        listed = ", ".join(f"line {number} ({what})" for number, what in islice(self.skipped.items(), 5))
+        more = f" and {len(self.skipped) - 5:,} more" if len(self.skipped) > 5 else ""
+        return [f"Left out lines that are not data: {listed}{more}."] if listed else []
 
 
 def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
@@ -87,7 +133,11 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
         raise UserError(f"{path} is not UTF-8 text (UTF-16, a workbook or an archive?). Save it as UTF-8 CSV")
     if not (opening := JSON_START.match(start)):
         return _find_header(path, head.decode(errors="replace"), known_names)
-    file = RowFile(path, "jsonl" if opening[1] == b"{" else "json", [])
+    is_lines = opening[1] == b"{" and not INDENTED_OBJECT.match(start)
+    file = RowFile(path, "jsonl" if is_lines else "json", [])
+    _, first = next(file.numbered_rows(), (0, {}))
+    if not any(plain_name(key) in known_names for key in first):
+        file.wrapper = next((name for name in WRAPPER_FIELDS if _unwrap(first, name)), None)
     file.fields = list(
         {key: None for _, row in islice(file.numbered_rows(), FIELD_SAMPLE_ROWS) for key in row}
     )
@@ -127,9 +177,25 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line: int | None = None) -> Any:
     try:
-        return decoder.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}{f', line {line}' if line else ''}: {error}") from None
+        value = decoder.decode(text)
+        brackets = text.count("[") + text.count("{") if isinstance(text, str) else len(text)
+        if brackets <= MAX_NESTING or not is_too_deep(value):
+            return value
+        problem = f"the JSON {TOO_DEEP}"
+    except RecursionError:
+        problem = f"the JSON {TOO_DEEP}"
+    except ValueError as error:
+        problem = str(error)
+    raise UserError(f"{path}{f', line {line}' if line else ''}: {problem}")
+
+
+def _unwrap(page: Row, wrapper: str) -> list[Row]:
+    """The rows of an API's page, or the spans of an OpenTelemetry export."""
+    rows = [page]
+    for name in (wrapper, "scopeSpans", "spans") if wrapper == "resourceSpans" else (wrapper,):
+        lists = (each[name] for each in rows if isinstance(each.get(name), list))
+        rows = [row for items in lists for row in items if isinstance(row, dict)]
+    return rows
 
 
 def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile:
@@ -146,6 +212,7 @@ def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile
             f"{path} has no header with a known column name; it starts with {head.strip()[:80]!r}. "
             "Add a header, or name its columns in workload.columns"
         )
+    best.fenced = sum(line.lstrip().startswith(CODE_FENCE) for line in lines[: best.header_line - 1]) % 2 == 1
     return best
 
 
@@ -154,16 +221,37 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _csv_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
+    """Each row is held back by one, because only the last can be a spreadsheet's row of totals."""
+    last = None
+    for number, cells in _csv_records(file):
+        if last:
+            yield last[0], dict(zip(file.fields, last[1], strict=False))
+        last = number, cells
+    if last and re.match(TOTAL_LABEL, next(cell for cell in last[1] if cell.strip())):
+        file.skipped[last[0]] = "a row of totals"
+    elif last:
+        yield last[0], dict(zip(file.fields, last[1], strict=False))
+
+
+def _csv_records(file: RowFile) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = (line for _, line in islice(numbered_lines(file.path), file.header_line, None))
     reader = csv.reader(lines, delimiter=file.separator, strict=True)
-    number = file.header_line + 1
+    number, header = file.header_line + 1, [name.strip() for name in file.fields]
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                if any(cell.strip() for cell in cells[len(file.fields) :]):
-                    raise csv.Error(f"{len(cells)} values under {len(file.fields)} column names")
-                yield number, dict(zip(file.fields, cells, strict=False))
+            stripped = [cell.strip() for cell in cells]
+            if file.fenced and stripped[:1] == [CODE_FENCE]:
+                file.skipped[number] = "the end of a code fence, and all that follows it"
+                return
+            if stripped == header:
+                file.skipped[number] = "the header again"
+            elif number == file.header_line + 1 and re.fullmatch(r"[-:+]*---[-:+]*", "".join(stripped)):
+                file.skipped[number] = "a rule under the header"
+            elif any(stripped[len(header) :]):
+                raise csv.Error(f"{len(cells)} values under {len(header)} column names")
+            elif any(stripped):
+                yield number, cells
             number = file.header_line + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{file.path}, line {number}: {error}. Check its quotes and separators") from None
@@ -182,10 +270,31 @@ def _json_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
         while chunk := stream.read(1 << 24):
             text += chunk
             if len(text) > MAX_JSON_ARRAY_BYTES:
-                raise UserError(f"{file.path} is past the limit of 2 GiB for one JSON array. Use JSON Lines")
+                raise UserError(
+                    f"{file.path} is past the limit of 2 GiB for one JSON document. Use JSON Lines"
+                )
+        if re.match(rb"\s*\{", text):
+            return enumerate(_indented_objects(text.decode(), file.path), 1)
     items = decode_json(msgspec.json.Decoder(list[msgspec.Raw]), text, file.path)
     decoder = msgspec.json.Decoder(Row)
     return enumerate((decode_json(decoder, item, file.path) for item in items), 1)
+
+
+def _indented_objects(text: str, path: Path) -> Iterator[Row]:
+    """One object after another, as `jq` and OpenTelemetry's console exporter print them."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := NOT_SPACE.search(text, end):
+        try:
+            row, end = decoder.raw_decode(text, start.start())
+            if is_too_deep(row):
+                raise RecursionError
+            if not isinstance(row, dict):
+                raise json.JSONDecodeError("Expected an object", text, start.start())
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {error.lineno}: JSON is malformed: {error.msg}") from None
+        except RecursionError:
+            raise UserError(f"{path}: the JSON {TOO_DEEP}") from None
+        yield row
 
 
 def _parquet_rows(file: RowFile) -> Iterator[tuple[int, Row]]:

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from llmbench.errors import UserError
 from llmbench.workloads.cells import Column, compact, join_chunks, to_arrow
-from llmbench.workloads.files import RowFile, open_parquet, plain_name
+from llmbench.workloads.files import TOTAL_LABEL, RowFile, open_parquet, plain_name
 from llmbench.workloads.prefixes import Blocks
 
 MAX_ROWS = 50_000_000
@@ -28,10 +28,10 @@ Batch = dict[str, Any]
 def read_table(file: RowFile, columns: dict[str, str]) -> tuple[dict[str, Column], Blocks | None]:
     """The column of each role, and the `hash_ids`, renumbered from 0 in order of appearance."""
     names = set(columns.values())
-    if file.container == "parquet":
+    if file.container == "parquet" and not file.paths:
         return _collect(file, columns, _parquet_batches(file, names))
-    if file.container == "csv" and file.path.suffix != ".xz":
-        # Arrow refuses ragged rows without saying where. The row reader takes them, or gives the line.
+    if file.container == "csv" and file.path.suffix != ".xz" and not file.paths and not file.fenced:
+        # Arrow is fast, but knows only clean tables. The row reader takes the rest, or names the bad line.
         with contextlib.suppress(pa.ArrowInvalid, OSError):
             return _collect(file, columns, _csv_batches(file, names))
     return _collect(file, columns, _row_batches(file, names))
@@ -91,6 +91,13 @@ def _csv_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:
             cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
             filled = np.any([np.asarray(pc.binary_length(column)) for column in cells], axis=0)
             if filled.any():
+                last = int(np.flatnonzero(filled)[-1])
+                ends = (column[row].as_py() for column in cells for row in (0, last))
+                repeats_header = pc.any(
+                    pc.equal(cells[-1], pa.scalar(file.fields[-1].strip() or None, pa.string()))
+                ).as_py()
+                if repeats_header or any(re.match(f"{TOTAL_LABEL}|:?---", cell) for cell in ends):
+                    raise pa.ArrowInvalid("A row may not be data")
                 named = zip(map(plain_name, file.fields), cells, strict=True)
                 yield {name: column.filter(filled) for name, column in named if name in names}
 

@@ -46,7 +46,7 @@ FORMATS = (  # the first that matches
 def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
     path = _locate(workload)
     roles = roles_for(workload, "time input_len output_len max_tokens hash_ids category adapter")
-    file = open_rows(path, known_names(roles) | {"prompt", "messages"})
+    file = open_rows(path, known_names(roles, workload) | {"prompt", "messages"})
     if native.VERSION_FIELD in file.fields:
         return native.load_native(path, workload, seed)
     present = {*map(plain_name, file.fields)}
@@ -62,7 +62,7 @@ def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
 
     table, blocks = read_table(file, columns)
     count = len(next(iter(table.values())).values)
-    notes = []
+    notes = file.notes()
     inputs, outputs = (
         token_counts(table.pop(role), limit) if role in table else np.ones(count, np.int64)
         for role, limit in (("input_len", MAX_INPUT_TOKENS), ("output_len", MAX_OUTPUT_TOKENS))
