@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND, RecordingConfig
+from llmbench.config.workload import RecordingConfig
 from llmbench.errors import UserError
 from llmbench.workloads.arrivals import Floats, Integers
 from llmbench.workloads.columns import UNIT_IN_NAME
 from llmbench.workloads.files import RowFile
+from llmbench.workloads.times import offsets_s
 
-EPOCH_RANGE_S = (1e9, 4e9)  # 2001 to 2096
 NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$"
 GROUP_SPACES = "[ '’\u00a0\u202f]"
 MINUTES_AND_SECONDS = r"(?P<hour>\d):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-6]\d(?:[.,]\d+)?))?"
@@ -39,6 +39,9 @@ class Column:
     ) -> "Column":
         stripped = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
         return cls(file, name, compact(to_arrow(stripped)), rows)
+
+    def set_to_zero(self, where: Any) -> None:
+        self.values = pc.if_else(where, "0", self.values.cast(pa.string()))
 
     def require(self, good: Any, problem: str) -> None:
         if not (good := np.asarray(good)).all():
@@ -88,30 +91,12 @@ def seconds(column: Column, workload: RecordingConfig, format_unit: str | None =
     column.require(column.values.is_valid(), "")
     kind, first = column.values.type, column.values[0].cast(pa.string()).as_py()
     if pa.types.is_duration(kind) or pa.types.is_timestamp(kind):
-        ticks, unit, label = column.values.cast(pa.int64()).to_numpy(), kind.unit, "date and time"
-    elif re.match(NUMBER, re.sub(GROUP_SPACES, "", first)) and not DAY_AND_MONTH.fullmatch(first):
-        ticks = numbers(column, whole=False)
-        column.require(np.abs(ticks) < 2**62, "is not a time")
-        unit = (
-            workload.time_unit or UNIT_IN_NAME.get(column.name) or format_unit or _epoch_unit(column, ticks)
-        )
-        label = unit
-    else:
-        ticks, unit, label = _parse_dates(column, workload.day_first), "us", "date and time"
-    offsets_s = (ticks - ticks.min()) / UNITS_PER_SECOND[unit]
-    if ticks.dtype.kind == "f" and label != "date and time":  # drops the noise that subtraction leaves
-        offsets_s = offsets_s.round(6 if ticks.max() / UNITS_PER_SECOND[unit] > 1e6 else 9)
-    if offsets_s.max() > MAX_SPAN_S:
-        outlier = int(np.abs(offsets_s - np.median(offsets_s)).argmax())
-        raise column.error(outlier, f"makes the trace (in {label}) longer than a year, the limit")
-    return offsets_s, label
-
-
-def _epoch_unit(column: Column, ticks: Any) -> str:
-    for unit, per_second in UNITS_PER_SECOND.items():
-        if EPOCH_RANGE_S[0] <= np.median(ticks) / per_second < EPOCH_RANGE_S[1]:
-            return unit
-    raise column.error(len(ticks) - 1, "could be in any unit. Set workload.time_unit to s, ms, us or ns")
+        return offsets_s(column.values.cast(pa.int64()).to_numpy(), kind.unit, column.error, are_dates=True)
+    if not re.match(NUMBER, re.sub(GROUP_SPACES, "", first)) or DAY_AND_MONTH.fullmatch(first):
+        return offsets_s(_parse_dates(column, workload.day_first), "us", column.error, are_dates=True)
+    ticks = numbers(column, whole=False)
+    column.require(np.abs(ticks) < 2**62, "is not a time")
+    return offsets_s(ticks, workload.time_unit or UNIT_IN_NAME.get(column.name) or format_unit, column.error)
 
 
 def numbers(column: Column, *, whole: bool) -> Any:
@@ -146,6 +131,8 @@ def _thousands_mark(column: Column, text: Any, whole: bool) -> str | None:
         if shown_by_a_cell or (
             whole and (not marked.all() or (file.container, file.separator) == ("csv", mark))
         ):
+            return mark
+        if whole and not _matches(text, r"[.,]000$").all():  # 1.200 is no whole number
             return mark
         if whole or mark != ("," if file.separator == ";" else "."):
             problem = "could have decimals or thousands. Save it without the separator"

@@ -10,6 +10,7 @@ import json
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ MAX_JSON_ARRAY_BYTES = 2 << 30
 HEAD_BYTES = 1 << 16
 FIELD_SAMPLE_ROWS = 1_000
 MAX_HEADER_LINE = 100
+PLACES_NAMED = 5
+REASONS_NAMED = 20
 SEPARATORS = ",;\t|"
 # JSON under a comment is still JSON, and its reader then names the line that is not.
 JSON_START = re.compile(rb"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
@@ -39,6 +42,38 @@ CODE_FENCE = "```"
 WRAPPER_FIELDS = ("resourceSpans", "data", "rows")
 
 Row = dict[str, Any]
+
+
+@dataclass
+class FieldError(Exception):
+    """A mistake in one field of a row. The reader adds the file and the line."""
+
+    field: str
+    problem: str
+
+
+class UnusableRowError(Exception):
+    """A row that is left out. Its text completes "3 rows that ...", as "failed" does."""
+
+
+class LeftOut:
+    """Counts the rows that are not replayed, and names the first few for each reason."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, reason: str, place: str) -> None:
+        self._counts[reason] += 1
+        if self._counts[reason] <= PLACES_NAMED:
+            self._places.setdefault(reason, []).append(place)
+
+    def notes(self, total: int) -> list[str]:
+        return [
+            f"Left out {count:,} of {total:,} rows that {reason} "
+            f"({', '.join(self._places[reason])}{', ...' if count > PLACES_NAMED else ''})."
+            for reason, count in self._counts.most_common(REASONS_NAMED)
+        ]
 
 
 def file_digest(path: Path) -> str:
@@ -327,4 +362,5 @@ _OPENERS: dict[str, Callable[[Path, str], Any]] = {
     ".zst": _open_with_arrow,
     ".lz4": _open_with_arrow,
 }
+COMPRESSED_SUFFIXES = tuple(_OPENERS)
 _READERS = {"csv": _csv_rows, "jsonl": _jsonl_rows, "json": _json_rows, "parquet": _parquet_rows}

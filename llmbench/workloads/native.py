@@ -1,7 +1,7 @@
-"""Our own trace format: a header line, then one line for each conversation."""
+"""llmbench's own trace format: a header line, then one line for each conversation."""
 
 import dataclasses
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +9,46 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from llmbench.config.sampling import SamplingConfig
 from llmbench.config.workload import (
+    MAX_BATCH_SIZE,
     MAX_CONCURRENCY,
+    MAX_IMAGE_SIDE,
+    MAX_IMAGES,
     MAX_INPUT_TOKENS,
     MAX_OUTPUT_TOKENS,
     MAX_REQUESTS,
     MAX_SPAN_S,
     TraceConfig,
 )
+from llmbench.endpoints import ENDPOINTS
 from llmbench.errors import UserError
-from llmbench.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
+from llmbench.plan import Conversation, Endpoint, Plan, Source, Stage, Synthetic, Tenant, Turn
 from llmbench.workloads.conversations import assemble, schedule_conversations
-from llmbench.workloads.files import decode_json, file_digest, numbered_lines, open_to_write
+from llmbench.workloads.files import (
+    HEAD_BYTES,
+    MAX_LINE_BYTES,
+    decode_json,
+    file_digest,
+    numbered_lines,
+    open_bytes,
+    open_to_write,
+)
 from llmbench.workloads.prefixes import planned_reuse
+from llmbench.workloads.recordings import RecordedRow, read_requests
+from llmbench.workloads.row_sampling import checked_sampling
+from llmbench.workloads.sessions import in_window, join_requests, resized, with_common_endpoint
 
 FORMAT = "llmbench"
+RECORDING_FORMAT = "recording"
 VERSION_FIELD = "llmbench_trace"
 VERSION = 1
 RUN_FOLDER_FILE = "plan.jsonl"
-RUN_ONLY_SAMPLING = ("logit_bias_file", "random_bias_count", "random_bias_value")
-LINES_PER_WRITE = 4096
+MAX_ID = 2**63 - 1
 
 
 class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """The fields of a plan, with the number of its conversations in their place."""
+
     llmbench_trace: int
     endpoint: Endpoint
     seed: int = 0
@@ -41,63 +57,74 @@ class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     conversations: int | None = None
     """Shows when a file was cut short."""
     source: Source | None = None
+    stream: bool = True
+    stages: tuple[Stage, ...] = ()
+    tenants: dict[str, Tenant] = {}
+    corpus: str | None = None
+    recorded_at: str | None = None
+    """When `llmbench record` began. The lines of a recording are RecordedRows."""
 
 
 def write_trace(plan: Plan, path: Path | str) -> None:
-    count = len(plan.conversations)
-    header = Header(VERSION, plan.endpoint, plan.seed, plan.concurrency, plan.duration_s, count, plan.source)
-    encoder = msgspec.json.Encoder()
+    fields: dict[str, Any] = msgspec.structs.asdict(plan) | {"conversations": len(plan.conversations)}
+    encode = msgspec.json.Encoder().encode
     try:
         with open_to_write(Path(path)) as file:
-            file.write(encoder.encode_lines([header]))
-            for start in range(0, count, LINES_PER_WRITE):
-                file.write(encoder.encode_lines(plan.conversations[start : start + LINES_PER_WRITE]))
+            file.write(encode(Header(VERSION, **fields)) + b"\n")
+            file.writelines(encode(each) + b"\n" for each in plan.conversations)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}") from None
 
 
+def is_trace(path: Path) -> bool:
+    with open_bytes(path) as stream:
+        head = stream.read(HEAD_BYTES).lstrip()
+        if head.startswith(b"{") and b"\n" not in head:
+            head += stream.readline(MAX_LINE_BYTES)
+    return head.startswith(b"{") and f'"{VERSION_FIELD}"'.encode() in head.partition(b"\n")[0]
+
+
 def read_trace(path: Path) -> Plan:
     """The plan exactly as it was written."""
-    lines = ((number, line) for number, line in numbered_lines(path) if not line.isspace())
-    number, line = next(lines)
-    version = decode_json(msgspec.json.Decoder(dict), line, path, number).get(VERSION_FIELD)
-    if version != VERSION:
-        raise UserError(f"{path} has {VERSION_FIELD} {version!r}, and this llmbench reads version {VERSION}")
-    header: Header = decode_json(msgspec.json.Decoder(Header), line, path, number)
-    decoder = msgspec.json.Decoder(Conversation)
-    conversations: dict[str, Conversation] = {}
-    try:
-        _require("seed", header.seed, 0, 2**63 - 1)
-        _require("concurrency", header.concurrency, 1, MAX_CONCURRENCY)
-        _require("duration_s", header.duration_s, 1e-9, MAX_SPAN_S)
-        for number, line in islice(lines, MAX_REQUESTS + 1):
-            each: Conversation = decode_json(decoder, line, path, number)
-            _check(each, next(iter(conversations.values()), each))
-            if conversations.setdefault(each.id, each) is not each:
-                raise ValueError(f"id: {each.id!r} appears twice")
-    except ValueError as error:
-        raise UserError(f"{path}, line {number}, field {error}") from None
-    if not 0 < len(conversations) <= MAX_REQUESTS:
-        raise UserError(f"{path} is empty, or past the limit of {MAX_REQUESTS:,} conversations")
+    header, rows = _open(path)
+    if header.recorded_at is not None:
+        return _read_recording(path, header, rows, TraceConfig())
+    conversations = tuple(row for _, row in rows)
+    if not conversations:
+        raise UserError(f"{path} is empty: it has no conversations")
     if header.conversations not in (None, len(conversations)):
         raise UserError(
             f"{path} has {len(conversations):,} conversations, and its first line says "
             f"{header.conversations:,}. If you edited it, remove that line's `conversations`"
         )
-    source = header.source or Source(path.name, FORMAT)
-    rows = tuple(conversations.values())
-    return Plan(rows, source, header.endpoint, header.seed, header.concurrency, header.duration_s)
+    fields = {name: getattr(header, name) for name in Plan.__struct_fields__}
+    fields.update(conversations=conversations, source=header.source or Source(path.name, FORMAT))
+    return Plan(**fields)
 
 
 def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
-    """The saved plan, with whatever keys the user set on top."""
-    saved = read_trace(path)
-    rows = saved.conversations
-    if (workload.length_scale, workload.input_len, workload.output_len) != (1, None, None):
-        rows = tuple(
-            replace(each, turns=tuple(_resize(turn, workload) for turn in each.turns)) for each in rows
-        )
-    if workload.keep_times and (saved.is_open_loop or workload.rate is None):
+    """The saved plan or the recording, with whatever keys the user set on top."""
+    header, rows = _open(path)
+    place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
+    if header.recorded_at is not None:
+        recording = _read_recording(path, header, rows, workload)
+        return _replayed(replace(recording, source=replace(recording.source, **place)), workload, seed)
+
+    def noted(saved: Plan) -> Plan:
+        notes = (f"A saved plan of {saved.source.name}.",)
+        return replace(saved, source=replace(saved.source, format=FORMAT, notes=notes, **place))
+
+    saved = noted(read_trace(path))
+    parts = {name: part for name, part in saved.by_tenant().items() if part.conversations}
+    return saved.with_tenants({name: _replayed(noted(part), workload, seed) for name, part in parts.items()})
+
+
+def _replayed(saved: Plan, workload: TraceConfig, seed: int) -> Plan:
+    rows = resized(saved.conversations, workload)
+    paced = workload.rate or workload.burstiness or workload.stages
+    retimed = workload.start_s or paced or not workload.keep_times
+    keeps_stages = not (retimed or workload.duration_s or (workload.concurrency and not saved.is_open_loop))
+    if workload.keep_times and not workload.stages and (saved.is_open_loop or workload.rate is None):
         workload = dataclasses.replace(workload, concurrency=workload.concurrency or saved.concurrency)
         if not saved.is_open_loop:
             workload = dataclasses.replace(
@@ -107,48 +134,101 @@ def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
                 num_prompts=workload.num_prompts or 0,
             )
     schedule = schedule_conversations(rows, workload, seed)
-    retimed = workload.start_s or workload.rate or workload.burstiness or not workload.keep_times
     if schedule.at_s is not None and not retimed:  # a saved plan's first request need not be at 0
         schedule.at_s = np.array([rows[row].turns[0].at_s for row in schedule.rows]) / schedule.speedup
-    note = f"A saved plan of {saved.source.name}."
-    source = Source(
-        saved.source.name, FORMAT, file_digest(path), str(path), "s", (note,), saved.source.warnings
+    plan = assemble(rows, schedule, workload, saved.source, saved.endpoint, saved.seed)
+    source = replace(plan.source, ideal_prefix_reuse=planned_reuse(plan.conversations))
+    stages = (
+        tuple(_faster(stage, workload.speedup) for stage in saved.stages) if keeps_stages else plan.stages
     )
-    plan = assemble(rows, schedule, workload, source, saved.endpoint, saved.seed)
-    return replace(plan, source=replace(plan.source, ideal_prefix_reuse=planned_reuse(plan.conversations)))
+    return replace(plan, source=source, stream=saved.stream, stages=stages, corpus=saved.corpus)
 
 
-def checked_sampling(values: dict[str, Any]) -> dict[str, Any]:
-    """With numbers of the right types. Raises ValueError for what the `sampling` group would refuse."""
-    for name in values:
-        if name not in SamplingConfig.__dataclass_fields__ or name in RUN_ONLY_SAMPLING:
-            raise ValueError(f"{name} is no sampling key of a row. Put other fields in extra_body")
+def _faster(stage: Stage, speedup: float) -> Stage:
+    rate, to_rate = (each and each * speedup for each in (stage.rate, stage.to_rate))
+    return replace(
+        stage, start_s=stage.start_s / speedup, end_s=stage.end_s / speedup, rate=rate, to_rate=to_rate
+    )
+
+
+def _read_recording(
+    path: Path, header: Header, rows: Iterator[tuple[int, Any]], workload: TraceConfig
+) -> Plan:
+    requests, notes, warnings = read_requests(rows)
+    if not requests:
+        raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
+    for request in requests:
+        request.turn = replace(request.turn, endpoint=request.turn.endpoint or header.endpoint)
+    chosen = in_window(requests, workload)
+    if len(chosen) < len(requests):
+        notes.append(f"The window holds {len(chosen):,} of {len(requests):,} requests.")
+    conversations, endpoint = with_common_endpoint(join_requests(chosen))
+    notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
+    source = Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings)
+    return Plan(tuple(conversations), source, endpoint, header.seed)
+
+
+def _open(path: Path) -> tuple[Header, Iterator[tuple[int, Conversation]]]:
+    lines = ((number, line) for number, line in numbered_lines(path) if not line.isspace())
+    number, line = next(lines, (1, ""))
+    version = decode_json(msgspec.json.Decoder(dict), line, path, number).get(VERSION_FIELD)
+    if version != VERSION:
+        raise UserError(f"{path} has {VERSION_FIELD} {version!r}, and this llmbench reads version {VERSION}")
+    header: Header = decode_json(msgspec.json.Decoder(Header), line, path, number)
     try:
-        config = msgspec.convert(values, SamplingConfig, strict=False)
-    except UserError as error:
-        raise ValueError(str(error)) from None
-    # JSON's keys are text, so a bias keeps its own and a saved plan reads back equal.
-    return {name: value if name == "logit_bias" else getattr(config, name) for name, value in values.items()}
+        _require_endpoint(header.endpoint)
+        _check_load(header)
+        for tenant in header.tenants.values():
+            _check_load(tenant)
+    except ValueError as error:
+        raise UserError(f"{path}, line {number}, field {error}") from None
+    return header, _rows(path, header, lines)
 
 
-def _check(conversation: Conversation, first: Conversation) -> None:
+def _rows(path: Path, header: Header, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Conversation]]:
+    decoder = msgspec.json.Decoder(RecordedRow if header.recorded_at else Conversation)
+    ids: set[str] = set()
+    is_timed: dict[str | None, bool] = {}
+    for number, line in lines:
+        try:
+            row: Conversation = decode_json(decoder, line, path, number)
+        except UserError:
+            if not header.recorded_at or line.endswith("\n"):
+                raise
+            yield number, RecordedRow("", (), unusable="were still being written")
+            return
+        try:
+            check_conversation(row, header.endpoint)
+            if row.id in ids:
+                raise ValueError(f"id: {row.id!r} appears twice")
+            if row.tenant not in (header.tenants or [None]):
+                raise ValueError(f"tenant: {row.tenant!r} is not among the `tenants` of the first line")
+            timed = row.turns[0].at_s is not None
+            if is_timed.setdefault(row.tenant, timed) != timed:
+                raise ValueError("at_s: either every first turn has a time, or none has")
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}, field {error}") from None
+        ids.add(row.id)
+        if len(ids) > MAX_REQUESTS:
+            raise UserError(f"{path} is past the limit of {MAX_REQUESTS:,} conversations. Split it")
+        yield number, row
+
+
+def check_conversation(conversation: Conversation, endpoint: Endpoint) -> None:
+    """Raises ValueError, with a message that starts with the field's name."""
     if not conversation.turns:
         raise ValueError("turns: is empty")
-    timed = conversation.turns[0].at_s is not None
-    if timed != (first.turns[0].at_s is not None):
-        raise ValueError("at_s: either every first turn has a time, or none has")
-    for turn in conversation.turns:
-        _require("max_tokens", turn.max_tokens, 1, MAX_OUTPUT_TOKENS)
+    for index, turn in enumerate(conversation.turns):
+        _require_endpoint(turn.endpoint or endpoint)
+        generates = ENDPOINTS[turn.endpoint or endpoint].generates
+        _require("max_tokens", turn.max_tokens, 1 if generates else 0, MAX_OUTPUT_TOKENS)
         _require("at_s", turn.at_s, 0, MAX_SPAN_S)
         _require("think_s", turn.think_s, 0, MAX_SPAN_S)
-        if isinstance(recipe := turn.prompt, Synthetic):
-            _require("length", recipe.length, 1, MAX_INPUT_TOKENS)
-            _require("block_size", recipe.block_size, 1 if recipe.blocks else 0, MAX_INPUT_TOKENS)
-            _require("stream", recipe.stream, 0, 2**63 - 1)
-            for extreme in (min, max):
-                _require("blocks", extreme(recipe.blocks, default=0), 0, 2**63 - 1)
-        elif not recipe or (isinstance(recipe, list) and not all("role" in each for each in recipe)):
-            raise ValueError("prompt: must be a text, a recipe, or messages with role and content")
+        _require("cancel_after_s", turn.cancel_after_s, 0, MAX_SPAN_S)
+        _require("cancel_after_tokens", turn.cancel_after_tokens, 1, MAX_OUTPUT_TOKENS)
+        if turn.after and not all(0 <= earlier < index for earlier in turn.after):
+            raise ValueError(f"after: turn {index} can wait only for earlier turns, not {list(turn.after)}")
+        _check_content(turn)
         if turn.sampling:
             try:
                 checked_sampling(turn.sampling)
@@ -156,22 +236,44 @@ def _check(conversation: Conversation, first: Conversation) -> None:
                 raise ValueError(f"sampling: {error}") from None
 
 
+def _check_content(turn: Turn) -> None:
+    for recipe in (turn.prompt, turn.inputs):
+        if isinstance(recipe, Synthetic):
+            _require("length", recipe.length, 1, MAX_INPUT_TOKENS)
+            _require("block_size", recipe.block_size, 1 if recipe.blocks else 0, MAX_INPUT_TOKENS)
+            _require("stream", recipe.stream, 0, MAX_ID)
+            _require("count", recipe.count, 1, MAX_BATCH_SIZE)
+            for extreme in (min, max):
+                _require("blocks", extreme(recipe.blocks, default=0), 0, MAX_ID)
+    if not (turn.prompt or turn.inputs) or not _has_roles(turn.prompt):
+        raise ValueError("prompt: must be a text, a recipe, or messages with role and content")
+    if not _has_roles(turn.answer):
+        raise ValueError("answer: must be a text, or messages with role and content")
+    if turn.images:
+        _require("images.count", turn.images.count, 1, MAX_IMAGES)
+        _require("images.width", turn.images.width, 1, MAX_IMAGE_SIDE)
+        _require("images.height", turn.images.height, 1, MAX_IMAGE_SIDE)
+
+
+def _has_roles(messages: object) -> bool:
+    return not isinstance(messages, list) or all("role" in each for each in messages)
+
+
+def _check_load(part: Header | Tenant) -> None:
+    _require("seed", part.seed, 0, MAX_ID)
+    _require("concurrency", part.concurrency, 1, MAX_CONCURRENCY)
+    _require("duration_s", part.duration_s, 1e-9, MAX_SPAN_S)
+    for stage in part.stages:
+        _require("stages.end_s", stage.end_s, stage.start_s, MAX_SPAN_S)
+        _require("stages.concurrency", stage.concurrency, 0, MAX_CONCURRENCY)
+        _require("stages.to_concurrency", stage.to_concurrency, 0, MAX_CONCURRENCY)
+
+
+def _require_endpoint(name: str) -> None:
+    if name not in ENDPOINTS:
+        raise ValueError(f"endpoint: must be one of {', '.join(ENDPOINTS)}, not {name[:40]!r}")
+
+
 def _require(field: str, value: float | None, low: float, high: int) -> None:
     if value is not None and not low <= value <= high:
         raise ValueError(f"{field}: must be in [{low:g}, {high:,}], not {value}")
-
-
-def _resize(turn: Turn, workload: TraceConfig) -> Turn:
-    def scaled(length: int, limit: int) -> int:
-        return min(max(round(length * workload.length_scale), 1), limit)
-
-    prompt = turn.prompt
-    if isinstance(prompt, Synthetic):
-        length = workload.input_len or scaled(prompt.length, MAX_INPUT_TOKENS)
-        block_size = prompt.block_size and scaled(prompt.block_size, MAX_INPUT_TOKENS)
-        prompt = replace(prompt, length=length, block_size=block_size)
-    elif workload.input_len or workload.length_scale != 1:
-        raise UserError("workload.length_scale and workload.input_len can't resize a saved plan's text")
-    return replace(
-        turn, prompt=prompt, max_tokens=workload.output_len or scaled(turn.max_tokens, MAX_OUTPUT_TOKENS)
-    )

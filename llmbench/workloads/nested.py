@@ -14,7 +14,8 @@ TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
-        if not (level := [child for each in level for child in _children(each)]):
+        level = [child for each in level for child in _children(each)]
+        if not level:
             return False
     return True
 

@@ -75,16 +75,29 @@ def ideal_reuse(lengths: Integers, blocks: Blocks, block_size: int | Integers) -
 
 
 def planned_reuse(conversations: Iterable[Conversation]) -> float | None:
-    """None when no prompt has blocks."""
-    prompts = (turn.prompt for each in conversations for turn in each.turns)
-    recipes = [prompt for prompt in prompts if isinstance(prompt, Synthetic)]
-    if not any(recipe.blocks for recipe in recipes):
+    """None when no prompt has blocks or follows another. A live answer is in the cache once it is generated."""
+    recipes: list[Synthetic] = []
+    carried = added = 0
+    for each in conversations:
+        ends: dict[int, int] = {}  # the tokens of each turn's whole prompt and answer
+        for index, turn in enumerate(each.turns):
+            if not isinstance(recipe := turn.prompt, Synthetic):
+                continue
+            before = 0
+            if recipe.follows:
+                before = sum(ends.get(earlier, 0) for earlier in each.waits_for(index)[:1])
+                carried, added = carried + before, added + recipe.length
+            else:
+                recipes.append(recipe)
+            ends[index] = before + recipe.length + turn.max_tokens
+    if not recipes or not (carried or any(recipe.blocks for recipe in recipes)):
         return None
     ids = np.fromiter(chain.from_iterable(recipe.blocks for recipe in recipes), np.int64)
     lengths, sizes, counts = np.array(
         [(each.length, each.block_size, len(each.blocks)) for each in recipes]
     ).T
-    return ideal_reuse(lengths, Blocks.from_counts(ids, counts), sizes)
+    share = ideal_reuse(lengths, Blocks.from_counts(ids, counts), sizes) if len(ids) else 0.0
+    return float((share * lengths.sum() + carried) / (lengths.sum() + carried + added)) if added else share
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

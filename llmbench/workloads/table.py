@@ -19,7 +19,7 @@ from llmbench.workloads.prefixes import Blocks
 
 MAX_ROWS = 50_000_000
 BATCH_ROWS = 8192
-LABEL_ROLES = ("category", "adapter")
+LABEL_ROLES = ("category", "adapter", "endpoint")
 
 Batch = dict[str, Any]
 """Plain name to an Arrow array, or to a list."""

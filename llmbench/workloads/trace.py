@@ -2,24 +2,31 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, TraceConfig
+from llmbench.endpoints import ENDPOINTS
 from llmbench.errors import UserError
 from llmbench.paths import TRACES_DIR
-from llmbench.plan import Plan, Source
+from llmbench.plan import Plan, Source, Synthetic
 from llmbench.workloads import downloads, native
 from llmbench.workloads.arrivals import Integers, schedule_in_order, schedule_recorded
-from llmbench.workloads.cells import Column, seconds, token_counts
 from llmbench.workloads.columns import describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import require_categories
 from llmbench.workloads.files import RowFile, file_digest, open_rows, plain_name
+from llmbench.workloads.gateways import HEADER_NAMES, find_gateway
 from llmbench.workloads.lengths import LengthPlan
+from llmbench.workloads.logs import is_read_as_log, load_log
 from llmbench.workloads.prefixes import Blocks, scale_blocks
-from llmbench.workloads.table import read_table
+from llmbench.workloads.row_sampling import batch_turn, endpoint_named
+from llmbench.workloads.sessions import with_common_endpoint
+
+if TYPE_CHECKING:
+    from llmbench.workloads.cells import Column
 
 EXAMPLE_PATH = TRACES_DIR / "bursts.csv"
 
@@ -45,13 +52,30 @@ FORMATS = (  # the first that matches
 
 def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
     path = _locate(workload)
-    roles = roles_for(workload, "time input_len output_len max_tokens hash_ids category adapter")
-    file = open_rows(path, known_names(roles, workload) | {"prompt", "messages"})
-    if native.VERSION_FIELD in file.fields:
+    if native.is_trace(path):
         return native.load_native(path, workload, seed)
-    present = {*map(plain_name, file.fields)}
-    layout = next(each for each in FORMATS if present.issuperset(each.fields.split()))
+    roles = roles_for(
+        workload, "time input_len output_len max_tokens hash_ids endpoint category adapter session"
+    )
+    file = open_rows(path, known_names(roles, workload) | HEADER_NAMES | {"prompt", "messages"})
     columns = find_columns(file, roles, workload)
+    if is_read_as_log(workload) and (gateway := find_gateway(file)):
+        return load_log(file, gateway, columns, workload, seed)
+    if columns.pop("session", None) and "session" in workload.columns:
+        raise UserError(
+            "workload.columns.session is for gateway logs. In a table, hash_ids show shared prefixes"
+        )
+    return _load_table(file, columns, workload, seed)
+
+
+def _load_table(
+    file: RowFile, columns: dict[str, str], workload: TraceConfig, seed: int
+) -> Plan | LengthPlan:
+    from llmbench.workloads.cells import seconds, token_counts
+    from llmbench.workloads.table import read_table
+
+    path, present = file.path, {*map(plain_name, file.fields)}
+    layout = next(each for each in FORMATS if present.issuperset(each.fields.split()))
     if cap := columns.pop("max_tokens", None):
         columns.setdefault("output_len", cap)
     if layout.category in present:
@@ -63,14 +87,23 @@ def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
     table, blocks = read_table(file, columns)
     count = len(next(iter(table.values())).values)
     notes = file.notes()
+    endpoints = _endpoints(table.pop("endpoint")) if "endpoint" in table else None
+    generates = np.ones(count, np.bool_)
+    if endpoints is not None:
+        generates = np.isin(endpoints, [name for name, each in ENDPOINTS.items() if each.generates])
+        if "output_len" in table:
+            table["output_len"].set_to_zero(~generates)
+        if unknown := np.count_nonzero(endpoints == ""):
+            notes.append(f"Left out {unknown:,} of {count:,} rows whose endpoint llmbench doesn't send to.")
+    is_sendable = np.ones(count, np.bool_) if endpoints is None else endpoints != ""
     inputs, outputs = (
         token_counts(table.pop(role), limit) if role in table else np.ones(count, np.int64)
         for role, limit in (("input_len", MAX_INPUT_TOKENS), ("output_len", MAX_OUTPUT_TOKENS))
     )
-    usable = (inputs > 0) & (outputs > 0)
+    usable = is_sendable & (inputs > 0) & ((outputs > 0) | ~generates)
     if not usable.any():
         raise UserError(f"The selection is empty: every row of {path} has no input or no output tokens")
-    if failed := count - np.count_nonzero(usable):
+    if failed := np.count_nonzero(is_sendable & ~usable):
         notes.append(
             f"Left out {failed:,} of {count:,} rows that have no input or no output tokens (failures)."
         )
@@ -100,17 +133,36 @@ def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
     if workload.length_scale != 1:
         notes.append(f"Lengths are scaled by {workload.length_scale:g}.")
     name = workload.source or (f"{path.name} (a generated example)" if path == EXAMPLE_PATH else path.name)
-    return LengthPlan(
+    lengths = LengthPlan(
         _resized(inputs[rows], workload.input_len, workload.length_scale, MAX_INPUT_TOKENS),
         _resized(outputs[rows], workload.output_len, workload.length_scale, MAX_OUTPUT_TOKENS),
         schedule,
         Source(name, layout.name, file_digest(path), str(path), unit, tuple(notes)),
-        "chat" if workload.endpoint == "chat" else "completions",
+        workload.endpoint or "completions",
         seed,
         blocks,
         block_size,
         **{role: names[codes[rows]] for role, (names, codes) in labels.items()},
     )
+    return lengths if endpoints is None else _with_endpoints(lengths.to_plan(), endpoints[rows].tolist())
+
+
+def _endpoints(column: "Column") -> Any:
+    """Each row's API, or "" for an unknown one. None if the column names no API, and so means something else."""
+    labels, codes = _labels(column)
+    names = [endpoint_named(label or "") for label in labels]
+    return np.array([name or "" for name in names], object)[codes] if any(names) else None
+
+
+def _with_endpoints(plan: Plan, endpoints: list[str]) -> Plan:
+    conversations = []
+    for each, endpoint in zip(plan.conversations, endpoints, strict=True):
+        turn = replace(each.turns[0], endpoint=endpoint)
+        if not ENDPOINTS[endpoint].generates and isinstance(turn.prompt, Synthetic):
+            turn = replace(batch_turn(turn.prompt.stream, endpoint, turn.prompt.length), at_s=turn.at_s)
+        conversations.append(replace(each, turns=(turn,)))
+    conversations, common = with_common_endpoint(conversations)
+    return replace(plan, conversations=tuple(conversations), endpoint=common)
 
 
 def _locate(workload: TraceConfig) -> Path:
@@ -140,7 +192,7 @@ def _require_columns(file: RowFile, columns: dict[str, str], workload: TraceConf
         raise UserError("hash_ids need each row's input length: set +workload.columns.input_len=NAME")
 
 
-def _labels(column: Column) -> tuple[Any, Any]:
+def _labels(column: "Column") -> tuple[Any, Any]:
     """The distinct labels, and each row's index among them."""
     encoded = column.values.fill_null("").combine_chunks().dictionary_encode()
     names = [name.strip() or None for name in encoded.dictionary.to_pylist()]

@@ -4,7 +4,8 @@ import pytest
 
 from llmbench.config.workload import DatasetConfig
 from llmbench.errors import UserError
-from llmbench.plan import Conversation, Turn
+from llmbench.plan import Conversation, Recorded, Turn
+from llmbench.workloads.answer_lengths import size_from_answers
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.prompts import PromptBuilder
 
@@ -20,6 +21,97 @@ def said(role, content):
 def last_prompt(plan):
     first = plan.conversations[0]
     return PromptBuilder(plan, None, False).build(first, len(first.turns) - 1, ["live"])
+
+
+def test_a_rows_own_tools_and_schema_are_its_sampling(write):
+    function, schema = {"name": "weather", "parameters": {"type": "object"}}, {"type": "object"}
+    tools = [{"type": "function", "function": function}]
+    rows = [
+        {"tools": tools, "tool_choice": "required"},
+        {"tools": json.dumps([function])},
+        {"json_schema": schema},
+    ]
+    plan = plan_of(write([{"prompt": "Hi"} | row for row in rows]))
+    assert [turn.sampling for turn in plan.turns()] == [rows[0], {"tools": tools}, rows[2]]
+
+
+def test_a_log_that_mixes_endpoints_sends_each_row_to_its_own(write):
+    question = [said("user", "Hi")]
+    bodies = {
+        "/v1/chat/completions": {"messages": question, "max_tokens": 5, "stream": False},
+        "https://host/openai/deployments/x/embeddings?api-version=1": {"input": ["a", "b"]},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 6},
+        "/v1/messages": {"messages": question, "max_tokens": 7, "stop_sequences": ["."]},
+        "/v1/rerank": {"query": "q", "documents": ["a"]},
+        "/v1/images/generations": {"prompt": "a cat"},
+    }
+    plan = plan_of(write([{"url": url, "body": body} for url, body in bodies.items()]))
+    assert list(plan.turns()) == [
+        Turn(question, 5, stream=False),
+        Turn("", 0, endpoint="embeddings", inputs=("a", "b")),
+        Turn(question, 6, endpoint="responses"),
+        Turn(question, 7, sampling={"stop": ["."]}, endpoint="messages"),
+        Turn("q", 0, endpoint="rerank", inputs=("a",)),
+    ]
+    assert "1 of 6 rows that go to /v1/images/generations" in plan.source.notes[0]
+    assert "(line 6)" in plan.source.notes[0]
+
+
+def test_a_flat_row_can_name_its_endpoint_and_a_web_address_is_no_endpoint(write):
+    rows = [
+        {"prompt": "A", "url": "https://example.com/a"},
+        {"input": ["a", "b"], "endpoint": "embeddings"},
+        {"query": "q", "documents": ["a", "b"], "endpoint": "rerank"},
+    ]
+    assert [(turn.endpoint, turn.prompt, turn.inputs) for turn in plan_of(write(rows)).turns()] == [
+        (None, "A", None),
+        ("embeddings", "", ("a", "b")),
+        ("rerank", "q", ("a", "b")),
+    ]
+
+
+def test_one_logged_request_is_one_request_whatever_roles_it_holds(write):
+    messages = [said("system", "S"), said("user", "Q1"), said("user", "Q2")]
+    path = write([{"created": 1700000000 + at, "messages": messages} for at in (0, 2)])
+    assert [(turn.prompt, turn.at_s) for turn in plan_of(path).turns()] == [(messages, 0), (messages, 2)]
+    assert plan_of(path, keep_times=False).num_requests == 2
+    assert plan_of(write([{"messages": messages}])).num_requests == 2
+
+
+def test_a_logs_failed_rows_are_counted_and_named_and_its_latencies_kept(write):
+    rows = [{"status": 200, "latency_ms": 80, "ttft_ms": 9}, {"status": 503}, {"completion_tokens": 0}]
+    plan = plan_of(write([{"prompt": "Hi", "time_s": 1} | row for row in rows]))
+    assert [turn.recorded for turn in plan.turns()] == [Recorded(ttft_ms=9, e2el_ms=80)]
+    assert plan.source.notes[0] == "Left out 2 of 3 rows that failed (line 2, line 3)."
+
+
+def test_recorded_answers_can_set_each_turns_output_length(write, tokenizer):
+    talk = [("human", "Q1"), ("gpt", " the" * 10), ("human", "Q2"), ("gpt", " the" * 600), ("human", "Q3")]
+    path = write([{"conversations": [{"from": who, "value": text} for who, text in talk]}])
+    plan = size_from_answers(plan_of(path, output_len="answers"), tokenizer)
+    assert [(turn.max_tokens, turn.exact_output, turn.recorded) for turn in plan.turns()] == [
+        (10, True, None),
+        (600, True, None),
+        (128, False, None),
+    ]
+    assert "1 of 3 turns have no recorded answer" in plan.source.notes[0]
+    with pytest.raises(UserError, match=r"engine\.tokenizer"):
+        size_from_answers(plan_of(path, output_len="answers"), None)
+    with pytest.raises(UserError, match="no recorded answers"):
+        plan_of(write([{"prompt": "Hi"}]), output_len="answers")
+
+
+@pytest.mark.parametrize(
+    ("row", "sent"),
+    [
+        ({"system": "S", "prompt": "Q"}, [said("system", "S"), said("user", "Q")]),
+        ({"prompt": [said("system", "S"), said("user", "Q")]}, [said("system", "S"), said("user", "Q")]),
+        ({"instruction": "Q", "context": "C", "response": "A"}, [said("user", "Q\n\nC")]),
+        ({"messages": [said("Human", "Q"), said("model", "A")]}, [said("user", "Q")]),
+    ],
+)
+def test_the_common_layouts_of_data_sets_lose_no_part_of_the_prompt(write, row, sent):
+    assert last_prompt(plan_of(write([row]))) == sent
 
 
 def test_a_row_carries_its_own_time_length_category_adapter_and_sampling(write):
@@ -118,6 +210,7 @@ def test_rows_are_selected_by_column_category_count_and_seeded_shuffle(write):
         ({"prompt": "B", "frequency_penalty": 3}, r"line 2, field frequency_penalty.*\[-2, 2\]"),
         ({"prompt": "B", "temperature": "warm"}, "line 2, field temperature"),
         ({"prompt": "B", "sampling": {"logit_bias_file": "x"}}, "line 2, field sampling"),
+        ({"prompt": "B", "tools": "rows.jsonl"}, "line 2, field tools: tools must be JSON"),
         ({"prompt": "B", "n": 4}, "line 2, field n"),
         ({"prompt": "B", "time_s": 1}, "line 1, field time_s: has no value"),
         ({"messages": "Hello"}, "line 2, field messages: must be a list"),

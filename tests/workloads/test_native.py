@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.plan import Conversation, Images, Plan, Recorded, Source, Stage, Synthetic, Turn
 from llmbench.workloads.adapter_mix import assign_adapters
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.native import read_trace, write_trace
@@ -54,6 +54,75 @@ def test_any_plan_replays_as_the_same_plan(tmp_path):
         assert replayed.digest() == plan.digest()
 
 
+def with_every_field(plan, seed):
+    """Adds parallel steps, images, other endpoints, cancellations, recorded latencies and stages."""
+    draw = random.Random(seed)
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    extras = [
+        {"answer": [{"role": "assistant", "tool_calls": [call]}], "whole": True},
+        {"images": Images(2, 64, 32, 7), "endpoint": "responses", "stream": False},
+        {"prompt": "", "max_tokens": 0, "endpoint": "embeddings", "inputs": Synthetic(9, 1, count=4)},
+        {"prompt": "query", "max_tokens": 0, "endpoint": "rerank", "inputs": ("a", "b")},
+        {"prompt": Synthetic(9, 2, follows=True), "cancel_after_s": 0.5, "cancel_after_tokens": 3},
+        {"recorded": Recorded("ok", 12.5, 80.0, 40, 7, 32)},
+    ]
+
+    def enriched(turn, index):
+        after = tuple(draw.sample(range(index), draw.randint(0, index))) if index else None
+        return replace(turn, after=after, **draw.choice(extras))
+
+    conversations = tuple(
+        replace(each, model="m", turns=tuple(map(enriched, each.turns, range(9))))
+        for each in plan.conversations
+    )
+    stages = (Stage("up", 0, 50, rate=1, to_rate=2),)
+    if not plan.is_open_loop:
+        stages = (Stage("up", 0, 2.5, concurrency=1, to_concurrency=plan.concurrency),)
+    corpus = draw.choice([None, "Real text."])
+    return replace(
+        plan, conversations=conversations, stages=stages, corpus=corpus, stream=draw.random() < 0.5
+    )
+
+
+def without_sources(plan):
+    tenants = {name: replace(each, source=None) for name, each in plan.tenants.items()}
+    return replace(plan, source=None, tenants=tenants)
+
+
+def test_mixes_agents_stages_and_every_other_field_replay_as_the_same_plan(tmp_path):
+    for seed in range(100):
+        plan = with_every_field(random_plan(seed), seed)
+        if seed % 2:
+            other = with_every_field(random_plan(-seed - 1000), seed)
+            other = replace(
+                other, conversations=tuple(replace(c, id=f"b:{c.id}") for c in other.conversations)
+            )
+            mix = Plan((), plan.source, plan.endpoint, 0)
+            plan = mix.with_tenants({"chat": plan, "batch": other})
+        write_trace(plan, tmp_path / "plan.jsonl")
+        assert read_trace(tmp_path / "plan.jsonl") == plan, seed
+        replayed = build_plan(TraceConfig(path=str(tmp_path)), seed=1)
+        assert without_sources(replayed) == without_sources(plan), seed
+
+
+def test_a_saved_plans_stages_follow_a_speedup_and_give_way_to_another_rate(tmp_path):
+    plan = build_plan(PoissonConfig(rate=1, num_prompts=5), 0)
+    write_trace(replace(plan, stages=(Stage("all", 0, 10, rate=1),)), tmp_path / "plan.jsonl")
+    assert build_plan(TraceConfig(path=str(tmp_path), speedup=2), 0).stages == (Stage("all", 0, 5, rate=2),)
+    assert build_plan(TraceConfig(path=str(tmp_path), rate=9), 0).stages == ()
+
+
+def test_traces_that_the_first_release_wrote_still_load():
+    folder = Path(__file__).parents[1] / "saved" / "traces"
+    text = build_plan(TraceConfig(path=str(folder / "text.jsonl")), 0)
+    talk, question = text.conversations
+    assert [(turn.answer, turn.think_s) for turn in talk.turns] == [("The Nile.", 0.5), ("Baikal.", 0.5)]
+    assert (talk.adapter, question.turns[0].at_s, text.digest()[:12]) == ("geo", 1.5, "b4cbf61eea29")
+    assert question.turns[0].sampling["extra_body"]["tools"][0]["function"]["name"] == "weather"
+    synthetic = build_plan(TraceConfig(path=str(folder / "synthetic.jsonl")), 0)
+    assert (synthetic.concurrency, synthetic.seed, synthetic.digest()[:12]) == (2, 5, "f927e18be05f")
+
+
 def test_a_run_folder_replays_with_its_warnings_and_its_base_model_share(tmp_path):
     workload = SpecBenchConfig(base_share=0.5)
     plan = assign_adapters(build_plan(workload, 0), workload, ["a", "b"], 0)
@@ -81,6 +150,10 @@ def test_keys_apply_on_top_of_a_saved_plan(tmp_path):
         ([HEADER | {"concurrency": 0}, ROW], "line 1, field concurrency"),
         ([HEADER | {"conversations": 2}, ROW], "first line says 2"),
         ([HEADER], "is empty"),
+        ([HEADER | {"endpoint": "speech"}, ROW], "line 1, field endpoint"),
+        ([HEADER, ROW | {"tenant": "chat"}], "line 2, field tenant"),
+        ([HEADER, ROW | {"turns": [ROW["turns"][0] | {"after": [0]}]}], "line 2, field after"),
+        ([HEADER, ROW | {"turns": [ROW["turns"][0] | {"max_tokens": 0}]}], "line 2, field max_tokens"),
         ([HEADER, ROW, ROW], "line 3, field id"),
         ([HEADER, ROW | {"catgory": "x"}], "line 2.*catgory"),
         ([HEADER, ROW | {"turns": []}], "line 2, field turns"),

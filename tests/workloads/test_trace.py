@@ -280,6 +280,18 @@ def test_lengths_scale_down_to_no_less_than_one_token_or_are_replaced(write):
     assert rows(write(CLEAN), input_len=8, output_len=2)[1] == (0.25, 8, 2)
 
 
+def test_a_table_that_mixes_endpoints_keeps_its_embeddings_rows(write):
+    text = "time_s,endpoint,isl,osl\n0,/v1/chat/completions,40,5\n1,/v1/embeddings,9,\n2,/health,1,1\n3,chat,8,2\n"
+    plan = plan_of(write(text))
+    assert [(turn.at_s, turn.endpoint or plan.endpoint, turn.max_tokens) for turn in plan.turns()] == [
+        (0, "chat", 5),
+        (1, "embeddings", 0),
+        (3, "chat", 2),
+    ]
+    assert plan.conversations[1].turns[0].inputs.length == 9
+    assert "1 of 4 rows whose endpoint" in plan.source.notes[0]
+
+
 def test_the_trace_workload_alone_runs_a_generated_example():
     plan = plan_of(None)
     assert (plan.num_requests, plan.endpoint) == (24, "completions")

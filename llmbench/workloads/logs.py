@@ -1,0 +1,193 @@
+"""A gateway's log as a plan: with its text for `workload=dataset`, and as lengths for `workload=trace`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from llmbench.config.workload import (
+    MAX_INPUT_TOKENS,
+    MAX_REQUESTS,
+    DatasetConfig,
+    RecordingConfig,
+    TraceConfig,
+)
+from llmbench.endpoints import ENDPOINTS, Asked
+from llmbench.errors import UserError
+from llmbench.plan import Plan, Recorded, Source, Synthetic, Turn
+from llmbench.workloads.conversations import assemble, schedule_conversations
+from llmbench.workloads.files import FieldError, LeftOut, RowFile, UnusableRowError, file_digest
+from llmbench.workloads.gateways import Gateway, LogEntry
+from llmbench.workloads.nested import parse_cell
+from llmbench.workloads.row_sampling import (
+    DEFAULT_OUTPUT_TOKENS,
+    batch_turn,
+    require_one_answer,
+    sampling_of_body,
+    text_turn,
+    with_outcome,
+    without_text,
+)
+from llmbench.workloads.sessions import LoggedRequest, in_window, join_requests, resized, with_common_endpoint
+from llmbench.workloads.times import read_times
+from llmbench.workloads.tokenizer import message_text
+from llmbench.workloads.transcripts import is_tool_result, read_messages, sendable
+
+LABEL_ROLES = ("category", "adapter", "session")
+# A gateway also logs fields of its own, such as `user` and `metadata`, which a model's server must not get.
+SENT_FIELDS = (
+    *("response_format", "reasoning_effort", "parallel_tool_calls", "logprobs", "top_logprobs"),
+    *("functions", "function_call", "reasoning", "text", "thinking", "output_config", "chat_template_kwargs"),
+    *("dimensions", "encoding_format", "top_n", "priority"),
+)
+PROMPT_FIELDS = ("messages", "input", "prompt", "query")
+CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+NO_TEXT = "have no prompt text, or only a part of it (workload=trace replays their lengths)"
+
+
+def is_read_as_log(workload: RecordingConfig) -> bool:
+    """A user who names the prompts' or the lengths' columns reads the file as a plain table."""
+    return workload.columns.keys() <= {*LABEL_ROLES}
+
+
+def load_log(
+    file: RowFile, gateway: Gateway, columns: dict[str, str], workload: TraceConfig | DatasetConfig, seed: int
+) -> Plan:
+    reader, left_out, total = _Reader(workload), LeftOut(), 0
+    for total, (number, row) in enumerate(file.numbered_rows(), 1):
+        if total > MAX_REQUESTS:
+            raise UserError(f"{file.path} is past the limit of {MAX_REQUESTS:,} rows. Split it")
+        plain = file.plain(row)
+        labels = {role: _label(plain.get(columns[role])) for role in LABEL_ROLES if role in workload.columns}
+        try:
+            reader.add(total - 1, gateway.read(row), labels)
+        except UnusableRowError as reason:
+            left_out.add(str(reason), file.place(number))
+    notes = [*file.notes(), *left_out.notes(total)]
+    if not reader.requests:
+        raise UserError(f"{file.path} is a {gateway.name} log with no request to replay. {' '.join(notes)}")
+    if reader.unsent:
+        notes.append(f"Logged parameters that are not sent: {', '.join(sorted(reader.unsent)[:20])[:500]}.")
+    unit = reader.set_times(file)
+    requests = in_window(reader.requests, workload)
+    if len(requests) < len(reader.requests):
+        notes.append(f"The window holds {len(requests):,} of {len(reader.requests):,} requests.")
+    tool_delay_s = workload.tool_delay_s if isinstance(workload, DatasetConfig) else None
+    joined, endpoint = with_common_endpoint(join_requests(requests, tool_delay_s))
+    rows = resized(joined, workload) if isinstance(workload, TraceConfig) else joined
+    source = Source(file.path.name, gateway.name, file_digest(file.path), str(file.path), unit, tuple(notes))
+    return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, endpoint, seed)
+
+
+@dataclass
+class _Reader:
+    workload: TraceConfig | DatasetConfig
+    requests: list[LoggedRequest] = field(default_factory=list)
+    unsent: set[str] = field(default_factory=set)
+    _times: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    _ids: set[str] = field(default_factory=set)
+
+    def add(self, index: int, entry: LogEntry, labels: dict[str, str | None]) -> None:
+        if entry.start is None:
+            raise UnusableRowError("have no start time")
+        if entry.id is not None and str(entry.id) in self._ids:  # exports of neighbouring periods overlap
+            raise UnusableRowError("repeat an earlier row's id")
+        require_one_answer(entry.parameters)
+        counts: dict[str, Any] = {name: _count(value) for name, value in entry.counts.items()}
+        ttft_s = parse_cell(entry.ttft_s)
+        recorded = Recorded("ok", ttft_s * 1e3 if isinstance(ttft_s, int | float) else None, None, **counts)
+        asked = _asked(entry)
+        sampling = self._sampling(entry.parameters if asked is None else asked.rest)
+        turn = text_turn(entry.endpoint, asked, sampling) if asked else None
+        after_tool = bool(turn and isinstance(turn.prompt, list) and is_tool_result(turn.prompt[-1]))
+        if isinstance(self.workload, TraceConfig):
+            turn = _lengths_turn(index, entry.endpoint, turn, recorded, sampling)
+        elif turn is None:
+            raise UnusableRowError(NO_TEXT)
+        cap = next(filter(None, (_count(entry.parameters.get(name)) for name in CAP_FIELDS)), 0)
+        turn = replace(turn, max_tokens=cap, stream=False if entry.stream is False else None)
+        default = (
+            self.workload.output_len if isinstance(self.workload.output_len, int) else DEFAULT_OUTPUT_TOKENS
+        )
+        model = _label(entry.model)
+        labels = {"category": model, "adapter": None, "session": _label(entry.session)} | labels
+        category, adapter, session = (labels[role] for role in LABEL_ROLES)
+        turn = with_outcome(turn, recorded, default)
+        self.requests.append(
+            LoggedRequest(str(index), turn, model, category, adapter, session, after_tool=after_tool)
+        )
+        self._times.append((entry.start, entry.end, entry.first_token))
+        self._ids.add(str(entry.id))
+
+    def _sampling(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        sampling, problems = sampling_of_body(parameters)
+        extras = sampling.pop("extra_body", {})
+        self.unsent |= problems.keys() | (extras.keys() - {*SENT_FIELDS, *CAP_FIELDS})
+        sent = {name: value for name, value in extras.items() if name in SENT_FIELDS}
+        return sampling | {"extra_body": sent} if sent else sampling
+
+    def set_times(self, file: RowFile) -> str:
+        """All of a log's times are read as one column, so that they have one unit and one origin."""
+        places = [(at, kind) for at, own in enumerate(self._times) for kind in range(3) if own[kind]]
+        rows = [int(self.requests[at].id) for at, _ in places]
+        cells = [self._times[at][kind] for at, kind in places]
+        times_s, unit = read_times(file, "time", cells, rows, self.workload)
+        known = dict(zip(places, times_s.tolist(), strict=True))
+        for at, request in enumerate(self.requests):
+            start_s, recorded = known.get((at, 0), 0.0), request.turn.recorded or Recorded()
+            e2el_ms, ttft_ms = (round((known.get((at, kind), -1) - start_s) * 1e3, 3) for kind in (1, 2))
+            recorded = replace(
+                recorded,
+                e2el_ms=e2el_ms if e2el_ms >= 0 else None,
+                ttft_ms=ttft_ms if ttft_ms >= 0 else recorded.ttft_ms,
+            )
+            request.turn = replace(request.turn, at_s=start_s, recorded=recorded)
+        return unit
+
+
+def _asked(entry: LogEntry) -> Asked | None:
+    """Puts the logged prompt back into its API's body. None if the log has no prompt that can be read."""
+    prompt, endpoint = entry.prompt, ENDPOINTS[entry.endpoint]
+    if not isinstance(prompt, str | list):
+        return None
+    try:
+        if endpoint.takes != "messages":  # gateways log plain texts as the messages of a user
+            items = prompt if isinstance(prompt, list) else [prompt]
+            texts = [message_text(each) if isinstance(each, dict) else each for each in items]
+            own: dict[str, dict[str, Any]] = {"completions": {"prompt": texts}, "rerank": {"query": texts[0]}}
+            fields = own.get(entry.endpoint, {"input": texts})
+        elif entry.endpoint == "responses":
+            fields = {"input": prompt}
+        else:
+            listed = prompt if isinstance(prompt, list) else [prompt]
+            fields = {"messages": sendable(read_messages("messages", listed))}
+        others = {name: value for name, value in entry.parameters.items() if name not in PROMPT_FIELDS}
+        return endpoint.read_request(others | fields)
+    except (ValueError, FieldError, IndexError):
+        return None
+
+
+def _lengths_turn(
+    index: int, endpoint: str, text: Turn | None, recorded: Recorded, sampling: dict[str, Any]
+) -> Turn:
+    generates = ENDPOINTS[endpoint].generates
+    if not recorded.prompt_tokens or (generates and not recorded.output_tokens):
+        raise UnusableRowError("have no input or no output tokens (workload=dataset replays their text)")
+    if generates:
+        return Turn(
+            Synthetic(recorded.prompt_tokens, index), 0, sampling=without_text(sampling), endpoint=endpoint
+        )
+    inputs = text and text.inputs
+    return batch_turn(
+        index, endpoint, recorded.prompt_tokens, len(inputs) if isinstance(inputs, tuple) else 1
+    )
+
+
+def _count(cell: Any) -> int | None:
+    """Langfuse writes a missing limit as "Infinity"."""
+    number = parse_cell(cell)
+    return int(number) if type(number) in (int, float) and 0 <= number <= MAX_INPUT_TOKENS else None
+
+
+def _label(cell: Any) -> str | None:
+    return None if cell is None else str(cell).strip() or None
