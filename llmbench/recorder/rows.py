@@ -1,0 +1,237 @@
+"""Turns a captured request and its reply into a row of the trace."""
+
+import re
+import secrets
+import time
+import zlib
+from bisect import bisect_left
+from collections import OrderedDict
+from datetime import UTC, datetime
+from hashlib import blake2b
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from llmbench.config.workload import MAX_OUTPUT_TOKENS
+from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply
+from llmbench.plan import Message, Recorded, Synthetic, Turn
+from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
+from llmbench.redaction import SECRET_NAME
+from llmbench.workloads.files import UnusableRowError
+from llmbench.workloads.native import VERSION, Header, check_conversation
+from llmbench.workloads.nested import is_too_deep
+from llmbench.workloads.recordings import TEXT_BLOCK_BYTES, USUAL_BYTES_PER_TOKEN, RecordedRow
+from llmbench.workloads.row_sampling import (
+    DEFAULT_OUTPUT_TOKENS,
+    batch_turn,
+    require_one_answer,
+    sampling_of_body,
+    text_turn,
+    with_outcome,
+    without_text,
+)
+from llmbench.workloads.tokenizer import message_text
+from llmbench.workloads.transcripts import is_tool_result
+
+REMEMBERED_REQUESTS = 20_000
+"""A conversation is recognised if its last request is among this many."""
+HASH_BYTES = 6  # any JSON reader holds 48 bits exactly
+DATA_URL = re.compile(rb"data:[\w/.+-]+;base64,[\w+/=]+")
+SCHEMA_FIELDS = ("parameters", "input_schema", "schema", "json_schema")
+ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
+
+
+class RowMaker:
+    def __init__(self, text: bool) -> None:
+        self.text = text
+        began = datetime.now(UTC).isoformat(timespec="seconds")
+        self.header = Header(VERSION, "chat", recorded_at=began)
+        self._origin_s = time.monotonic()
+        self._salt = secrets.token_bytes(16)  # never written, so nobody can test a guess against a hash
+        self._count = 0
+        self._recent: OrderedDict[bytes, str] = OrderedDict()
+
+    def row(self, capture: Capture) -> RecordedRow:
+        """Raises an error if the request is not one that its API takes."""
+        body = msgspec.json.decode(_decoded(capture.request, capture.request_encoding), type=dict[str, Any])
+        if is_too_deep(body) or len(capture.request) > MAX_KEPT_BYTES:
+            raise ValueError("the body is past a limit")
+        asked = ENDPOINTS[capture.endpoint].read_request(body)
+        reply, recorded = _outcome(capture)
+        text = self._canonical(asked)
+        sampling = sampling_of_body(_without_credentials(asked.rest))[0]
+        turn = text_turn(capture.endpoint, asked, sampling) if self.text else None
+        turn = turn or self._textless_turn(capture.endpoint, asked, text, recorded, sampling)
+        turn = with_outcome(replace(turn, stream=None if asked.stream else False), recorded)
+        if recorded.status == "gave_up":
+            turn = _cancelled(turn, asked, recorded)
+        row = RecordedRow(
+            str(self._count),
+            (
+                replace(
+                    turn,
+                    at_s=round(capture.arrived_s - self._origin_s, 6),
+                    endpoint=None if capture.endpoint == self.header.endpoint else capture.endpoint,
+                ),
+            ),
+            model=asked.model,
+            prompt_bytes=len(text),
+            unusable=_unusable(capture, asked, recorded),
+        )
+        check_conversation(row, self.header.endpoint)  # one odd row must not make the whole file unreadable
+        self._count += 1
+        messages = (
+            [each for each in asked.prompt if isinstance(each, dict)]
+            if isinstance(asked.prompt, list)
+            else []
+        )
+        return self._linked(row, messages, reply) if messages and not row.unusable else row
+
+    def _canonical(self, asked: Asked) -> bytes:
+        """The prompt in the order in which a chat template lays it out. An image counts only by its hash."""
+        prompt = asked.prompt
+        if isinstance(prompt, str):
+            return prompt.encode()
+        if isinstance(prompt, Batch):
+            return msgspec.json.encode(
+                [prompt.inputs, [prompt.query] * len(prompt.inputs) if prompt.query else []]
+            )
+        parts = [_encode(each) for each in prompt]
+        opening = int(bool(prompt) and isinstance(prompt[0], dict) and prompt[0].get("role") == "system")
+        parts[opening:opening] = [_encode(asked.rest["tools"])] if asked.rest.get("tools") else []
+        return DATA_URL.sub(
+            lambda url: blake2b(url[0], digest_size=16).hexdigest().encode(), b",".join(parts)
+        )
+
+    def _textless_turn(
+        self, endpoint: str, asked: Asked, text: bytes, recorded: Recorded, sampling: dict[str, Any]
+    ) -> Turn:
+        tokens = recorded.prompt_tokens or max(len(text) // USUAL_BYTES_PER_TOKEN, 1)
+        if isinstance(batch := asked.prompt, Batch):
+            query_share = len(batch.query or "") * len(batch.inputs) / len(text)
+            return batch_turn(self._count, endpoint, tokens, len(batch.inputs), query_share)
+        state = blake2b(
+            _encode(asked.model), key=self._salt, digest_size=HASH_BYTES
+        )  # each model has its own cache
+        hashes = []
+        for start in range(0, len(text), TEXT_BLOCK_BYTES):
+            state.update(text[start : start + TEXT_BLOCK_BYTES])
+            hashes.append(int.from_bytes(state.digest()))
+        recipe = Synthetic(tokens, self._count, tuple(hashes), -(-tokens // max(len(hashes), 1)))
+        return Turn(
+            recipe,
+            min(asked.max_tokens or 0, MAX_OUTPUT_TOKENS),
+            sampling=without_text(sampling),
+            endpoint=endpoint,
+        )
+
+    def _linked(self, row: RecordedRow, messages: list[Message], reply: Reply) -> RecordedRow:
+        """Finds the request whose messages this one extends, and remembers this one for the next."""
+        state = blake2b(_encode(row.model), digest_size=16)
+        for message in messages:
+            if message.get("role") == "assistant":
+                asked, answered = _keys(state, message)
+                if earlier := self._recent.get(answered) or self._recent.get(asked):
+                    row = replace(row, continues=earlier, carries_answer=answered in self._recent)
+            state.update(_encode(_unmarked(message)))
+        for key in _keys(state, reply.message):
+            self._recent[key] = row.id
+            self._recent.move_to_end(key)
+        while len(self._recent) > 2 * REMEMBERED_REQUESTS:
+            self._recent.popitem(last=False)
+        return replace(row, after_tool=bool(row.continues) and is_tool_result(messages[-1]))
+
+
+def _keys(state: blake2b, answer: Message) -> tuple[bytes, bytes]:
+    """For the messages so far, and for them with this answer."""
+    answered = state.copy()
+    answered.update(_encode(_unmarked(answer)))
+    return state.digest(), answered.digest()
+
+
+def _unmarked(message: Message) -> list[Any]:
+    """What a message says. Clients respell the rest, and move marks such as `cache_control`, between turns."""
+    calls = [call.get("id") for call in message.get("tool_calls") or ()]
+    return [message.get("role"), message_text(message).strip(), calls]
+
+
+def _encode(value: Any) -> bytes:
+    return msgspec.json.encode(value, order="sorted")
+
+
+def _outcome(capture: Capture) -> tuple[Reply, Recorded]:
+    body = b"".join(data for _, data in capture.reads)
+    try:
+        reply = ENDPOINTS[capture.endpoint].decode(_decoded(body, capture.reply_encoding))
+    except (OSError, ValueError, ImportError, zlib.error):
+        reply = Reply("error")
+    is_refused = capture.http_status not in (None, 200)
+    is_whole = reply.status != "error" or reply.finish_reason is not None
+    gave_up = capture.ended_by == "client" and not (is_whole or is_refused or reply.error_event)
+    status = "gave_up" if gave_up else "error" if is_refused else reply.status
+    if status in ("error", "empty"):
+        return reply, Recorded(status)
+
+    read_ends = list(accumulate(len(data) for _, data in capture.reads))
+    # The offsets of a compressed reply's events don't tell which read brought them.
+    is_timed = reply.streamed and bool(reply.chunk_ends) and capture.reply_encoding in (None, "identity")
+
+    def elapsed_ms(end: int | None) -> float:
+        at_s = capture.ended_s
+        if is_timed and end is not None:
+            at_s = capture.reads[min(bisect_left(read_ends, end), len(read_ends) - 1)][0]
+        return round((at_s - capture.arrived_s) * 1e3, 3)
+
+    output_tokens = reply.output_tokens
+    if output_tokens is None and ENDPOINTS[capture.endpoint].generates:
+        by_size = max(len(reply.output.encode()) // USUAL_BYTES_PER_TOKEN, 1)
+        output_tokens = len(reply.chunk_ends) if reply.streamed else by_size
+    ttft_ms = elapsed_ms(reply.chunk_ends[0]) if is_timed else None
+    e2el_ms = elapsed_ms(None if gave_up else reply.last_token_end)
+    return reply, Recorded(status, ttft_ms, e2el_ms, reply.prompt_tokens, output_tokens, reply.cached_tokens)
+
+
+def _cancelled(turn: Turn, asked: Asked, recorded: Recorded) -> Turn:
+    """A user who had begun to read stops after as many tokens. One who had seen nothing waits as long."""
+    if not (seen := recorded.output_tokens):
+        return replace(turn, cancel_after_s=max((recorded.e2el_ms or 0) / 1e3, 1e-3))
+    max_tokens = asked.max_tokens or seen + DEFAULT_OUTPUT_TOKENS
+    return replace(turn, max_tokens=min(max_tokens, MAX_OUTPUT_TOKENS), cancel_after_tokens=seen)
+
+
+def _unusable(capture: Capture, asked: Asked, recorded: Recorded) -> str | None:
+    if capture.http_status not in (None, 200):
+        return f"got HTTP {capture.http_status}"
+    if recorded.status in ("error", "empty"):
+        return "failed, or had a reply that could not be read"
+    try:
+        require_one_answer(asked.rest)
+    except UnusableRowError as reason:
+        return str(reason)
+    return None
+
+
+def _decoded(body: bytes, encoding: str | None) -> bytes:
+    if encoding in (None, "identity"):
+        return body
+    if encoding in ("gzip", "deflate"):
+        return zlib.decompressobj(ANY_ZLIB_HEADER).decompress(body, MAX_KEPT_BYTES)
+    import pyarrow
+
+    codec = "brotli" if encoding == "br" else encoding
+    return bytes(pyarrow.input_stream(pyarrow.py_buffer(body), codec).read(MAX_KEPT_BYTES))
+
+
+def _without_credentials(value: Any) -> Any:
+    """Gateways take keys in the body, and so do remote tools. A schema's property named `key` is no secret."""
+    if isinstance(value, list):
+        return [_without_credentials(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: each if name in SCHEMA_FIELDS else _without_credentials(each)
+        for name, each in value.items()
+        if not (name.lower().endswith("headers") or (isinstance(each, str) and SECRET_NAME.search(name)))
+    }
