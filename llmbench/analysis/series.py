@@ -2,25 +2,19 @@
 
 import numpy as np
 
-from llmbench.analysis.metrics import latencies_ms
 from llmbench.analysis.summary import Analysis
-from llmbench.analysis.table import TIMELINE_BIN_S, Floats
+from llmbench.analysis.table import TIMELINE_BIN_S
+from llmbench.analysis.telemetry import Series
+from llmbench.analysis.windows import time_since
 
 MIN_BIN_S = 0.5  # a shorter bin shows single decoding steps instead of a rate
-
-Series = tuple[Floats, Floats]
-"""Seconds from the origin, and the values there."""
 
 
 def over_time(analysis: Analysis, points: int) -> dict[str, Series]:
     """The client's view in equal bins, then each of the server's samples under its own name."""
-    sampled: dict[str, list[tuple[float, float]]] = {}
-    for sample in analysis.samples:
-        for name, value in sample.values.items():
-            sampled.setdefault(name, []).append((sample.at_s, value))
     series = _client_series(analysis, points)
-    for name, pairs in sampled.items():
-        parts = np.array_split(np.array(pairs), min(points, len(pairs)))
+    for name, sampled in analysis.measurement.run.series.items():
+        parts = np.array_split(np.transpose(sampled), min(points, len(sampled[0])))
         times_s, values = np.array([part.mean(axis=0) for part in parts]).T
         series[name] = (times_s, values)
     return series
@@ -33,26 +27,19 @@ def _client_series(analysis: Analysis, points: int) -> dict[str, Series]:
         return {}
     edges = np.linspace(0, end_s, int(np.clip(end_s / MIN_BIN_S, 1, points)) + 1)
     middles, bin_s = (edges[:-1] + edges[1:]) / 2, edges[1]
-    token_edges = np.minimum(np.arange(len(table.tokens_by_bin) + 1) * TIMELINE_BIN_S, end_s)
-    tokens = np.interp(edges, token_edges, np.concatenate([[0], np.cumsum(table.tokens_by_bin)]))
+    token_edges = np.minimum(np.arange(len(table.columns.tokens_by_bin) + 1) * TIMELINE_BIN_S, end_s)
+    tokens = np.interp(edges, token_edges, np.concatenate([[0], np.cumsum(table.columns.tokens_by_bin)]))
     sent = np.isfinite(table["sent_s"] + table["ended_s"])
-    busy_s = _time_since(table["sent_s"][sent], edges) - _time_since(table["ended_s"][sent], edges)
+    busy_s = time_since(table["sent_s"][sent], edges) - time_since(table["ended_s"][sent], edges)
     series = {
         "output_throughput": (middles, np.diff(tokens) / bin_s),
         "in_flight": (middles, np.maximum(np.diff(busy_s), 0) / bin_s),
-        "failures_per_s": (middles, np.histogram(table["ended_s"][~table.ok], edges)[0] / bin_s),
+        "failures_per_s": (middles, np.histogram(table["ended_s"][table.failed], edges)[0] / bin_s),
     }
-    latencies = latencies_ms(table)
+    latencies = analysis.measurement.run.latencies_ms
     for name in ("ttft", "tpot"):  # by when the request was sent
         known = np.isfinite(latencies[name])
         counts = np.histogram(table["sent_s"][known], edges)[0]
         sums = np.histogram(table["sent_s"][known], edges, weights=latencies[name][known])[0]
         series[f"mean_{name}_ms"] = (middles[counts > 0], sums[counts > 0] / counts[counts > 0])
     return series
-
-
-def _time_since(moments_s: Floats, edges_s: Floats) -> Floats:
-    """At each edge, the summed time since every earlier moment."""
-    moments_s = np.sort(moments_s)
-    passed = np.searchsorted(moments_s, edges_s)
-    return np.asarray(passed * edges_s - np.concatenate([[0], np.cumsum(moments_s)])[passed])

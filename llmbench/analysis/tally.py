@@ -16,10 +16,11 @@ class Tally:
         self._unmerged = 0
 
     @classmethod
-    def merged(cls, tallies: Iterable["Tally"]) -> "Tally":
-        whole = cls()
-        whole._parts += [tally.counted() for tally in tallies]
-        return whole
+    def of(cls, values: Integers, counts: Integers) -> "Tally":
+        """A value may be given several times, and its counts are then added."""
+        tally = cls()
+        tally._parts.append((values, counts))
+        return tally
 
     def add(self, values: Integers) -> None:
         distinct, counts = np.unique(values, return_counts=True)
@@ -32,8 +33,10 @@ class Tally:
         """The distinct values in order, and how often each came."""
         if len(self._parts) > 1:
             values, counts = map(np.concatenate, zip(*self._parts, strict=True))
-            distinct, places = np.unique(values, return_inverse=True)
-            self._parts, self._unmerged = [(distinct, np.bincount(places, counts).astype(np.int64))], 0
+            order = np.argsort(values, kind="stable")  # quick on runs that are already sorted
+            values, counts = values[order], counts[order]
+            firsts = np.flatnonzero(np.diff(values, prepend=values[:1] - 1))
+            self._parts, self._unmerged = [(values[firsts], np.add.reduceat(counts, firsts))], 0
         return self._parts[0]
 
     def __len__(self) -> int:

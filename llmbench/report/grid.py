@@ -1,9 +1,14 @@
 """A table of finished text, which the terminal, HTML and Markdown each lay out in their own way."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from llmbench.metrics import PERCENTILES, SHARE, Metric, has_enough_samples
 
 ABSENT = "-"
+FEW_SAMPLES = "*"
 # Controls other than tab and newline, line separators, direction overrides and lone surrogates.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -15,6 +20,8 @@ class Grid:
     rows: list[list[str]]
     """Each starts with a name, and goes on with figures."""
     note: str = ""
+    links: Sequence[str] = ()
+    """For each row, a relative address that its name leads to in HTML. An empty one gives no link."""
 
 
 def plain(text: str) -> str:
@@ -43,3 +50,32 @@ def percent(share: float | None) -> str:
     if 0 < share < 0.0005 or 0.9995 <= share < 1:
         return "<0.1%" if share < 0.5 else ">99.9%"
     return f"{share:.1%}"
+
+
+def figure(metric: Metric, summary: Mapping[str, Any]) -> str:
+    """A metric's value in a summary, without its unit."""
+    value = metric.read(summary)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if metric.unit == SHARE:
+        return percent(value)
+    is_count = (
+        not metric.unit and value is not None and value == int(value)
+    )  # Prometheus gives counts as floats
+    return number(int(value) if is_count and not metric.key.startswith("spec_") else value)
+
+
+def marked_figure(metric: Metric, summary: Mapping[str, Any]) -> str:
+    """Like `figure`, and a percentile with too few samples ends in `FEW_SAMPLES`."""
+    statistic, _, name = metric.key.removesuffix("_ms").partition("_")
+    if statistic not in PERCENTILES or metric.read(summary) is None:
+        return figure(metric, summary)
+    samples = summary.get(f"num_{name.rpartition('_')[2]}_samples", summary["completed"])
+    return figure(metric, summary) + (
+        "" if has_enough_samples(PERCENTILES[statistic], samples) else FEW_SAMPLES
+    )
+
+
+def listed(items: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -1,6 +1,5 @@
 """`report.html`: one file with no script and no link outside itself."""
 
-import shlex
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
@@ -13,31 +12,48 @@ from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.summary import Analysis
 from llmbench.analysis.variants import flatten
-from llmbench.records import Record
+from llmbench.metrics import METRICS, SHARE
+from llmbench.records import Metrics, Record
 from llmbench.report import run_charts, run_view, sweep_charts, sweep_view
-from llmbench.report.grid import number, plain
+from llmbench.report.grid import marked_figure, number, plain
+from llmbench.report.run_answer import answer
 
 SHOWN_REQUESTS = 20  # of each: the first, the slowest and the failed
 MAX_TEXT_CHARS = 3000
+MAX_HEADLINES = 6
+HEADLINES = (
+    *("output_throughput", "inputs_per_s", "slo_attainment", "usd_per_million_output_tokens"),
+    *(
+        "median_ttft_ms",
+        "median_tpot_ms",
+        "median_e2el_ms",
+        "median_task_ms",
+        "request_throughput",
+        "failure_rate",
+    ),
+)
 
 
 def write_run_report(analysis: Analysis) -> None:
     summary, provenance = analysis.summary, analysis.provenance
     about = {"config": analysis.config, "hardware": provenance.hardware, "versions": provenance.versions}
-    _write(
+    write_page(
         analysis.folder.report_path,
         "run.html",
         summary=summary,
         model=provenance.engine.get("model") or provenance.engine.get("name"),
         started=f"{datetime.fromtimestamp(provenance.started_unix_s, UTC):%Y-%m-%d %H:%M} UTC",
-        command=shlex.join(["python", "-m", "llmbench", *provenance.command]),
-        facts=run_view.setup_facts(analysis) + run_view.result_facts(analysis),
-        latency=run_view.latency,
+        command=run_view.command_line(provenance),
+        answer=answer(analysis),
+        headlines=_headlines(summary),
+        facts=run_view.result_facts(summary) + run_view.setup_facts(analysis),
+        request_name=run_view.request_name,
+        recorded=len(analysis.table),
         latency_grid=run_view.latency_grid(summary),
         distribution_charts=run_charts.distribution_charts(analysis),
         timeline_charts=run_charts.timeline_charts(analysis),
         time_charts=run_charts.time_charts(analysis),
-        group_grids=list(run_view.group_grids(summary)),
+        group_grids=list(run_view.group_grids(analysis)),
         group_charts=run_charts.group_charts(summary),
         speculation_grids=list(run_view.speculation_grids(summary)),
         acceptance_charts=run_charts.acceptance_charts(summary),
@@ -52,7 +68,7 @@ def write_sweep_report(path: Path, comparison: Comparison, capacity: Capacity | 
         lead, grids = sweep_view.capacity_lead(capacity), [sweep_view.probes_grid(capacity)]
     else:
         lead, grids = sweep_view.comparison_lead(comparison), list(sweep_view.comparison_grids(comparison))
-    _write(
+    write_page(
         path,
         "sweep.html",
         title="Capacity search" if capacity else "Comparison",
@@ -68,10 +84,20 @@ def write_sweep_report(path: Path, comparison: Comparison, capacity: Capacity | 
     )
 
 
+def _headlines(summary: Metrics) -> list[tuple[str, str, str]]:
+    """The label, value and unit of the first few that the run has."""
+    metrics = [METRICS[key] for key in HEADLINES if summary.get(key) is not None][:MAX_HEADLINES]
+    return [(each.label, marked_figure(each, summary), each.unit.replace(SHARE, "")) for each in metrics]
+
+
 def _shown_records(analysis: Analysis) -> list[Record]:
     table = analysis.table
     slowest = np.argsort(-table["e2el_ms"])[:SHOWN_REQUESTS]
-    rows = {*range(SHOWN_REQUESTS), *slowest.tolist(), *np.flatnonzero(~table.ok)[:SHOWN_REQUESTS].tolist()}
+    rows = {
+        *range(SHOWN_REQUESTS),
+        *slowest.tolist(),
+        *np.flatnonzero(table.failed)[:SHOWN_REQUESTS].tolist(),
+    }
     records = islice(analysis.folder.read_records(), max(rows) + 1)
     return [record for row, record in enumerate(records) if row in rows]
 
@@ -92,7 +118,7 @@ def _as_text(value: object) -> object:
     return plain(text[:MAX_TEXT_CHARS]) + rest
 
 
-def _write(path: Path, template: str, **content: Any) -> None:
+def write_page(path: Path, template: str, **content: Any) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("llmbench.report"),
         autoescape=True,

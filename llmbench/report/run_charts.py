@@ -1,11 +1,12 @@
 """The charts of one run."""
 
 import numpy as np
+from matplotlib.axes import Axes
 
-from llmbench.analysis.metrics import latencies_ms
 from llmbench.analysis.series import over_time
 from llmbench.analysis.summary import Analysis
-from llmbench.analysis.tally import Tally
+from llmbench.analysis.table import Floats
+from llmbench.metrics import METRICS
 from llmbench.records import Metrics
 from llmbench.report import charts
 from llmbench.report.charts import Chart, chart
@@ -15,7 +16,15 @@ CURVE_PERCENTS = np.concatenate([np.linspace(0, 99, 199), np.linspace(99.1, 100,
 MAX_TIMELINE_ROWS = 300
 SERIES_POINTS = 200
 MAX_BARS = 20
-TIME_LABEL = "Time from the start (s)"
+MAX_STAGE_LINES = 24
+# Each latency's chart, and the other curves that it shows where they differ.
+DISTRIBUTIONS = {
+    "ttft": {"scheduled_ttft": "from schedule", "recorded_ttft": "recorded"},
+    "tpot": {"decode_tpot": "after the first chunk"},
+    "itl": {},
+    "e2el": {"scheduled_e2el": "from schedule", "recorded_e2el": "recorded"},
+    "task": {},
+}
 # Title, the axis with its unit, a factor, and each series with its name in the legend.
 TIME_CHARTS = [
     ("Output throughput", "Tokens/s", 1, {"output_throughput": ""}),
@@ -27,31 +36,37 @@ TIME_CHARTS = [
     ("GPU memory", "GiB", 1, {"gpu_memory_gib": ""}),
     ("GPU power", "W", 1, {"gpu_power_w": ""}),
 ]
-GROUP_CHARTS = {"median_ttft_ms": "Median TTFT (ms)", "median_tpot_ms": "Median TPOT (ms)"}
+GROUP_CHARTS = (METRICS["median_ttft_ms"], METRICS["median_tpot_ms"])
 
 
 def distribution_charts(analysis: Analysis) -> list[Chart]:
     found: list[Chart] = []
-    latencies = latencies_ms(analysis.table)
-    curves = {
-        name: np.nanpercentile(latencies[name], CURVE_PERCENTS)
-        for name in ("ttft", "tpot", "e2el", "scheduled_ttft", "scheduled_e2el")
-        if np.isfinite(latencies[name]).any()
-    }
-    if len(gaps_us := Tally.merged(pool.gaps_us for pool in analysis.table.pools.values())):
-        curves["itl"] = gaps_us.percentiles(CURVE_PERCENTS) / 1000
-    for name, title in LATENCY_NAMES.items():
-        if name not in curves:
+    slos = analysis.measurement.slos
+    for name, companions in DISTRIBUTIONS.items():
+        if (curve := _curve_ms(analysis, name)) is None:
             continue
+        title, drawn = LATENCY_NAMES[name], [*curve]
         with chart(found, title, f"{title} (ms)", "Percentile") as axes:
-            axes.plot(curves[name], CURVE_PERCENTS)
-            scheduled = curves.get(f"scheduled_{name}", curves[name])
-            if not np.allclose(scheduled, curves[name], rtol=0.02, atol=2):
-                axes.plot(scheduled, CURVE_PERCENTS, "--", label="from schedule")
-            if limit_ms := analysis.config["slo"].get(f"{name}_ms"):
+            axes.plot(curve, CURVE_PERCENTS)
+            for companion, legend in companions.items():
+                other = _curve_ms(analysis, companion)
+                if other is not None and not np.allclose(other, curve, rtol=0.02, atol=2):
+                    axes.plot(other, CURVE_PERCENTS, "--", label=legend)
+                    drawn += [*other]
+            if not slos.tenants and (limit_ms := slos.run.limits_ms.get(name)):
                 axes.axvline(limit_ms, color=charts.RED, linestyle=":", label="SLO")
-            charts.scale_to_fit(axes, "x", [*curves[name], *scheduled, limit_ms or scheduled[0]])
+                drawn.append(limit_ms)
+            charts.scale_to_fit(axes, "x", drawn)
     return found
+
+
+def _curve_ms(analysis: Analysis, name: str) -> Floats | None:
+    if analysis.summary.get(f"mean_{name}_ms") is None:
+        return None
+    if name == "itl":
+        return analysis.measurement.requests.gaps_us.percentiles(CURVE_PERCENTS) / 1000
+    values_ms = analysis.measurement.latency_ms(name)
+    return np.percentile(np.sort(values_ms[np.isfinite(values_ms)]), CURVE_PERCENTS)
 
 
 def timeline_charts(analysis: Analysis) -> list[Chart]:
@@ -62,25 +77,31 @@ def timeline_charts(analysis: Analysis) -> list[Chart]:
         return found
     places = np.unique(np.linspace(0, len(order) - 1, MAX_TIMELINE_ROWS).astype(int))
     rows = order[places]
-    scheduled, sent, ended = (table[name][rows] for name in ("scheduled_s", "sent_s", "ended_s"))
-    first, ok = sent + table["ttft_ms"][rows] / 1000, table.ok[rows]
+    unit_s, time_label = _time_unit(analysis)
+    scheduled, sent, ended = (table[name][rows] / unit_s for name in ("scheduled_s", "sent_s", "ended_s"))
+    first = np.fmin(sent + table["ttft_ms"][rows] / 1000 / unit_s, ended)
+    failed, gave_up = table.failed[rows], table.has("status", "gave_up")[rows]
     phases = [
         ("waiting in the client", charts.GREY, scheduled, sent, np.isfinite(sent)),
-        ("until the first token", charts.ORANGE, sent, first, ok),
-        ("streaming", charts.BLUE, first, ended, ok),
+        ("waiting for the reply", charts.ORANGE, sent, first, ~failed),
+        ("streaming", charts.BLUE, first, ended, ~failed & (first < ended)),
     ]
     title = (
         "Each request"
         if len(rows) == len(order)
         else f"{len(rows)} of {len(order):,} requests, evenly spaced"
     )
-    with chart(found, title, TIME_LABEL, "Request, in order of schedule", wide=True, height_in=3.4) as axes:
+    with chart(found, title, time_label, "Request, in order of schedule", wide=True, height_in=3.4) as axes:
         width = float(np.clip(140 / len(rows), 1, 6))
         for name, colour, starts, ends, shown in phases:
-            axes.hlines(places[shown], starts[shown], ends[shown], colour, linewidth=width, label=name)
-        if not ok.all():
-            axes.hlines(places[~ok], sent[~ok], ended[~ok], charts.RED, linewidth=width / 2)
-            axes.plot(ended[~ok], places[~ok], "x", color=charts.RED, label="failed")
+            if shown.any():
+                axes.hlines(places[shown], starts[shown], ends[shown], colour, linewidth=width, label=name)
+        if failed.any():
+            axes.hlines(places[failed], sent[failed], ended[failed], charts.RED, linewidth=width / 2)
+            axes.plot(ended[failed], places[failed], "x", color=charts.RED, label="failed")
+        if gave_up.any():
+            axes.plot(ended[gave_up], places[gave_up], "|", color="black", label="user gave up")
+        _mark_time(axes, analysis, unit_s)
         axes.locator_params(axis="y", integer=True)
         axes.invert_yaxis()
     return found
@@ -89,29 +110,54 @@ def timeline_charts(analysis: Analysis) -> list[Chart]:
 def time_charts(analysis: Analysis) -> list[Chart]:
     found: list[Chart] = []
     series = {name: each for name, each in over_time(analysis, SERIES_POINTS).items() if each[1].any()}
+    unit_s, time_label = _time_unit(analysis)
     for title, unit, factor, names in TIME_CHARTS:
-        if series.keys() & names.keys():
-            with chart(found, title, TIME_LABEL, unit) as axes:
-                for (name, legend), colour, style in zip(
-                    names.items(), charts.COLOURS, ("-", "--", ":"), strict=False
-                ):
-                    if name in series:
-                        times_s, values = series[name]
-                        marker = "." if len(values) < 30 else ""
-                        axes.plot(times_s, factor * values, style, marker=marker, color=colour, label=legend)
-                axes.set(xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
+        if not series.keys() & names.keys():
+            continue
+        with chart(found, title, time_label, unit) as axes:
+            for (name, legend), colour, style in zip(
+                names.items(), charts.COLOURS, ("-", "--", ":"), strict=False
+            ):
+                if name in series:
+                    times_s, values = series[name]
+                    marker = "." if len(values) < 30 else ""
+                    axes.plot(
+                        times_s / unit_s, factor * values, style, marker=marker, color=colour, label=legend
+                    )
+            _mark_time(axes, analysis, unit_s)
+            axes.set(xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
     return found
+
+
+def _time_unit(analysis: Analysis) -> tuple[float, str]:
+    """The unit that keeps the ticks short, in seconds, and the axis's label."""
+    end_s = np.nanmax(analysis.table["ended_s"], initial=0)
+    unit_s, name = (3600, "h") if end_s > 18_000 else (60, "min") if end_s > 600 else (1, "s")
+    return unit_s, f"Time from the start ({name})"
+
+
+def _mark_time(axes: Axes, analysis: Analysis, unit_s: float) -> None:
+    """A line where each stage begins, and grey over what `measure.skip_s` leaves out."""
+    measurement, limits = analysis.measurement, axes.get_xlim()
+    if len(stages := measurement.run.stages) <= MAX_STAGE_LINES:
+        for stage in stages[1:]:
+            axes.axvline(stage.start_s / unit_s, color=charts.GREY, linewidth=0.8)
+    if measurement.run.skip_s is not None and (steady := measurement.windows.get(None)):
+        axes.axvspan(limits[0], steady.start_s / unit_s, color=charts.GREY, alpha=0.15, linewidth=0)
+        axes.axvspan(steady.end_s / unit_s, limits[1], color=charts.GREY, alpha=0.15, linewidth=0)
+    axes.set_xlim(limits)
 
 
 def group_charts(summary: Metrics) -> list[Chart]:
     found: list[Chart] = []
-    for kind in ("category", "adapter"):
+    for kind in ("tenant", "category", "adapter"):
         groups = shown_groups(summary, kind, MAX_BARS)
-        for key, name in GROUP_CHARTS.items() if groups and summary["completed"] else ():
-            title = f"{name.removesuffix(' (ms)')} by {kind}"
-            with chart(found, title, name, "", height_in=charts.rows_height_in(len(groups))) as axes:
-                axes.barh(range(len(groups)), [group[key] or 0 for group in groups.values()], height=0.6)
-                charts.name_rows(axes, list(groups))
+        for metric in GROUP_CHARTS:
+            if any(values := [metric.read(group) or 0 for group in groups.values()]):
+                height_in = charts.rows_height_in(len(groups))
+                with chart(found, f"{metric.label} by {kind}", metric.title, "", height_in=height_in) as axes:
+                    axes.barh(range(len(groups)), values, height=0.6)
+                    charts.name_rows(axes, list(groups))
     return found
 
 

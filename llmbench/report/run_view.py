@@ -1,87 +1,147 @@
-"""What is said of one run, on the terminal and in its report alike."""
+"""The detail of one run, as the terminal and its report both show it."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
-from llmbench.analysis.metrics import PERCENTILES, has_enough_samples
 from llmbench.analysis.summary import Analysis
-from llmbench.config.slo import SloConfig
-from llmbench.records import Metrics
-from llmbench.report.grid import Grid, number, percent
+from llmbench.metrics import LATENCIES, METRICS, PERCENTILES
+from llmbench.records import Metrics, Provenance, Record
+from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, number, percent
 
 MAX_GROUP_ROWS = 64
-FEW_SAMPLES = "*"
-FEW_SAMPLES_NOTE = "* Too few samples for this percentile."
-LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "End-to-end"}
-# Each is shown where it differs from the latency beside it.
-OTHER_LATENCIES = {
-    "scheduled_ttft": ("TTFT from schedule", "ttft"),
-    "scheduled_e2el": ("End-to-end from schedule", "e2el"),
-    "first_answer": ("First answer token", "ttft"),
+FEW_SAMPLES_NOTE = f"{FEW_SAMPLES} Too few samples for this percentile."
+LATENCY_NAMES = {name: label[0].upper() + label[1:] for name, (label, _) in LATENCIES.items()}
+# Each latency has a row where it is known. One that names another has a row only where the two differ.
+LATENCY_ROWS = {
+    "ttft": None,
+    "recorded_ttft": None,
+    "scheduled_ttft": "ttft",
+    "first_answer": "ttft",
+    "tpot": None,
+    "decode_tpot": "tpot",
+    "itl": None,
+    "e2el": None,
+    "recorded_e2el": None,
+    "scheduled_e2el": "e2el",
+    "task": None,
 }
-# A phrase, up to its comma, is left out when the summary lacks its key.
+# A phrase is left out when the summary has no value for its key. With `{key?}`, it is left out for 0 as well.
 RESULTS = {
-    "Requests": "{completed} completed, {failed} failed, {missing} missing, in {duration} s",
-    "Throughput": "{output_throughput} output tok/s, {total_token_throughput} total tok/s, "
-    "{request_throughput} req/s",
-    "Load": "{offered_request_rate} req/s offered, {sent_request_rate} req/s sent, "
-    "at most {max_concurrent_requests} in flight",
-    "Input tokens": "{total_input_tokens} served, {asked_input_tokens} asked, {cached_token_share} cached, "
-    "{ideal_prefix_reuse} ideal reuse",
-    "Output tokens": "{total_output_tokens} served, {asked_output_tokens} asked",
-    "Server": "at most {max_running} running, at most {max_queued} queued, KV cache up to "
-    "{max_kv_cache_usage}, {prefix_cache_hit_rate} prefix hits, {preemptions} preemptions",
-    "GPU": "{mean_gpu_utilization} busy, at most {max_gpu_memory_gib} GiB, {mean_gpu_power_w} W, "
-    "{gpu_energy_j} J, {output_tokens_per_joule} output tok/J",
+    "Requests": [
+        "{completed} completed",
+        "{failed} failed",
+        "{rate_limited?} of those with HTTP 429",
+        "{gave_up?} given up by their users",
+        "{missing?} missing",
+        "in {duration} s",
+        "leaving out {skipped?} that were not measured",
+    ],
+    "Throughput": [
+        "{output_throughput} output tok/s",
+        "{total_token_throughput} total tok/s",
+        "{request_throughput} req/s",
+        "{inputs_per_s} inputs/s",
+        "{request_goodput} req/s within the SLO",
+    ],
+    "Output speed": [
+        "{output_throughput_per_user} tok/s per user",
+        "{output_throughput_per_gpu} tok/s per GPU",
+    ],
+    "Cost": [
+        "${usd_per_million_output_tokens} per million output tokens",
+        "${usd_per_million_tokens} per million tokens of input and output",
+        "${usd_per_1000_good_requests} per 1,000 good requests",
+    ],
+    "Load": [
+        "{offered_request_rate} req/s offered",
+        "{sent_request_rate} req/s sent",
+        "up to {max_concurrent_requests} in flight",
+    ],
+    "Input tokens": ["{total_input_tokens} served", "{asked_input_tokens} asked for"],
+    "Output tokens": ["{total_output_tokens} served", "{asked_output_tokens} asked for"],
+    "Prefix cache": [
+        "{cached_token_share} of the input was cached",
+        "the server counted {prefix_cache_hit_rate} hits",
+        "an unlimited cache would serve {ideal_prefix_reuse?}",
+    ],
+    "Answers": ["{valid_share} fit their JSON schema or tools"],
+    "Server": [
+        "up to {max_running?} requests running",
+        "up to {max_queued?} queued",
+        "KV cache up to {max_kv_cache_usage?} full",
+        "{preemptions?} preemptions",
+    ],
+    "GPU": [
+        "{mean_gpu_utilization} busy",
+        "up to {max_gpu_memory_gib} GiB",
+        "{mean_gpu_power_w} W",
+        "{gpu_energy_j} J in all",
+        "{joules_per_output_token} J per output token",
+    ],
 }
-GAUGES = ("max_running", "max_queued", "preemptions")  # counts, which Prometheus gives as floats
-SHARE_ENDINGS = ("_share", "_reuse", "_usage", "_hit_rate", "_utilization")
+# A column is left out when no group has a value for it. Those of `OPTIONAL_COLUMNS` need a value other than 0.
+GROUP_COLUMNS = {
+    "offered_request_rate": "offered req/s",
+    "completed": "ok",
+    "failed": "failed",
+    "gave_up": "gave up",
+    "output_throughput": "output tok/s",
+    "inputs_per_s": "inputs/s",
+    "median_ttft_ms": "TTFT median",
+    "p99_ttft_ms": "TTFT p99",
+    "median_tpot_ms": "TPOT median",
+    "median_itl_ms": "ITL median",
+    "median_e2el_ms": "E2E median",
+    "valid_share": "valid",
+    "slo_attainment": "within SLO",
+    "slo_met": "SLO met",
+    "time_to_recover_s": "recovery (s)",
+}
+OPTIONAL_COLUMNS = ("gave_up",)
+SHOWN_ONLY_BY = {"offered_request_rate": ("stage", "tenant"), "slo_met": ("stage", "tenant")}
 
 Fact = tuple[str, str]
+
+
+def command_line(provenance: Provenance) -> str:
+    """Hydra escapes the colons of a URL, though it reads them as they are."""
+    return shlex.join(
+        ["python", "-m", "llmbench", *(word.replace("\\:", ":") for word in provenance.command)]
+    )
+
+
+def request_name(record: Record) -> str:
+    name = f"Request {record.conversation or record.id}" + (
+        f", follow-up {record.turn}" if record.turn else ""
+    )
+    status = record.status.replace("_", " ") if record.status != "ok" else None
+    labels = _joined(record.tenant, record.category, record.adapter and f"adapter {record.adapter}", status)
+    return f"{name} ({labels})" if labels else name
 
 
 def setup_facts(analysis: Analysis) -> list[Fact]:
     engine, data = analysis.provenance.engine, analysis.provenance.data
     time_unit = data.get("time_unit") and f"time unit {data['time_unit']}"
     digest = data.get("digest") and f"SHA-256 {data['digest'][:12]}"
-    verdicts = [f"{each.setting} {each.outcome.replace('_', ' ')}" for each in analysis.provenance.preflight]
+    findings = [f"{each.setting} {each.outcome.replace('_', ' ')}" for each in analysis.provenance.preflight]
     server = _joined(engine.get("name"), engine.get("version"), separator=" ")
     return _stated(
         ("Engine", _joined(server, engine.get("model"))),
         ("Data", _joined(data["name"], f"format {data.get('format')}", time_unit, digest)),
         *(("", note) for note in data.get("notes", ())),
-        ("Preflight", _joined(*verdicts)),
+        ("Preflight", _joined(*findings)),
     )
 
 
-def result_facts(analysis: Analysis) -> list[Fact]:
-    shown = {
-        key: percent(value) if key.endswith(SHARE_ENDINGS) else number(int(value) if key in GAUGES else value)
-        for key, value in analysis.summary.items()
-        if isinstance(value, int | float) and (value or key not in ("missing", "preemptions"))
-    }
-
+def result_facts(summary: Metrics) -> list[Fact]:
     def filled(phrase: str) -> str:
-        is_known = all(key in shown for key in re.findall(r"{(\w+)}", phrase))
-        return phrase.format_map(shown) if is_known else ""
+        (placeholder, key, hides_zero), *_ = re.findall(r"({(\w+)(\??)})", phrase)
+        if (value := summary.get(key)) is None or (hides_zero and not value):
+            return ""
+        return phrase.replace(placeholder, figure(METRICS[key], summary) if key in METRICS else number(value))
 
-    facts = [(label, _joined(*map(filled, phrases.split(", ")))) for label, phrases in RESULTS.items()]
-    return _stated(*facts, ("SLO", _slo(analysis)))
-
-
-def _slo(analysis: Analysis) -> str:
-    summary, slo = analysis.summary, SloConfig(**analysis.config["slo"])
-    if not slo.limits_ms:
-        return ""
-    misses = [
-        f"{summary[f'slo_missed_{name}']:,} over the {LATENCY_NAMES[name]} limit of {limit:,.10g} ms"
-        for name, limit in slo.limits_ms.items()
-    ]
-    return (
-        f"{'met' if summary['slo_met'] else 'MISSED'}: {percent(summary['slo_attainment'])} of requests were "
-        f"good ({percent(slo.attainment)} needed), goodput {number(summary['request_goodput'])} req/s; "
-        + _joined(*misses, summary["failed"] and f"{summary['failed']:,} failed")
-    )
+    return _stated(*((label, _joined(*map(filled, phrases))) for label, phrases in RESULTS.items()))
 
 
 def _joined(*parts: object, separator: str = ", ") -> str:
@@ -92,20 +152,15 @@ def _stated(*facts: Fact) -> list[Fact]:
     return [fact for fact in facts if fact[1]]
 
 
-def latency(metrics: Metrics, name: str, statistic: str) -> str:
-    value = metrics[f"{statistic}_{name}_ms"]
-    samples = metrics[f"num_{name}_samples" if name in ("tpot", "itl") else "completed"]
-    is_sound = value is None or statistic == "mean" or has_enough_samples(PERCENTILES[statistic], samples)
-    return number(value) + ("" if is_sound else FEW_SAMPLES)
-
-
 def latency_grid(summary: Metrics) -> Grid:
-    names = LATENCY_NAMES | {
-        name: label for name, (label, beside) in OTHER_LATENCIES.items() if _differs(summary, name, beside)
-    }
     statistics = ["mean", *PERCENTILES]
-    rows = [[label, *(latency(summary, name, each) for each in statistics)] for name, label in names.items()]
-    return Grid("Latency (ms)", ["", *statistics], rows, _footnote(rows))
+    rows = [
+        [LATENCY_NAMES[name], *(marked_figure(METRICS[f"{each}_{name}_ms"], summary) for each in statistics)]
+        for name, beside in LATENCY_ROWS.items()
+        if summary.get(f"mean_{name}_ms") is not None and (not beside or _differs(summary, name, beside))
+    ]
+    note = _joined(_footnote(rows), summary["unknown"].get("median_tpot_ms"), separator=" ")
+    return Grid("Latency (ms)", ["", *statistics], rows, note)
 
 
 def _differs(summary: Metrics, name: str, beside: str) -> bool:
@@ -119,42 +174,42 @@ def _footnote(rows: list[list[str]]) -> str:
 
 def shown_groups(summary: Metrics, kind: str, limit: int = MAX_GROUP_ROWS) -> dict[str, Metrics]:
     """The largest groups of one kind, in their own order. Empty where one group is the whole run."""
+
+    def size(metrics: Metrics) -> int:
+        return int(metrics["completed"] + metrics["failed"] + metrics["gave_up"])
+
     groups: dict[str, Metrics] = summary["groups"][kind]
-    sizes = {name: group["completed"] + group["failed"] for name, group in groups.items()}
-    if list(sizes.values()) == [summary["completed"] + summary["failed"]]:
+    if [size(group) for group in groups.values()] == [size(summary)]:
         return {}
-    largest = set(sorted(sizes, key=lambda name: -sizes[name])[:limit])
+    largest = set(sorted(groups, key=lambda name: -size(groups[name]))[:limit])
     return {name: group for name, group in groups.items() if name in largest}
 
 
-def group_grids(summary: Metrics) -> Iterator[Grid]:
-    latencies = [("ttft", "median"), ("ttft", "p99"), *((name, "median") for name in ("tpot", "itl", "e2el"))]
-    header = [
-        "ok",
-        "failed",
-        "output tok/s",
-        "TTFT median",
-        "TTFT p99",
-        "TPOT median",
-        "ITL median",
-        "E2E median",
-    ]
-    has_slo = "slo_attainment" in summary
+def group_grids(analysis: Analysis) -> Iterator[Grid]:
+    summary = analysis.summary
     for kind, all_groups in summary["groups"].items():
+        if not (groups := shown_groups(summary, kind)):
+            continue
+        keys = [key for key in GROUP_COLUMNS if _has_column(key, kind, list(groups.values()))]
         rows = [
-            [
-                name,
-                *(number(group[key]) for key in ("completed", "failed", "output_throughput")),
-                *(latency(group, *each) for each in latencies),
-                *([percent(group["slo_attainment"])] if has_slo else []),
-            ]
-            for name, group in shown_groups(summary, kind).items()
+            [name, *(marked_figure(METRICS[key], group) for key in keys)] for name, group in groups.items()
         ]
-        if rows:
-            left_out = len(all_groups) - len(rows)
-            rest = left_out and f"summary.json has {left_out:,} smaller groups more."
-            note = _joined(_footnote(rows), "Tok/s is over the whole run.", rest, separator=" ")
-            yield Grid(f"By {kind} (ms)", [kind, *header, *["within SLO"] * has_slo], rows, note)
+        left_out = len(all_groups) - len(rows)
+        urls = analysis.provenance.engine.get("replicas", ()) if kind == "replica" else ()
+        note = _joined(
+            _footnote(rows),
+            *(f"Replica {index} is {url}." for index, url in enumerate(urls) if str(index) in groups),
+            left_out and f"summary.json has {left_out:,} more, all smaller.",
+            separator=" ",
+        )
+        yield Grid(f"By {kind} (latencies in ms)", [kind, *(GROUP_COLUMNS[key] for key in keys)], rows, note)
+
+
+def _has_column(key: str, kind: str, groups: list[Metrics]) -> bool:
+    values = [group[key] for group in groups if group.get(key) is not None]
+    return kind in SHOWN_ONLY_BY.get(key, [kind]) and (
+        any(values) if key in OPTIONAL_COLUMNS else bool(values)
+    )
 
 
 def speculation_grids(summary: Metrics) -> Iterator[Grid]:

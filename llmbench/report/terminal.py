@@ -16,8 +16,7 @@ from llmbench.analysis.summary import Analysis
 from llmbench.records import Record
 from llmbench.report import run_view, sweep_view
 from llmbench.report.grid import Grid, number, one_line, plain
-
-__all__ = ["plain", "print_capacity", "print_comparison", "print_outputs", "print_plan", "print_run"]
+from llmbench.report.run_answer import answer
 
 MIN_WIDTH = 60
 PIPED_WIDTH = 100
@@ -27,43 +26,40 @@ HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=
 
 
 def print_run(analysis: Analysis) -> None:
-    console, summary = _console(), analysis.summary
+    console, summary = open_console(), analysis.summary
+    print_answer(console, answer(analysis))
+    print_warnings(console, [f"({check['name']}) {check['message']}" for check in summary["checks"]])
     console.print()
-    _print_facts(console, run_view.setup_facts(analysis) + run_view.result_facts(analysis))
+    _print_facts(console, run_view.result_facts(summary) + run_view.setup_facts(analysis))
     if summary["completed"]:
-        latencies = run_view.latency_grid(summary)
-        _print_grids(
-            console, [latencies, *run_view.group_grids(summary), *run_view.speculation_grids(summary)]
-        )
+        groups, speculation = run_view.group_grids(analysis), run_view.speculation_grids(summary)
+        print_grids(console, [run_view.latency_grid(summary), *groups, *speculation])
     if summary["errors"]:
         console.print("\nErrors", style="bold red")
         for error in summary["errors"]:
             console.print(f"{error['count']:,} x {one_line(error['message'])}", soft_wrap=True)
-    # Last, where the eye rests when the command ends.
-    _print_warnings(console, [f"({check['name']}) {check['message']}" for check in summary["checks"]])
 
 
 def print_comparison(comparison: Comparison) -> None:
-    console = _console()
-    _print_grids(console, [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)])
+    console = open_console()
+    print_grids(console, [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)])
     console.print()
     for line in sweep_view.comparison_lead(comparison):
         console.print(one_line(line), soft_wrap=True)
-    _print_warnings(console, [f"({each.name}) {each.message}" for each in comparison.warnings])
+    print_warnings(console, [f"({each.name}) {each.message}" for each in comparison.warnings])
 
 
 def print_capacity(result: Capacity) -> None:
-    console = _console()
-    _print_grids(console, [sweep_view.probes_grid(result)])
+    console = open_console()
+    print_grids(console, [sweep_view.probes_grid(result)])
     console.print("\n" + "\n".join(sweep_view.capacity_lead(result)), style="bold", soft_wrap=True)
-    _print_warnings(console, [f"({each.name}) {each.message}" for each in result.caveats])
+    print_warnings(console, [f"({each.name}) {each.message}" for each in result.caveats])
 
 
 def print_outputs(records: Iterable[Record]) -> None:
-    console = _console()
+    console = open_console()
     for record in records:
-        labels = filter(None, [record.id, record.category, record.adapter, record.status])
-        console.print("\n" + one_line(", ".join(labels)), style="bold", soft_wrap=True)
+        console.print("\n" + one_line(run_view.request_name(record)), style="bold", soft_wrap=True)
         prompt = record.prompt or f"({number(record.asked_prompt_tokens)} synthetic tokens)"
         for label, text in (("Prompt", prompt), ("Answer", record.text), ("Error", record.error)):
             if text:
@@ -72,10 +68,10 @@ def print_outputs(records: Iterable[Record]) -> None:
 
 
 def print_plan(description: Mapping[str, Any]) -> None:
-    console = _console()
+    console = open_console()
     facts = {key: value for key, value in description.items() if key != "warnings"}
     _print_facts(console, [fact for key, value in facts.items() for fact in _described(key, value)])
-    _print_warnings(console, [f"({name}) {text}" for name, text in description.get("warnings", {}).items()])
+    print_warnings(console, [f"({name}) {text}" for name, text in description.get("warnings", {}).items()])
 
 
 def _described(key: str, value: Any) -> Iterator[run_view.Fact]:
@@ -89,10 +85,17 @@ def _described(key: str, value: Any) -> Iterator[run_view.Fact]:
             yield "" if place else key, shown(each)
 
 
-def _console() -> Console:
+def open_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = max(console.width, MIN_WIDTH if console.is_terminal else PIPED_WIDTH)
     return console
+
+
+def print_answer(console: Console, paragraphs: list[str]) -> None:
+    """The first paragraph is the answer itself."""
+    console.print()
+    for place, paragraph in enumerate(paragraphs):
+        console.print(one_line(paragraph), style="" if place else "bold", soft_wrap=not console.is_terminal)
 
 
 def _print_facts(console: Console, facts: list[run_view.Fact]) -> None:
@@ -104,16 +107,15 @@ def _print_facts(console: Console, facts: list[run_view.Fact]) -> None:
         )
 
 
-def _print_warnings(console: Console, warnings: list[str]) -> None:
+def print_warnings(console: Console, warnings: list[str]) -> None:
     if warnings:
         console.print()
     for warning in warnings:
-        console.print(
-            Text.assemble(("WARNING ", "bold yellow"), (one_line(warning), "yellow")), soft_wrap=True
-        )
+        text = Text.assemble(("WARNING ", "bold yellow"), (one_line(warning), "yellow"))
+        console.print(text, soft_wrap=True)
 
 
-def _print_grids(console: Console, grids: Iterable[Grid]) -> None:
+def print_grids(console: Console, grids: Iterable[Grid]) -> None:
     for grid in grids:
         console.print("\n" + one_line(grid.title), style="bold")
         for place, table in enumerate(_fitted_tables(grid, console.width)):

@@ -3,13 +3,14 @@
 import hashlib
 import math
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llmbench.analysis.series import over_time
 from llmbench.analysis.summary import Analysis
 from llmbench.analysis.variants import flatten
+from llmbench.metrics import METRICS
+from llmbench.report.run_view import command_line
 
 MAX_NAME_CHARS = 120  # of one part; MLflow takes 250 for the whole
 MAX_VALUE_CHARS = 5000
@@ -27,7 +28,7 @@ def metrics(summary: Mapping[str, Any]) -> dict[str, float]:
     found = dict(_numbers(summary))
     for kind, groups in summary["groups"].items():
         largest = sorted(groups, key=lambda name: -groups[name]["completed"])[:MAX_GROUPS]
-        for name in largest if len(groups) > 1 else ():
+        for name in largest if len(groups) > 1 or kind == "tenant" else ():
             found |= {f"{kind}/{_safe_name(name)}/{key}": value for key, value in _numbers(groups[name])}
     return found
 
@@ -43,12 +44,13 @@ def series(analysis: Analysis) -> Iterator[tuple[str, float, int]]:
 def tags(analysis: Analysis) -> dict[str, str]:
     provenance, summary = analysis.provenance, analysis.summary
     found = {
-        "command": shlex.join(["python", "-m", "llmbench", *provenance.command]),
+        "command": command_line(provenance),
         "folder": str(analysis.folder.path.resolve()),
         **{key: summary[key] for key in ("data", "data_digest", "plan_hash")},
         "checks": ",".join(check["name"] for check in summary["checks"]) or "none",
         "check": {check["name"]: check["message"] for check in summary["checks"]},
-        "preflight": {verdict.setting: verdict.outcome for verdict in provenance.preflight},
+        "slo_miss": summary["slo_miss"],
+        "preflight": {each.setting: each.outcome for each in provenance.preflight},
         "engine": {key: provenance.engine.get(key) for key in ("name", "model", "version")},
         "version": provenance.versions,
         "hardware": provenance.hardware,
@@ -64,11 +66,11 @@ def status(analysis: Analysis) -> str:
 
 
 def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    for key, value in summary.items():
-        if key == "spec_decode_per_position_acceptance_rates":
-            yield from ((f"{key}.{position}", rate) for position, rate in enumerate(value or ()))
-        elif isinstance(value, int | float) and math.isfinite(value):
+    for key in (*METRICS, "partial", "missing", "skipped"):
+        if (value := summary.get(key)) is not None and math.isfinite(value):
             yield key, float(value)
+    key = "spec_decode_per_position_acceptance_rates"
+    yield from ((f"{key}.{position}", rate) for position, rate in enumerate(summary.get(key) or ()))
 
 
 def _safe_name(name: str) -> str:

@@ -1,7 +1,7 @@
 import pytest
 
 from llmbench.records import Acceptance, PreflightFinding, WorkerStats
-from tests.analysis.made_runs import served, summary_of
+from tests.analysis.made_records import served, summary_of
 
 
 def worker(clock="kernel", cpu_s=1.0, delay_ms=0.5):

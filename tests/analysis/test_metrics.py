@@ -4,14 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from llmbench.analysis import table as tables
-from llmbench.analysis.metrics import has_enough_samples
-from llmbench.analysis.speculation import acceptance_metrics
-from llmbench.analysis.table import tabulate
+from llmbench.analysis import tabulation
+from llmbench.analysis.speculation import Speculation
+from llmbench.analysis.tabulation import tabulate
 from llmbench.analysis.tally import Tally
 from llmbench.config.slo import SloConfig
+from llmbench.metrics import has_enough_samples
 from llmbench.records import Acceptance, Record, Sample
-from tests.analysis.made_runs import served, summary_of
+from tests.analysis.made_records import served, summary_of
 
 
 def assert_metrics(summary, **expected):
@@ -57,8 +57,8 @@ def test_ttft_is_no_gap():
 def test_a_chunk_is_not_a_token():
     records = [served(0, range(40, 4001, 40), output_tokens=400)]
     assert_metrics(summary_of(records), median_itl_ms=40, mean_tpot_ms=3960 / 399)
-    assert tabulate(records).tokens_by_bin.sum() == pytest.approx(400)
-    assert tabulate(records).tokens_by_bin[:2].tolist() == [8, 8]
+    assert tabulate(records).columns.tokens_by_bin.sum() == pytest.approx(400)
+    assert tabulate(records).columns.tokens_by_bin[:2].tolist() == [8, 8]
 
 
 def test_one_token_has_no_tpot_and_meets_any_tpot_limit():
@@ -95,9 +95,9 @@ def test_slos_count_from_the_scheduled_time_and_failures_miss_them():
     [(31_214, 93_642, 37_294, 2.19), (8_433, 25_299, 9_193, 2.09), (4_963, 14_889, 7_701, 2.55)],
 )
 def test_vllms_published_acceptance_lengths_come_out(drafts, draft_tokens, accepted, length):
-    metrics = acceptance_metrics(Acceptance(draft_tokens, accepted, drafts), None, 0)
-    assert round(metrics["spec_decode_acceptance_length"], 2) == length
-    assert metrics["spec_decode_acceptance_rate"] == pytest.approx(100 * accepted / draft_tokens)
+    speculation = Speculation(Acceptance(draft_tokens, accepted, drafts), None)
+    assert round(speculation.acceptance_length, 2) == length
+    assert speculation.acceptance_pct == pytest.approx(100 * accepted / draft_tokens)
 
 
 def test_speculation_is_reported_for_each_category_from_one_run():
@@ -173,11 +173,11 @@ def test_groups_add_up_and_batches_change_nothing(monkeypatch):
     ]
     summary = summary_of(records)
     adapters = summary["groups"]["adapter"]
-    for key in ("completed", "total_output_tokens", "output_throughput", "num_itl_samples"):
+    for key in ("completed", "total_output_tokens", "num_itl_samples"):
         assert adapters["a"][key] + adapters["base"][key] == pytest.approx(summary[key])
     gaps = np.concatenate([np.diff(record.chunk_ms) for record in records if record.adapter])
     assert adapters["a"]["p90_itl_ms"] == pytest.approx(np.percentile(gaps, 90))
-    monkeypatch.setattr(tables, "BATCH_RECORDS", 7)
+    monkeypatch.setattr(tabulation, "BATCH_RECORDS", 7)
     assert summary_of(records) == summary
 
 

@@ -33,7 +33,7 @@ def chart_texts(path):
 
 @needs_chromium
 def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
-    texts = dict.fromkeys(("adapter", "prompt", "text", "id"), HOSTILE)
+    texts = dict.fromkeys(("adapter", "prompt", "text", "conversation"), HOSTILE)
     texts["category"] = "</svg><script>"  # short enough for a chart's label to keep it whole
     analysis = save_run(
         tmp_path,
@@ -106,7 +106,7 @@ def test_a_report_of_100_000_requests_stays_under_5_mb(tmp_path):
     records = (
         replace(
             usual,
-            id=f"{row}/0",
+            conversation=str(row),
             category=str(row % 70),
             e2el_ms=110 + row / 100,
             ended_s=row,
@@ -119,4 +119,4 @@ def test_a_report_of_100_000_requests_stays_under_5_mb(tmp_path):
     analysis = save_run(tmp_path, records, {"sampling.logit_bias": dict.fromkeys(range(2000), -100)}, samples)
     write_run_report(analysis)
     assert analysis.folder.report_path.stat().st_size < 5e6
-    assert "99999/0" in analysis.folder.report_path.read_text()  # the slowest
+    assert "Request 99999" in analysis.folder.report_path.read_text()  # the slowest

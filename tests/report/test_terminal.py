@@ -50,8 +50,8 @@ def test_each_category_and_adapter_has_its_own_row(printed):
     output = printed(
         [record(0, category="qa"), record(1, 300, category="rag", adapter="sql"), failure(2, category="rag")]
     )
-    assert row(output, "qa")[:4] == ["1", "0", "9.17", "100*"]
-    assert row(output, "rag")[:4] == ["1", "1", "9.17", "300*"]
+    assert row(output, "qa")[:4] == ["1", "0", "55.0", "100*"]
+    assert row(output, "rag")[:4] == ["1", "1", "15.7", "300*"]
     assert row(output, "sql")[:2] == ["1", "0"]
     assert "1 x HTTP 500: out of memory" in output
 
@@ -60,8 +60,8 @@ def test_queueing_in_the_client_and_the_missed_limit_are_shown(printed):
     records = [record(0), record(1, scheduled_s=0.0)]
     output = " ".join(printed(records, {"slo.ttft_ms": 200, "slo.tpot_ms": 50}).split())
     assert "TTFT from schedule 350 350" in output
-    assert "MISSED: 50.0% of requests were good (95.0% needed)" in output
-    assert "1 over the TTFT limit of 200 ms, 0 over the TPOT limit of 50 ms" in output
+    assert output.startswith("The SLO was missed: 50.0% of requests were within it, and 95.0% must be.")
+    assert "1 request exceeded the TTFT limit of 200 ms. The likely cause is the client." in output
 
 
 def test_the_data_the_preflight_the_cache_and_the_energy_are_stated(printed):
@@ -75,8 +75,9 @@ def test_the_data_the_preflight_the_cache_and_the_energy_are_stated(printed):
     assert "day.csv, format azure, time unit ms" in output
     assert "2 rows left out" in output
     assert "logit_bias applied" in output
-    assert "20 served, 19 asked, 25.0% cached, 40.0% ideal reuse" in output
-    assert "22.0 J, 0.500 output tok/J" in output
+    assert "20 served, 19 asked for" in output
+    assert "25.0% of the input was cached, an unlimited cache would serve 40.0%" in output
+    assert "22.0 J in all, 2.00 J per output token" in output
 
 
 def test_speculation_is_shown_overall_and_per_category(printed):

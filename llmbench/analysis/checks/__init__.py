@@ -1,0 +1,41 @@
+"""A run checks itself. A check returns its evidence and a remedy, or None. A healthy run raises none."""
+
+from collections.abc import Callable
+
+from llmbench.analysis.checks import counts, load, outcomes, server, stream
+from llmbench.analysis.measurement import Measurement
+from llmbench.records import Check, Provenance
+
+CHECKS: dict[str, Callable[[Measurement, Provenance], str | None]] = {
+    "partial": outcomes.partial,
+    "failures": outcomes.failures,
+    "rate_limited": outcomes.rate_limited,
+    "finish_reasons": outcomes.finish_reasons,
+    "invalid_answers": outcomes.invalid_answers,
+    "slo_coverage": outcomes.slo_coverage,
+    "buffering": stream.buffering,
+    "large_first_chunk": stream.large_first_chunk,
+    "slow_upload": stream.slow_upload,
+    "client_limit": load.client_limit,
+    "concurrency_cap": load.concurrency_cap,
+    "queue_growing": load.queue_growing,
+    "short_steady_state": load.short_steady_state,
+    "output_length": counts.output_length,
+    "output_limit_ignored": counts.output_limit_ignored,
+    "prompt_length": counts.prompt_length,
+    "prompt_truncated": counts.prompt_truncated,
+    "unplanned_cache_hits": server.unplanned_cache_hits,
+    "token_counts": counts.token_counts,
+    "implausible_usage": counts.implausible_usage,
+    "hidden_reasoning": counts.hidden_reasoning,
+    "counter_reset": server.counter_reset,
+    "speculation_on_synthetic": server.speculation_on_synthetic,
+    "speculation_statistics": server.speculation_statistics,
+    "preflight": server.preflight,
+}
+
+
+def raise_checks(measurement: Measurement, provenance: Provenance) -> list[Check]:
+    from_data = [Check(name, message) for name, message in provenance.data.get("warnings", {}).items()]
+    found = [Check(name, text) for name, check in CHECKS.items() if (text := check(measurement, provenance))]
+    return from_data + found + provenance.checks

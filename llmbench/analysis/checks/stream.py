@@ -1,0 +1,71 @@
+"""Checks for a stream whose timing is not the model's."""
+
+import numpy as np
+
+from llmbench.analysis.latencies import upload_ms
+from llmbench.analysis.measurement import Measurement
+from llmbench.records import Provenance
+
+MIN_FIRST_CHUNK_TOKENS = 4
+MATERIAL_TPOT_SHARE = 0.1
+MATERIAL_UPLOAD_SHARE = 0.25
+NEGLIGIBLE_UPLOAD_MS = 50.0  # a delayed TCP acknowledgement alone can take 40 ms
+
+
+def buffering(m: Measurement, _: Provenance) -> str | None:
+    buffered = m.requests.select(m.run.buffered[m.requests.rows])
+    if not len(buffered):
+        return None
+    tokens, bursts = buffered["output_tokens"], buffered["bursts"]
+    how = (
+        "all at once"
+        if np.median(bursts) < 2
+        else f"in bursts of about {np.median(tokens / bursts):.0f} tokens"
+    )
+    lost = "TPOT and ITL cannot be known" if m.is_buffered else "TPOT leaves them out"
+    return (
+        f"{len(buffered):,} of {m.count('ok'):,} replies arrived {how}, after a median wait of "
+        f"{np.median(buffered['ttft_ms']):,.0f} ms. A proxy or the server is buffering the stream, so their TTFT "
+        f"includes decoding, and {lost}. Turn the buffering off (in nginx, `proxy_buffering off`), or point "
+        "engine.url at the server itself."
+    )
+
+
+def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
+    """A server that sends several tokens in every chunk is healthy. One that holds back only the first is not."""
+    requests, tpot_ms, later_tpot_ms = m.requests, m.latency_ms("tpot"), m.latency_ms("decode_tpot")
+    first_tokens = requests["first_chunk_tokens"]
+    later_tokens = (
+        requests["output_tokens"] - first_tokens - np.nan_to_num(requests["hidden_reasoning_tokens"])
+    )
+    large = first_tokens >= np.fmax(
+        MIN_FIRST_CHUNK_TOKENS, 2 * later_tokens / np.maximum(requests["chunks"] - 1, 1)
+    )
+    # Many tokens early make TPOT too low. In a long reply they hardly do, but TTFT still holds their time.
+    large &= (later_tpot_ms > (1 + MATERIAL_TPOT_SHARE) * tpot_ms) | (
+        (first_tokens - 1) * later_tpot_ms > 0.25 * requests["ttft_ms"]
+    )
+    if large.sum() <= 0.25 * m.count("ok"):
+        return None
+    return (
+        f"The first chunk of {large.sum():,} replies held about {np.median(first_tokens[large]):.0f} tokens, so their "
+        f"TTFT includes decoding and their TPOT is too low: {np.median(tpot_ms[large]):.3g} ms, against "
+        f"{np.median(later_tpot_ms[large]):.3g} ms for the tokens after that chunk. Read median_decode_tpot_ms, which "
+        "the SLO uses, or have the server stream every token (its stream interval, or an output parser or filter)."
+    )
+
+
+def slow_upload(m: Measurement, provenance: Provenance) -> str | None:
+    took_ms, wait_ms = (
+        upload_ms(m.requests, provenance),
+        np.fmin(m.requests["ttft_ms"], m.requests["e2el_ms"]),
+    )
+    slow = m.requests.ok & (took_ms > np.fmax(NEGLIGIBLE_UPLOAD_MS, MATERIAL_UPLOAD_SHARE * wait_ms))
+    if slow.sum() <= 0.1 * m.count("ok"):
+        return None
+    size_kb = np.median(np.nan_to_num(m.requests["request_bytes"][slow])) / 1000
+    return (
+        f"Uploading the request took {np.median(took_ms[slow]):,.0f} ms of the {np.median(wait_ms[slow]):,.0f} ms "
+        f"before the reply began, at the median of {slow.sum():,} requests of about {size_kb:,.0f} kB. That time is "
+        "the link's, unless the server was too busy to read. Run the client nearer to the server."
+    )
