@@ -13,7 +13,7 @@ HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~\w-]+", re.ASCII)
 
 @dataclass
 class ClientConfig:
-    workers: int = 1
+    workers: int | str = "auto"
     ray_address: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
     ca_file: str | None = None
@@ -23,7 +23,14 @@ class ClientConfig:
     max_failure_rate: float = 0.05
 
     def __post_init__(self) -> None:
-        require_range("client.workers", self.workers, 1, MAX_WORKERS)
+        if (
+            isinstance(self.workers, str) and self.workers.isdecimal()
+        ):  # quoted, or from an environment variable
+            self.workers = int(self.workers)
+        if isinstance(self.workers, int):
+            require_range("client.workers", self.workers, 1, MAX_WORKERS)
+        elif self.workers != "auto":
+            raise UserError(f"client.workers must be auto or a number of processes, not {self.workers!r}")
         require_positive("client.connect_timeout_s", self.connect_timeout_s)
         require_positive("client.idle_timeout_s", self.idle_timeout_s)
         require_positive("client.total_timeout_s", self.total_timeout_s)

@@ -1,28 +1,31 @@
-"""Paces one shard. Every deadline counts from one origin, so that lateness never adds up."""
+"""Runs one shard in this process: a pacer for each lane, one courier, and a watch over both."""
 
 import asyncio
 import socket
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from llmbench.load.courier import HttpCourier
 from llmbench.load.event_loop import EventLoop
-from llmbench.load.http import Exchange, Sender, open_sender
+from llmbench.load.host import CpuMeter
+from llmbench.load.http import Sender, open_sender
 from llmbench.load.lookahead import Lookahead
-from llmbench.load.process_setup import raise_file_limit, undisturbed
-from llmbench.load.recording import blank_record, note_reply, note_times
+from llmbench.load.pacing import Pacer
+from llmbench.load.process_setup import require_files, undisturbed
 from llmbench.load.shard import Shard
-from llmbench.plan import Conversation, Synthetic
+from llmbench.load.slots import BorrowedSlots, SlotMessage, Slots
 from llmbench.records import Record, WorkerStats
 
-LEAD_S = 0.01
 TICK_S = 0.01
-QUIET_S = 0.01  # this long before and after a send, nothing else should run
-STARTS_AT_ONCE = 16  # of a burst, so that its first requests leave before its last are set up
-UNANSWERED_IN_A_ROW = {"timeout": 2, "error": 3}
+QUIET_S = 0.005  # bodies are encoded when the next write is at least this far off
+ENCODE_SLICE_S = 0.0005  # for each tick
+LONG_ENCODE_SLICE_S = 0.002  # when the stock of bodies is low
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,25 @@ class Hooks:
     """Once true, no new conversation starts and those in flight finish. The load counts as complete."""
 
 
-def drive(shard: Shard, hooks: Hooks) -> WorkerStats:
-    is_open_loop = bool(shard.conversations) and shard.conversations[0].turns[0].at_s is not None
-    users = min(shard.concurrency or len(shard.conversations), len(shard.conversations))
-    raise_file_limit(None if is_open_loop else users)
-    lookahead = Lookahead(shard)
+class BrokerLink(Protocol):
+    """The way to the process that holds the caps, when several workers share them."""
 
+    on_grant: Callable[[int, float], None]
+    """The driver sets it. It gets a lane's index and since when the slot has been free, on any thread."""
+
+    def tell_broker(self, message: SlotMessage, /) -> None: ...
+
+
+def drive(shard: Shard, hooks: Hooks, broker: BrokerLink | None = None) -> WorkerStats:
     async def run() -> WorkerStats:
-        async with open_sender(shard.target, shard.bodies.path, shard.client) as sender:
-            return await _Driver(shard, hooks, sender).run(lookahead, None if is_open_loop else users)
+        async with open_sender(shard.targets, shard.client) as sender:
+            return await _Driver(shard, hooks, sender, broker).run()
 
-    with undisturbed(), asyncio.Runner(loop_factory=EventLoop) as runner:
-        return runner.run(run())
+    with undisturbed():
+        closed_loops = [lane for lane in shard.lanes if not lane.is_open_loop]
+        require_files(sum(max((users for _, users in lane.steps), default=0) for lane in closed_loops))
+        with asyncio.Runner(loop_factory=EventLoop) as runner:
+            return runner.run(run())
 
 
 class _StoppedError(Exception):
@@ -57,167 +67,80 @@ class _StoppedError(Exception):
 
 
 class _Driver:
-    def __init__(self, shard: Shard, hooks: Hooks, sender: Sender) -> None:
-        self._shard, self._hooks, self._sender = shard, hooks, sender
-        self._slots: asyncio.Semaphore | None = None
-        self._live: set[Exchange] = set()
+    def __init__(self, shard: Shard, hooks: Hooks, sender: Sender, broker: BrokerLink | None) -> None:
+        self._hooks, self._sender = hooks, sender
         self._loop_delays_s = array("f", [0])
         self._stopped: str | None = None
-        self._next_send_s = self._last_send_s = self._heard_s = self._last_strike_s = 0.0
-        self._strikes = 0
-        self._origin_s = hooks.origin(LEAD_S)
+        self._lookaheads = [Lookahead(lane, shard.bodies, len(shard.lanes)) for lane in shard.lanes]
+        slots = [Slots(lane.steps) for lane in shard.lanes] if broker is None else self._borrow(shard, broker)
+        self._origin_s = hooks.origin(sender.lead_s)
+        self._courier = HttpCourier(shard, sender, self._origin_s, hooks.on_record)
+        self._pacers = [
+            Pacer(lane, own_slots, lookahead.take, self._courier, self._origin_s, hooks.should_drain)
+            for lane, own_slots, lookahead in zip(shard.lanes, slots, self._lookaheads, strict=True)
+        ]
 
-    async def run(self, lookahead: Lookahead, users: int | None) -> WorkerStats:
-        cpu_s, wall_s = time.process_time(), time.monotonic()
+    async def run(self) -> WorkerStats:
+        meter = CpuMeter()
         try:
             async with asyncio.TaskGroup() as everything:
-                helpers = [
-                    everything.create_task(job) for job in (self._watch(), lookahead.refill(self._is_quiet))
-                ]
-                async with asyncio.TaskGroup() as conversations:
-                    if users is None:
-                        await self._open_loop(iter(lookahead), conversations)
-                    else:
-                        await self._closed_loop(iter(lookahead), conversations, users)
-                for helper in helpers:
-                    helper.cancel()
+                watch = everything.create_task(self._watch())
+                async with asyncio.TaskGroup() as lanes:
+                    for pacer in self._pacers:
+                        lanes.create_task(pacer.run())
+                watch.cancel()
         except ExceptionGroup as faults:
             if (unexpected := faults.split(_StoppedError)[1]) is not None:
                 raise _first(unexpected) from None
+        used = meter.read()
         return WorkerStats(
             host=socket.gethostname(),
             clock=self._sender.sockets.clock,
-            cpu_s=time.process_time() - cpu_s,
-            wall_s=time.monotonic() - wall_s,
+            cpu_s=used.cpu_s,
+            wall_s=used.wall_s,
             p99_loop_delay_ms=1000 * float(np.percentile(self._loop_delays_s, 99)),
             max_loop_delay_ms=1000 * max(self._loop_delays_s),
             stopped=self._stopped,
+            host_cores=used.host_cores,
+            host_cpu_share=used.host_cpu_share,
+            cpu_wait_s=used.cpu_wait_s,
         )
 
-    async def _open_loop(self, queue: Iterator[tuple[Conversation, bytes]], tasks: asyncio.TaskGroup) -> None:
-        if self._shard.concurrency is not None:
-            self._slots = asyncio.Semaphore(self._shard.concurrency)
-        unblocked_s = 0.0
-        for count, (conversation, body) in enumerate(queue, 1):
-            self._next_send_s = due_s = self._origin_s + (conversation.turns[0].at_s or 0)
-            await _sleep_until(due_s)
-            # Waiting here, not in a task each, keeps a long queue's bodies unbuilt.
-            unblocked_s = max(unblocked_s, await self._take_slot())
-            if self._hooks.should_drain():
-                return
-            tasks.create_task(self._converse(conversation, [body], due_s, max(due_s, unblocked_s)))
-            if count % STARTS_AT_ONCE == 0:
-                await asyncio.sleep(0)
+    def _borrow(self, shard: Shard, broker: BrokerLink) -> list[BorrowedSlots]:
+        slots = [
+            BorrowedSlots(index, lane.steps, broker.tell_broker) for index, lane in enumerate(shard.lanes)
+        ]
 
-    async def _closed_loop(
-        self, queue: Iterator[tuple[Conversation, bytes]], tasks: asyncio.TaskGroup, users: int
-    ) -> None:
-        """Each user keeps a slot through a whole conversation, think time included."""
-        end_s = self._origin_s + (self._shard.duration_s or np.inf)
-        self._next_send_s = np.inf
+        def on_grant(lane: int, free_s: float) -> None:
+            with suppress(RuntimeError):  # the loop has closed, and the broker takes the slot back itself
+                self._sender.loop.call_soon_threadsafe(slots[lane].receive, free_s)
 
-        async def user() -> None:
-            free_s = self._origin_s
-            while free_s < end_s and not self._hooks.should_drain() and (item := next(queue, None)):
-                free_s = await self._converse(item[0], [item[1]], free_s, free_s)
-
-        await _sleep_until(self._origin_s)
-        for count in range(1, users + 1):
-            tasks.create_task(user())
-            if count % STARTS_AT_ONCE == 0:
-                await asyncio.sleep(0)
-
-    async def _converse(
-        self, conversation: Conversation, bodies: list[bytes], due_s: float, ready_s: float
-    ) -> float:
-        """Returns when it ended. The first turn has its slot already, and `bodies` lets go of its body."""
-        answers: list[str] = []
-        ended_s = 0.0
-        for index, turn in enumerate(conversation.turns):
-            if index:
-                due_s = ended_s + turn.think_s if turn.at_s is None else self._origin_s + turn.at_s
-                bodies.append(self._shard.bodies.encode(conversation, index, answers))
-                await _sleep_until(due_s)
-                ready_s = max(due_s, ended_s, await self._take_slot())
-            record = blank_record(self._shard, conversation, index)
-            record.scheduled_s = round(due_s - self._origin_s, 6)
-            record.ready_s = round(ready_s - self._origin_s, 6)
-            ended_s, answer = await self._request(record, bodies, turn.max_tokens)
-            answers.append(answer)
-            if record.status != "ok" and turn.answer is None and not isinstance(turn.prompt, Synthetic):
-                self._abandon(conversation, index)
-                break
-        return ended_s
-
-    async def _request(self, record: Record, bodies: list[bytes], max_tokens: int) -> tuple[float, str]:
-        exchange = Exchange()
-        self._last_send_s = exchange.started_s
-        self._live.add(exchange)
-        try:
-            try:
-                await self._sender.send(exchange, bodies.pop(), max_tokens)
-            finally:
-                self._live.remove(exchange)
-                if self._slots is not None:
-                    self._slots.release()
-            self._judge_server(exchange)
-            return exchange.ended_s, await note_reply(record, exchange, self._shard)
-        except asyncio.CancelledError:
-            record.error, exchange.ended_s = "the run was stopped", time.monotonic()
-            raise
-        finally:
-            note_times(record, exchange, self._origin_s)
-            self._hooks.on_record(record)
-
-    async def _take_slot(self) -> float:
-        """Returns when a wait for it ended, or 0 if there was none."""
-        if self._slots is None:
-            return 0.0
-        must_wait = self._slots.locked()
-        await self._slots.acquire()
-        return time.monotonic() if must_wait else 0.0
-
-    def _abandon(self, conversation: Conversation, failed: int) -> None:
-        for index in range(failed + 1, len(conversation.turns)):
-            record = blank_record(self._shard, conversation, index)
-            record.error = "not sent, since an earlier turn failed"
-            self._hooks.on_record(record)
-
-    def _judge_server(self, exchange: Exchange) -> None:
-        """Gives up when requests go unanswered one after another, with no byte on any stream meanwhile."""
-        if not exchange.unanswered or exchange.fault is None:
-            self._heard_s = max(self._heard_s, exchange.ended_s)
-            return
-        if exchange.started_s < self._last_strike_s:
-            return  # it was in flight during the last strike, so it is no news
-        heard_s = max(
-            [self._heard_s, *(each.tape.heard_s for each in self._live if each.tape.content.total_bytes)]
-        )
-        self._strikes = 1 if heard_s > self._last_strike_s else self._strikes + 1
-        self._last_strike_s = time.monotonic()
-        if self._strikes >= UNANSWERED_IN_A_ROW[exchange.fault[0]]:
-            self._stopped = self._shard.secrets.mask(f"the server stopped answering ({exchange.fault[1]})")
-
-    def _is_quiet(self) -> bool:
-        return self._last_send_s + QUIET_S < time.monotonic() < self._next_send_s - QUIET_S
+        broker.on_grant = on_grant
+        return slots
 
     async def _watch(self) -> None:
         ticked_s = time.monotonic()
-        while (reason := self._stopped or self._hooks.stop_reason()) is None:
+        while (reason := self._courier.server_silence or self._hooks.stop_reason()) is None:
             due_s = ticked_s + TICK_S
             await asyncio.sleep(due_s - time.monotonic())
             ticked_s = time.monotonic()
-            late_s = max(ticked_s - due_s, 0)
-            self._loop_delays_s.append(max(late_s, self._sender.read_delay_s))
-            # One more for each tick that a stall swallowed, or a long stall would count as little as a short one.
-            self._loop_delays_s.extend(late_s - TICK_S * tick for tick in range(1, int(late_s / TICK_S) + 1))
+            self._note_delay(max(ticked_s - due_s, 0))
+            if self._hooks.should_drain():
+                for pacer in self._pacers:
+                    pacer.drain()
+            self._encode_ahead()
         self._stopped = reason
         raise _StoppedError
 
+    def _note_delay(self, late_s: float) -> None:
+        self._loop_delays_s.append(max(late_s, self._sender.read_delay_s))
+        # One more for each tick that a stall swallowed, or a long stall would count as little as a short one.
+        self._loop_delays_s.extend(late_s - TICK_S * tick for tick in range(1, int(late_s / TICK_S) + 1))
 
-async def _sleep_until(moment_s: float) -> None:
-    if (wait_s := moment_s - time.monotonic()) > 0:
-        await asyncio.sleep(wait_s)
+    def _encode_ahead(self) -> None:
+        for lookahead in self._lookaheads:
+            if self._sender.loop.until_next_write_s() > QUIET_S:
+                lookahead.fill(LONG_ENCODE_SLICE_S if lookahead.is_low else ENCODE_SLICE_S)
 
 
 def _first(fault: BaseException) -> BaseException:

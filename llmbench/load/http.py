@@ -1,11 +1,17 @@
-"""One request over HTTP: writes it, and keeps the reply's bytes and their times. It never retries."""
+"""Sends requests over HTTP, and keeps each reply's bytes and their times.
+
+A request is handed to aiohttp ahead of its deadline. aiohttp connects and builds the headers, then asks the body
+to write itself, and the body waits. So the deadline costs one write.
+
+Nothing that a server has read is sent again. A request is repeated only when its connection turns out to have
+been closed while idle, and the record counts that.
+"""
 
 import asyncio
 import errno
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
@@ -17,106 +23,226 @@ from llmbench.config.client import ClientConfig
 from llmbench.load import sockets
 from llmbench.load.batch_reader import BatchReader
 from llmbench.load.event_loop import EventLoop
-from llmbench.load.sockets import SocketFactory, StampedSocket, Tape
-from llmbench.records import Status
-from llmbench.target import Target
+from llmbench.load.exchange import CUT_MESSAGE, Exchange, Patience, Watchdog
+from llmbench.load.sockets import SocketFactory, StampedSocket
+from llmbench.load.tape import Tape
+from llmbench.load.tls import with_known_inputs
+from llmbench.target import Request, Route, Target
 
 MAX_ERROR_BYTES = 64 << 10
 MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_BYTES_PER_TOKEN = 2 << 10  # on top of the above
-KEEP_ALIVE_S = 2.0  # servers drop an idle connection after 5 s, and a request must not race that
-CLOSE_GRACE_S = 0.1
-CUT_MESSAGE = "the connection was cut in the middle of the reply"
+LARGE_REQUEST_BYTES = 16 << 10  # a smaller one leaves in one flight of packets
+OPENING_READS = 3  # the headers, a role event and the first token
+LEAD_S = 0.03  # how long before its deadline a request is prepared, on top of the time to connect
+MAX_CONNECT_LEAD_S = 0.5
+CONNECT_TIME_DECAY = 0.9
+KEEP_ALIVE_S = 2.0  # most servers drop an idle connection after 5 s, and a request must not race that
+SAFE_IDLE_SHARE = 0.7  # of the idle time after which this server has been seen to drop a connection
+MAX_RESENDS = 3
 CLIENT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+HTTP_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
-    """Times are on the monotonic clock."""
-
-    started_s: float = field(default_factory=time.monotonic)
-    sent_s: float | None = None
-    ended_s: float = 0.0
-    http_status: int | None = None
-    tape: Tape = field(default_factory=Tape)
-    fault: tuple[Status, str] | None = None
-    unanswered: bool = False
-    """The server refused the connection, dropped it or fell silent."""
+def new_exchange(request: Request, deadline_s: float) -> Exchange:
+    started_s = max(time.monotonic(), deadline_s)
+    return Exchange(
+        started_s, Tape(started_s, MAX_REPLY_BYTES + MAX_REPLY_BYTES_PER_TOKEN * request.max_tokens)
+    )
 
 
-class _Body(aiohttp.BytesPayload):
-    """The only place where aiohttp shows the moment of the write, and the connection that it chose."""
+class _Attempt(aiohttp.Payload):
+    """A request's body on one connection. Only a body learns which connection aiohttp chose, and writes to it."""
 
-    on_write: Callable[[asyncio.Transport], None]
+    def __init__(self, sender: "Sender", exchange: Exchange, request: Request, patience: Patience) -> None:
+        super().__init__(None, content_type="application/json")
+        self.exchange, self.request, self.patience = exchange, request, patience
+        self.watchdog: Watchdog
+        self.connection: StampedSocket | None = None
+        self.was_reused = self.was_held = False
+        self._sender = sender
+        self._bytes = len(request.body)
 
-    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
-        stream_writer: Any = writer
-        if stream_writer.transport is not None:
-            self.on_write(stream_writer.transport)
-        body, self._value = self._value, b""  # a long stream need not hold its prompt
-        await writer.write(body)
+    @property
+    def size(self) -> int:
+        return self._bytes
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self.request.body.decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        transport = cast(Any, writer).transport
+        if transport is None:
+            raise aiohttp.ClientConnectionResetError("the connection closed before the request was written")
+        factory, deadline_s = self._sender.sockets, self.exchange.started_s
+        self.connection = connection = factory.by_descriptor[transport.get_extra_info("socket").fileno()]
+        now_s = time.monotonic()
+        if connection.idle_since_s is None:
+            self._sender.note_connect_time(now_s - connection.opened_s)
+        else:
+            self.was_reused = True
+            if max(now_s, deadline_s) - connection.idle_since_s > SAFE_IDLE_SHARE * factory.idle_limit_s:
+                raise aiohttp.ClientConnectionResetError("the server is about to close this idle connection")
+        written = self._sender.loop.create_future()
+        write_now = partial(self._write_now, writer, transport, connection, written)
+        self.was_held = now_s < deadline_s
+        if self.was_held:
+            self._sender.loop.write_at(deadline_s, write_now)
+        else:
+            write_now()
+        await written
+        await writer.drain()
+
+    def _write_now(
+        self,
+        writer: AbstractStreamWriter,
+        transport: asyncio.Transport,
+        connection: StampedSocket,
+        written: asyncio.Future[None],
+    ) -> None:
+        if written.cancelled():
+            return
+        if transport.is_closing():
+            written.set_exception(aiohttp.ServerDisconnectedError())
+            return
+        exchange, writing = self.exchange, writer.write(self.request.body)
+        connection.tape = exchange.tape
+        exchange.sent_s = exchange.tape.heard_s = time.monotonic()
+        try:
+            writing.send(None)  # the coroutine writes in its first step, and after that could only drain
+        except StopIteration:
+            pass
+        except HTTP_FAULTS as fault:
+            written.set_exception(fault)
+            return
+        writing.close()
+        written.set_result(None)
+        if self.was_held:
+            exchange.started_s = exchange.sent_s  # no part of the delay went on connecting
+        if self.patience.seconds is not None:
+            self.watchdog.give_up_after_s(self.patience.seconds)
+
+    @property
+    def went_unread(self) -> bool:
+        """Whether the server had closed this idle connection before the written request reached it."""
+        if self.connection is None or self.exchange.http_status is not None:
+            return False
+        return (self.was_reused or self.was_held) and self.connection.unacknowledged_bytes >= self._bytes
 
 
 class Sender:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        address: str,
+        targets: Sequence[Target],
         limits: ClientConfig,
         factory: SocketFactory,
         batch_reader: BatchReader | None,
     ) -> None:
         self.sockets = factory
-        self._session = session
-        self._url = URL(address)
-        self._limits = limits
+        self.loop = cast(EventLoop, asyncio.get_running_loop())
+        self._session, self._targets, self._limits = session, targets, limits
         self._batch_reader = batch_reader
+        self._connect_s = 0.0
+        self._destinations: dict[tuple[int, Route], tuple[URL, dict[str, str]]] = {}
+
+    @property
+    def lead_s(self) -> float:
+        """How long before its deadline a request should be given to `send`."""
+        return LEAD_S + min(2 * self._connect_s, MAX_CONNECT_LEAD_S)
 
     @property
     def read_delay_s(self) -> float:
         return self._batch_reader.last_pass_s if self._batch_reader else 0.0
 
-    async def send(self, exchange: Exchange, body: bytes, max_tokens: int) -> None:
-        """Fills in `exchange`. Faults are data; only a cancellation is raised."""
-        try:
-            async with asyncio.timeout(None) as cut_off:
-                watchdog = _Watchdog(exchange, self._limits, cut_off)
-                exchange.tape.max_bytes = MAX_REPLY_BYTES + MAX_REPLY_BYTES_PER_TOKEN * max_tokens
-                exchange.tape.watcher = watchdog
+    def note_connect_time(self, seconds: float) -> None:
+        self._connect_s = max(seconds, CONNECT_TIME_DECAY * self._connect_s)
+
+    async def send(self, exchange: Exchange, request: Request, replica: int, patience: Patience) -> None:
+        """Writes at `exchange.started_s`, and fills in the rest. Faults are data; only a cancellation is raised."""
+        while True:
+            attempt = _Attempt(self, exchange, request, patience)
+            try:
+                await self._try(attempt, replica)
+                exchange.ended_s = exchange.tape.heard_s
+                return
+            except HTTP_FAULTS as fault:
+                if exchange.fault is None and await self._prepare_another(attempt):
+                    continue
+                exchange.ended_s = max(time.monotonic(), exchange.started_s)
+                if exchange.fault is None:
+                    self._explain(exchange, fault)
+                return
+
+    async def _try(self, attempt: _Attempt, replica: int) -> None:
+        tape = attempt.exchange.tape
+        url, headers = self._destination(replica, attempt.request.route)
+        async with asyncio.timeout(None) as cut_off:
+            tape.watcher = attempt.watchdog = Watchdog(attempt.exchange, self._limits, cut_off)
+            try:
+                response = await self._session.post(url, data=attempt, headers=headers, allow_redirects=False)
                 try:
-                    payload = _Body(body, content_type="application/json")
-                    del body
-                    await self._exchange(exchange, payload)
+                    await self._receive(attempt, response)
                 finally:
-                    watchdog.cancel()
-                    exchange.tape.watcher = exchange.tape.on_flowing = None
-            exchange.ended_s = exchange.tape.heard_s
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as fault:
-            exchange.ended_s = time.monotonic()
-            if exchange.fault is None:
-                self._explain(exchange, fault)
+                    if (connection := attempt.connection) and connection.tape is tape and connection.on_close:
+                        connection.on_close()  # aiohttp gets the connection back, to close it
+                    response.release()
+            finally:
+                attempt.watchdog.cancel()
+                tape.collect()
+                tape.content = tape.watcher = tape.on_read = None
+                if attempt.connection is not None:
+                    _part_from(attempt.connection, tape)
 
-    async def _exchange(self, exchange: Exchange, body: _Body) -> None:
-        tape = exchange.tape
-        connection: StampedSocket | None = None
+    async def _receive(self, attempt: _Attempt, response: aiohttp.ClientResponse) -> None:
+        exchange, connection, tape = attempt.exchange, attempt.connection, attempt.exchange.tape
+        if exchange.sent_s is None or connection is None:
+            response.close()
+            raise aiohttp.ServerDisconnectedError(
+                f"HTTP {response.status} came before the request was written"
+            )
+        exchange.http_status, tape.content = response.status, response.content
+        attempt.request.body = b""  # a long stream need not hold its prompt
+        if attempt.size > LARGE_REQUEST_BYTES and (uploaded_s := connection.last_sent_s()) is not None:
+            exchange.uploaded_s = min(max(uploaded_s, exchange.sent_s), tape.heard_s)
+        if (fault := tape.content.exception()) is not None:
+            raise fault
+        # The next request may take the connection before this task runs again.
+        tape.content.on_eof(partial(_part_from, connection, tape))
+        patience, transport = attempt.patience, response.connection and response.connection.transport
+        if response.status != 200:
+            tape.max_bytes = MAX_ERROR_BYTES
+            exchange.retry_after = response.headers.get("Retry-After")
+            exchange.location = response.headers.get("Location")
+        elif patience.tokens is not None and patience.count_tokens is not None:
+            attempt.watchdog.give_up_after_tokens(patience.tokens, patience.count_tokens)
+        elif self._batch_reader is not None and transport is not None:
+            tape.on_read = partial(_adopt_once_flowing, self._batch_reader, connection, transport, tape)
+        await tape.content.wait_eof()
 
-        def on_write(transport: asyncio.Transport) -> None:
-            nonlocal connection
-            connection = self.sockets.by_descriptor[transport.get_extra_info("socket").fileno()]
-            connection.tape = tape
-            exchange.sent_s = tape.heard_s = time.monotonic()
+    async def _prepare_another(self, failed: _Attempt) -> bool:
+        """Whether to try another connection, because the server has not seen this request."""
+        exchange = failed.exchange
+        if exchange.sent_s is not None:
+            if not failed.went_unread or exchange.resends == MAX_RESENDS:
+                return False
+            exchange.resends, exchange.sent_s = exchange.resends + 1, None
+            return True
+        if failed.was_reused:
+            return True
+        # A new connection that failed ahead of the deadline says nothing of the server at the deadline.
+        early_s = exchange.started_s - time.monotonic()
+        await asyncio.sleep(early_s)
+        return early_s > 0 or failed.was_held
 
-        body.on_write = on_write
-        async with self._session.post(self._url, data=body, allow_redirects=False) as response:
-            exchange.http_status, tape.content = response.status, response.content
-            if response.status != 200:
-                tape.max_bytes = MAX_ERROR_BYTES
-            if (fault := tape.content.exception()) is not None:
-                raise fault
-            transport = response.connection.transport if response.connection else None
-            if self._batch_reader and connection and transport and not tape.content.is_eof():
-                tape.on_flowing = partial(self._batch_reader.adopt, connection, transport)
-            await tape.content.wait_eof()
+    def _destination(self, replica: int, route: Route) -> tuple[URL, dict[str, str]]:
+        if (replica, route) not in self._destinations:
+            target = self._targets[replica]
+            # A compressor would hold chunks back. Of two headers with one name, the later one counts.
+            given = [("Accept-Encoding", "identity"), *target.headers.items(), *route.headers]
+            headers = dict({name.lower(): (name, value) for name, value in given}.values())
+            self._destinations[replica, route] = URL(target.api_address(route.path)), headers
+        return self._destinations[replica, route]
 
     def _explain(self, exchange: Exchange, fault: Exception) -> None:
         if getattr(fault, "errno", None) in CLIENT_ERRNOS:
@@ -137,65 +263,41 @@ class Sender:
             exchange.fault = ("error", f"{type(fault).__name__}: {fault}")
 
 
-class _Watchdog:
-    """One timer for a request, set again only when it fires, so that a chunk costs no timer."""
+def _part_from(connection: StampedSocket, tape: Tape) -> None:
+    if connection.tape is tape:
+        connection.tape, connection.idle_since_s = None, tape.heard_s
 
-    def __init__(self, exchange: Exchange, limits: ClientConfig, cut_off: asyncio.Timeout) -> None:
-        self._exchange, self._limits, self._cut_off = exchange, limits, cut_off
-        self._timer: asyncio.TimerHandle
-        self._look()
 
-    def cancel(self) -> None:
-        self._timer.cancel()
-
-    def closed(self) -> None:
-        """aiohttp reports most closes itself, but leaves the reader waiting after bad chunk framing."""
-        self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(CLOSE_GRACE_S, self._cut, "error", CUT_MESSAGE)
-
-    def overflowed(self) -> None:
-        self._cut("error", f"the reply was cut off past {self._exchange.tape.max_bytes:,} bytes")
-
-    def _look(self) -> None:
-        exchange, limits, loop = self._exchange, self._limits, asyncio.get_running_loop()
-        idle_at_s = exchange.tape.heard_s + limits.idle_timeout_s
-        total_at_s = exchange.started_s + limits.total_timeout_s
-        self._timer = loop.call_at(min(idle_at_s, total_at_s), self._look)
-        if loop.time() >= total_at_s:
-            exchange.unanswered = not exchange.tape.content.total_bytes
-            self._cut("timeout", f"the reply outlasted client.total_timeout_s={limits.total_timeout_s:g}")
-        elif loop.time() >= idle_at_s:
-            exchange.unanswered = True
-            self._cut("timeout", f"nothing arrived for client.idle_timeout_s={limits.idle_timeout_s:g}")
-
-    def _cut(self, status: Status, message: str) -> None:
-        if self._exchange.fault is None:
-            self._exchange.fault = (status, message)
-            self._cut_off.reschedule(0)
+def _adopt_once_flowing(
+    reader: BatchReader, connection: StampedSocket, transport: asyncio.Transport, tape: Tape
+) -> None:
+    if len(tape.starts) >= OPENING_READS:
+        tape.on_read = None
+        reader.adopt(connection, transport)
 
 
 @asynccontextmanager
-async def open_sender(target: Target, path: str, limits: ClientConfig) -> AsyncIterator[Sender]:
-    factory, is_tls = SocketFactory(), target.url.startswith("https:")
+async def open_sender(targets: Sequence[Target], limits: ClientConfig) -> AsyncIterator[Sender]:
+    factory = SocketFactory()
+    secure = next((each for each in targets if each.url.startswith("https:")), None)
     loop = cast(EventLoop, asyncio.get_running_loop())
-    batch_reader = BatchReader(loop, factory) if sockets.HAS_KERNEL_STAMPS and not is_tls else None
+    batch_reader = BatchReader(loop, factory) if sockets.HAS_KERNEL_STAMPS else None
     connector = aiohttp.TCPConnector(
         limit=0,
         keepalive_timeout=KEEP_ALIVE_S,
         ttl_dns_cache=None,
         socket_factory=factory,
-        ssl=target.ssl_context() if is_tls else True,
+        ssl=True if secure is None else with_known_inputs(secure.ssl_context()),
     )
     try:
         async with aiohttp.ClientSession(
             connector=connector,
-            headers={"Accept-Encoding": "identity"} | target.headers,  # a compressor would hold chunks back
             timeout=aiohttp.ClientTimeout(total=None, connect=limits.connect_timeout_s, ceil_threshold=1e9),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             read_bufsize=1 << 30,  # the tape has the limit, and pausing a stream would falsify its times
         ) as session:
-            yield Sender(session, target.address(path), limits, factory, batch_reader)
+            yield Sender(session, targets, limits, factory, batch_reader)
     finally:
         if batch_reader is not None:
             batch_reader.close()

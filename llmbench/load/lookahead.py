@@ -1,53 +1,55 @@
 """Encodes first turns ahead of their deadlines, and no further ahead than memory should bear."""
 
-import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
 
-from llmbench.load.shard import Shard
-from llmbench.plan import Conversation
+from llmbench.load.shard import Bodies, Lane
+from llmbench.target import Request
 
 MAX_BODIES = 4096
 MAX_BYTES = 96 << 20
-FIRST_FILL_S = 1.0
-REFILL_EVERY_S = 0.005
-REFILL_FOR_S = 0.0005
+OPENING_S = 2.0  # an open loop's requests that are due this soon are encoded before it starts
+OPENING_ROUNDS = 2  # a closed loop's users have this many requests each encoded before it starts
+MAX_OPENING_FILL_S = 1.0
 
 
 class Lookahead:
-    def __init__(self, shard: Shard) -> None:
-        self._bodies = shard.bodies
-        self._waiting = iter(shard.conversations)
-        self._ready: deque[tuple[Conversation, bytes]] = deque()
-        self._bytes = 0
-        self._exhausted = False
-        self._fill(FIRST_FILL_S)
+    def __init__(self, lane: Lane, bodies: Bodies, lanes: int) -> None:
+        """`lanes` is how many of these share the memory and the time to start."""
+        self._bodies, self._conversations = bodies, lane.conversations
+        self._max_bytes = MAX_BYTES // lanes
+        self._ready: deque[Request] = deque()
+        self._encoded = self._bytes = 0
+        opening = OPENING_ROUNDS * lane.most_at_once
+        if lane.is_open_loop:
+            opening = sum((each.turns[0].at_s or 0) < OPENING_S for each in lane.conversations[:MAX_BODIES])
+        self.fill(MAX_OPENING_FILL_S / lanes, min(opening, MAX_BODIES))
+        self._low_mark = max(len(self._ready) // 2, 1)
 
-    def __iter__(self) -> Iterator[tuple[Conversation, bytes]]:
-        while self._ready or self._encode_next():
-            self._bytes -= len(self._ready[0][1])
-            yield self._ready.popleft()
+    @property
+    def is_low(self) -> bool:
+        return len(self._ready) < self._low_mark and self._bytes < self._max_bytes / 4
 
-    async def refill(self, is_quiet: Callable[[], bool]) -> None:
-        """Works when no request is about to leave, unless the stock is low."""
-        while not self._exhausted:
-            await asyncio.sleep(REFILL_EVERY_S)
-            if is_quiet() or (len(self._ready) < MAX_BODIES / 4 and self._bytes < MAX_BYTES / 4):
-                self._fill(REFILL_FOR_S)
+    def take(self) -> Request:
+        """The first request of the next conversation."""
+        if not self._ready:
+            self._encode_next()
+        request = self._ready.popleft()
+        self._bytes -= len(request.body)
+        return request
 
-    def _fill(self, budget_s: float) -> None:
+    def fill(self, budget_s: float, up_to: int | None = None) -> None:
         until_s = time.monotonic() + budget_s
-        while len(self._ready) < MAX_BODIES and self._bytes < MAX_BYTES and time.monotonic() < until_s:
-            if not self._encode_next():
-                return
+        while (
+            self._encoded < len(self._conversations)
+            and len(self._ready) < (MAX_BODIES if up_to is None else up_to)
+            and self._bytes < self._max_bytes
+            and time.monotonic() < until_s
+        ):
+            self._encode_next()
 
-    def _encode_next(self) -> bool:
-        conversation = next(self._waiting, None)
-        if conversation is None:
-            self._exhausted = True
-            return False
-        body = self._bodies.encode(conversation, 0, ())
-        self._ready.append((conversation, body))
-        self._bytes += len(body)
-        return True
+    def _encode_next(self) -> None:
+        request = self._bodies.request(self._conversations[self._encoded], 0, ())
+        self._ready.append(request)
+        self._encoded += 1
+        self._bytes += len(request.body)

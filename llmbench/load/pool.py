@@ -3,7 +3,8 @@
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ from msgspec.structs import replace
 
 from llmbench.errors import UserError
 from llmbench.load.driver import Hooks, drive
-from llmbench.load.shard import Shard, split
-from llmbench.load.worker import RemoteWorker, Report, WorkerLostError
-from llmbench.records import WorkerStats
+from llmbench.load.http import LEAD_S
+from llmbench.load.shard import Shard, split, usable_workers
+from llmbench.load.slots import SlotBroker
+from llmbench.load.worker import News, RemoteWorker, WorkerLostError
+from llmbench.load.worker_count import local_workers, wanted_workers
+from llmbench.records import Record, WorkerStats
 
 CLOCK_READINGS = 20
-POLL_S = 0.05
+POLL_S = 0.02
 REMOTE_LEAD_S = 0.3  # for every worker to hear of the origin before it comes
 
 
@@ -25,25 +29,30 @@ REMOTE_LEAD_S = 0.3  # for every worker to hear of the origin before it comes
 class LoadResult:
     workers: list[WorkerStats]
     stop_reason: str | None
-    """None when the whole plan ran."""
-
-
-Outcome = LoadResult  # until the runner has moved
+    """None when the whole plan ran, or when it was drained."""
 
 
 def run_load(whole: Shard, hooks: Hooks) -> LoadResult:
-    shards = split(whole, whole.client.workers)
-    if len(shards) == 1 and whole.client.ray_address is None:
-        stats = drive(shards[0], hooks)
+    client = whole.client
+    if isinstance(client.workers, int):
+        count = client.workers
+    else:
+        count = local_workers(whole) if client.ray_address is None else wanted_workers(whole)
+    count = usable_workers(whole, count)
+    if count == 1 and client.ray_address is None:
+        stats = drive(whole, hooks)
         return LoadResult([stats], stats.stopped)
-    with _open_workers(len(shards), whole.client.ray_address) as workers:
+    with _open_workers(count, client.ray_address, may_be_fewer=client.workers == "auto") as workers:
+        shards = split(whole, len(workers))
         try:
             with ThreadPoolExecutor(len(workers)) as threads:
-                list(threads.map(lambda worker, shard: worker.prepare(shard), workers, shards))
+                list(
+                    threads.map(lambda worker, shard: worker.prepare(shard, len(shards) > 1), workers, shards)
+                )
             clocks = [measure_clock(worker) for worker in workers]
         except WorkerLostError as fault:
             raise UserError(f"a worker died before the run began: {fault}") from None
-        return _merge(workers, clocks, hooks)
+        return _Coordinator(whole, shards, workers, clocks, hooks).run()
 
 
 def measure_clock(worker: RemoteWorker) -> tuple[float, float]:
@@ -56,7 +65,9 @@ def measure_clock(worker: RemoteWorker) -> tuple[float, float]:
     return offset_s, uncertainty_s
 
 
-def _open_workers(count: int, ray_address: str | None) -> AbstractContextManager[Sequence[RemoteWorker]]:
+def _open_workers(
+    count: int, ray_address: str | None, may_be_fewer: bool
+) -> AbstractContextManager[Sequence[RemoteWorker]]:
     if ray_address is None:
         from llmbench.load.processes import open_processes
 
@@ -67,42 +78,98 @@ def _open_workers(count: int, ray_address: str | None) -> AbstractContextManager
         raise UserError(
             f"client.ray_address needs {fault.name}: install llmbench with its `ray` extra"
         ) from None
-    return open_actors(count, ray_address)
+    return open_actors(count, ray_address, may_be_fewer)
 
 
-def _merge(workers: Sequence[RemoteWorker], clocks: list[tuple[float, float]], hooks: Hooks) -> LoadResult:
-    reports: queue.SimpleQueue[tuple[int, Report | Exception]] = queue.SimpleQueue()
-    origin_s = hooks.origin(REMOTE_LEAD_S)
+class _Coordinator:
+    """Starts the workers on one origin, holds their shared caps, and passes their records on."""
 
-    def listen(index: int) -> None:
+    def __init__(
+        self,
+        whole: Shard,
+        shards: list[Shard],
+        workers: Sequence[RemoteWorker],
+        clocks: list[tuple[float, float]],
+        hooks: Hooks,
+    ) -> None:
+        self._shards, self._workers, self._clocks, self._hooks = shards, workers, clocks, hooks
+        self._inbox: queue.SimpleQueue[tuple[int, list[News] | Exception]] = queue.SimpleQueue()
+        self._stats: dict[int, WorkerStats] = {}
+        self._losses: list[str] = []
+        self._records: Counter[int] = Counter()
+        self._has_stopped = self._has_drained = False
+        held = {
+            (shard.worker, index): lane.steps[0][1]
+            for shard in shards
+            for index, lane in enumerate(shard.lanes)
+            if lane.steps
+        }
+        self._broker = SlotBroker(
+            [[] if lane.has_fixed_users or len(shards) == 1 else lane.steps for lane in whole.lanes],
+            Counter(held),
+            lambda worker, lane, free_s: workers[worker].tell("grant", lane, free_s),
+        )
+        self._origin_s = hooks.origin(REMOTE_LEAD_S)
+
+    def run(self) -> LoadResult:
+        for index, (worker, (offset_s, _)) in enumerate(zip(self._workers, self._clocks, strict=True)):
+            reports = worker.run(self._origin_s + offset_s)
+            threading.Thread(target=self._listen, args=(index, reports), daemon=True).start()
+        while len(self._stats) + len(self._losses) < len(self._workers):
+            self._pass_on_endings()
+            next_step_s = self._broker.advance(self._now_s(), LEAD_S)
+            wait_s = POLL_S if next_step_s is None else min(POLL_S, max(next_step_s - self._now_s(), 0))
+            try:
+                index, report = self._inbox.get(timeout=wait_s)
+            except queue.Empty:
+                continue
+            if isinstance(report, Exception):
+                self._lose(index, report)
+            else:
+                for news in report:
+                    self._hear(index, news)
+        stats = [self._stats[index] for index in sorted(self._stats)]
+        reasons = dict.fromkeys([*(each.stopped for each in stats if each.stopped), *self._losses])
+        return LoadResult(stats, "; ".join(reasons) or None)
+
+    def _listen(self, index: int, reports: Iterator[list[News]]) -> None:
         try:
-            for report in workers[index].run(origin_s + clocks[index][0]):
-                reports.put((index, report))
+            for report in reports:
+                self._inbox.put((index, report))
         except Exception as fault:
-            reports.put((index, fault))
+            self._inbox.put((index, fault))
 
-    for index in range(len(workers)):
-        threading.Thread(target=listen, args=(index,), daemon=True).start()
-    stats: dict[int, WorkerStats] = {}
-    losses: list[str] = []
-    stop_reason: str | None = None
-    while len(stats) + len(losses) < len(workers):
-        gave_up = next((each.stopped for each in stats.values() if each.stopped), None)
-        if stop_reason is None and (stop_reason := hooks.stop_reason() or gave_up) is not None:
-            for worker in workers:
-                worker.stop(stop_reason)
-        try:
-            index, report = reports.get(timeout=POLL_S)
-        except queue.Empty:
-            continue
-        if isinstance(report, Exception):
-            losses.append(f"worker {index} was lost ({report})")
-        elif isinstance(report, WorkerStats):
-            stats[index] = replace(
-                report, clock_offset_s=clocks[index][0], clock_uncertainty_s=clocks[index][1]
-            )
+    def _pass_on_endings(self) -> None:
+        stopped_itself = next((each.stopped for each in self._stats.values() if each.stopped), None)
+        if not self._has_stopped and (reason := self._hooks.stop_reason() or stopped_itself) is not None:
+            self._has_stopped = True
+            for worker in self._workers:
+                worker.tell("stop", reason)
+        if not self._has_drained and self._hooks.should_drain():
+            self._has_drained = True
+            for worker in self._workers:
+                worker.tell("drain")
+
+    def _hear(self, index: int, news: News) -> None:
+        if isinstance(news, Record):
+            self._records[index] += 1
+            self._hooks.on_record(news)
+        elif isinstance(news, WorkerStats):
+            offset_s, uncertainty_s = self._clocks[index]
+            self._stats[index] = replace(news, clock_offset_s=offset_s, clock_uncertainty_s=uncertainty_s)
+            self._broker.reclaim(index, self._now_s())
         else:
-            for record in report:
-                hooks.on_record(record)
-    reasons = dict.fromkeys([*(each.stopped for each in stats.values() if each.stopped), *losses])
-    return LoadResult([stats[index] for index in sorted(stats)], "; ".join(reasons) or None)
+            self._broker.hear(index, news)
+
+    def _lose(self, index: int, fault: Exception) -> None:
+        if index in self._stats:
+            return  # it had already handed over everything
+        planned = sum(len(each.turns) for lane in self._shards[index].lanes for each in lane.conversations)
+        self._losses.append(
+            f"worker {index} was lost {max(self._now_s(), 0):.1f} s into the run, with {self._records[index]:,} "
+            f"of its {planned:,} requests recorded ({fault})"
+        )
+        self._broker.reclaim(index, self._now_s())
+
+    def _now_s(self) -> float:
+        return time.monotonic() - self._origin_s

@@ -1,10 +1,11 @@
-"""Makes this process fit to keep time: its garbage collector and its file limit."""
+"""Makes this process fit to keep time while a load runs, and leaves it as it was afterwards."""
 
 import gc
 import resource
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from llmbench.errors import UserError
 
@@ -14,28 +15,42 @@ FALLBACK_FILES = 10_240  # macOS refuses more than this, whatever its hard limit
 GARBAGE_THRESHOLD = 1_000_000  # objects; a run without faults frees its own, and never gets there
 GIL_SWITCH_S = 0.0002  # the longest that the progress and telemetry threads can hold up a send
 
+_lock = threading.Lock()
+_loads: list[None] = []  # threads may run loads side by side, and the last to end restores the settings
+_restore = ExitStack()
+
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    thresholds, switch_s = gc.get_threshold(), sys.getswitchinterval()
-    gc.freeze()
-    gc.set_threshold(GARBAGE_THRESHOLD)
-    sys.setswitchinterval(GIL_SWITCH_S)
+    with _lock:
+        if not _loads:
+            _change_settings()
+        _loads.append(None)
     try:
         yield
     finally:
-        sys.setswitchinterval(switch_s)
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
+        with _lock:
+            _loads.pop()
+            if not _loads:
+                _restore.close()
 
 
-def raise_file_limit(connections: int | None) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = WANTED_FILES if sys.platform == "linux" else FALLBACK_FILES
-    limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(hard, wanted))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    if connections is not None and connections + SPARE_FILES > limit:
+def require_files(connections: int) -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if connections + SPARE_FILES > limit:
         raise UserError(
             f"the client may open {limit} files, too few for {connections} connections: raise `ulimit -Hn`, "
             "lower workload.concurrency, or raise client.workers"
         )
+
+
+def _change_settings() -> None:
+    _restore.callback(gc.set_threshold, *gc.get_threshold())
+    gc.set_threshold(GARBAGE_THRESHOLD)
+    _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
+    sys.setswitchinterval(GIL_SWITCH_S)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_FILES if sys.platform == "linux" else FALLBACK_FILES
+    limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(hard, wanted))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    _restore.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))

@@ -2,35 +2,70 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
 from typing import Protocol
 
+import msgspec
+
 from llmbench.config.client import ClientConfig
-from llmbench.plan import Conversation, Plan, Turn
+from llmbench.load.slots import Steps
+from llmbench.plan import Conversation, Message, Plan
+from llmbench.records import Record
 from llmbench.redaction import Secrets
-from llmbench.target import Target
+from llmbench.target import Request, Target
 
 
 class Bodies(Protocol):
-    """Turns turns into request bodies. It is pickled for other processes."""
+    """Makes each turn's request. It is pickled for other processes."""
 
-    @property
-    def path(self) -> str: ...
+    def request(self, conversation: Conversation, turn: int, answers: Sequence[Message | None]) -> Request:
+        """`answers` has the live answer of each turn, or None if that turn has not ended."""
 
-    def encode(self, conversation: Conversation, turn: int, answers: Sequence[str]) -> bytes: ...
-
-    def asked_tokens(self, turn: Turn) -> tuple[int | None, int | None]:
-        """The exact lengths of prompt and output that were wanted, if any."""
+    def blank_record(self, conversation: Conversation, turn: int) -> Record: ...
 
     def count_tokens(self, text: str) -> int | None: ...
 
 
 @dataclass(frozen=True)
-class Shard:
+class Lane:
+    """Conversations that share one loop and one cap: a tenant's, or all of a plan that has no tenants."""
+
     conversations: Sequence[Conversation]
-    concurrency: int | None
+    positions: Sequence[int]
+    """Each conversation's place in the lane before it was split among workers."""
+    is_open_loop: bool
+    cap: int | None
+    """The most slots at any time, over all workers. None for an open loop without a cap."""
+    steps: Steps
+    """The slots that this process has without asking another."""
     duration_s: float | None
-    target: Target
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Lane":
+        size = len(plan.conversations)
+        if not plan.is_open_loop:
+            steps = [(at_s, min(users, size)) for at_s, users in plan.user_steps()]
+        else:
+            steps = [] if plan.concurrency is None else [(0.0, min(plan.concurrency, plan.num_requests))]
+        cap = max((slots for _, slots in steps), default=None)
+        duration_s = None if plan.is_open_loop else plan.duration_s
+        return cls(plan.conversations, range(size), plan.is_open_loop, cap, steps, duration_s)
+
+    @property
+    def has_fixed_users(self) -> bool:
+        return not self.is_open_loop and len(self.steps) == 1
+
+    @property
+    def most_at_once(self) -> int:
+        return len(self.conversations) if self.cap is None else min(self.cap, len(self.conversations))
+
+
+@dataclass(frozen=True)
+class Shard:
+    lanes: Sequence[Lane]
+    outline: Plan
+    """The plan without its conversations, for its stages."""
+    targets: Sequence[Target]
+    sticky: bool
     bodies: Bodies
     client: ClientConfig
     secrets: Secrets
@@ -48,22 +83,45 @@ class Shard:
         sticky: bool = False,
     ) -> "Shard":
         """A whole plan. `sticky` keeps each conversation on one of the targets."""
-        return cls(plan.conversations, plan.concurrency, plan.duration_s, targets[0], bodies, client, secrets)
+        lanes = [Lane.of(part) for part in plan.by_tenant().values()]
+        outline = msgspec.structs.replace(plan, conversations=(), corpus=None, tenants={})
+        return cls(lanes, outline, targets, sticky, bodies, client, secrets)
+
+    def replica(self, position: int, turn: int) -> int:
+        """It follows from the plan alone, so that the number of workers does not change it."""
+        return (position + (0 if self.sticky else turn)) % len(self.targets)
+
+
+def usable_workers(whole: Shard, workers: int) -> int:
+    """No more than can be busy at once."""
+    return max(1, min(workers, sum(lane.most_at_once for lane in whole.lanes)))
 
 
 def split(whole: Shard, workers: int) -> list[Shard]:
-    """Deals out whole conversations in turn. The cap is divided, and each worker's load follows its share."""
-    slots = whole.concurrency or workers
-    workers = max(1, min(workers, slots, len(whole.conversations)))
-    dealt: list[list[Conversation]] = [[] for _ in range(workers)]
-    for conversation, slot in zip(whole.conversations, cycle(range(slots)), strict=False):
-        dealt[slot % workers].append(conversation)
+    """Deals out whole conversations in turn."""
+    if workers == 1:
+        return [whole]
+    lanes: list[list[Lane]] = [[] for _ in range(workers)]
+    first = 0
+    for lane in whole.lanes:
+        for seat, part in enumerate(_split_lane(lane, workers)):
+            lanes[(first + seat) % workers].append(part)
+        first += lane.most_at_once  # so that small tenants don't all land on worker 0
+    return [replace(whole, lanes=own, worker=worker) for worker, own in enumerate(lanes)]
+
+
+def _split_lane(lane: Lane, workers: int) -> list[Lane]:
+    """A closed loop's users are divided, and each worker's conversations follow its share of them."""
+    seats = lane.most_at_once if lane.has_fixed_users else workers
+    dealt: list[list[int]] = [[] for _ in range(workers)]
+    for position in range(len(lane.conversations)):
+        dealt[position % seats % workers].append(position)
     return [
         replace(
-            whole,
-            conversations=conversations,
-            concurrency=whole.concurrency and len(range(worker, slots, workers)),
-            worker=worker,
+            lane,
+            conversations=[lane.conversations[position] for position in positions],
+            positions=positions,
+            steps=[(0.0, len(range(worker, seats, workers)))] if lane.has_fixed_users else [],
         )
-        for worker, conversations in enumerate(dealt)
+        for worker, positions in enumerate(dealt)
     ]

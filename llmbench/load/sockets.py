@@ -1,66 +1,44 @@
-"""Receive times from the kernel.
+"""Sockets that report what the kernel knows: when data arrived, and what became of the data that was sent.
 
 With SO_TIMESTAMPNS, `recvmsg` says when the data arrived, however late Python gets to the socket. That
 holds until the next chunk lands, since chunks that are read together all carry the last one's time.
 """
 
+import fcntl
+import math
 import socket
 import struct
 import sys
+import termios
 import time
-from array import array
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-import numpy as np
-from aiohttp import AddrInfoType, StreamReader
-from aiohttp.streams import EMPTY_PAYLOAD
-from numpy.typing import NDArray
+from aiohttp import AddrInfoType
+
+from llmbench.load.tape import Tape
 
 SO_TIMESTAMPNS = 35  # Linux's number; Python's socket module has no name for it
 TIMESPEC = struct.Struct("ll")
+LAST_DATA_SENT = struct.Struct("44xI")  # tcpi_last_data_sent in Linux's tcp_info: milliseconds ago
 ANCILLARY_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 MAX_CLOCK_READ_S = 50e-6
-OPENING_READS = 3  # the headers, a role event and the first token
-HAS_KERNEL_STAMPS = sys.platform == "linux"
+IS_LINUX = HAS_KERNEL_STAMPS = sys.platform == "linux"
+IDLE_LIMIT_MEMORY_S = (
+    10.0  # a server that restarts closes idle connections too, and that says nothing lasting
+)
 
-
-class Watcher(Protocol):
-    def overflowed(self) -> None: ...
-    def closed(self) -> None: ...
-
-
-class Tape:
-    """When each part of one reply arrived. It follows aiohttp's count of the body, so it works under TLS."""
-
-    __slots__ = ("content", "heard_s", "max_bytes", "on_flowing", "stamps_s", "starts", "watcher")
-
-    def __init__(self) -> None:
-        self.content: StreamReader = EMPTY_PAYLOAD
-        self.max_bytes = 0
-        self.watcher: Watcher | None = None
-        self.on_flowing: Callable[[], None] | None = None
-        self.heard_s = time.monotonic()
-        self.starts = array("q")  # how much of the body there was before each read
-        self.stamps_s = array("d")
-
-    def reads_of(self, ends: list[int]) -> NDArray[np.intp]:
-        """Which read completed the body up to each of these offsets."""
-        return np.frombuffer(self.starts, np.int64).searchsorted(ends) - 1
-
-    def body(self) -> bytes:
-        # The public read costs more per chunk than receiving it did, and drops what came before a fault.
-        return b"".join(self.content._buffer) if self.content.total_bytes else b""
+Ancillary = list[tuple[int, int, bytes]]
 
 
 class SocketFactory:
-    """For aiohttp's connector. It also keeps the way from the kernel's real-time clock to the monotonic one."""
+    """Makes the sockets of aiohttp's connector, and converts their stamps to the monotonic clock."""
 
     def __init__(self) -> None:
         self.by_descriptor: dict[int, StampedSocket] = {}
-        self.offset_s = time.time() - time.monotonic()
-        self.reads = 0
-        self.unstamped_reads = 0
+        self._offset_s = time.time() - time.monotonic()
+        self._reads = self._unstamped_reads = 0
+        self._idle_limit_s, self._idle_limit_seen_s = math.inf, 0.0
         # Linux turns stamping on a moment after the first socket asks, and off after the last one closes.
         self._keeper = self((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("", 0)))
 
@@ -76,64 +54,93 @@ class SocketFactory:
 
     @property
     def clock(self) -> Literal["kernel", "process"]:
-        return "kernel" if HAS_KERNEL_STAMPS and self.unstamped_reads <= self.reads / 2 else "process"
+        return "kernel" if HAS_KERNEL_STAMPS and self._unstamped_reads <= self._reads / 2 else "process"
+
+    @property
+    def idle_limit_s(self) -> float:
+        """How long a connection had been idle when the server last closed one, if that was lately."""
+        is_recent = time.monotonic() - self._idle_limit_seen_s < IDLE_LIMIT_MEMORY_S
+        return self._idle_limit_s if is_recent else math.inf
+
+    def note_idle_close(self, idle_since_s: float) -> None:
+        self._idle_limit_seen_s = time.monotonic()
+        self._idle_limit_s = self._idle_limit_seen_s - idle_since_s
 
     def follow_clock(self) -> None:
-        """The real-time clock may have been stepped."""
+        """The kernel stamps by the real-time clock, which may have been stepped."""
         before, real, after = time.monotonic(), time.time(), time.monotonic()
         if after - before < MAX_CLOCK_READ_S:  # else we were descheduled between the readings
-            self.offset_s = real - (before + after) / 2
+            self._offset_s = real - (before + after) / 2
+
+    def arrival_s(self, ancillary: Ancillary, not_before_s: float) -> float:
+        now_s = time.monotonic()
+        self._reads += 1
+        if ancillary:
+            seconds, nanoseconds = TIMESPEC.unpack(ancillary[0][2])
+            arrived_s: float = seconds + nanoseconds * 1e-9 - self._offset_s
+            if not_before_s - MAX_CLOCK_READ_S <= arrived_s <= now_s + MAX_CLOCK_READ_S:
+                return arrived_s
+        self._unstamped_reads += 1  # there is no stamp, or the real-time clock was stepped after it
+        return now_s
 
 
 class StampedSocket(socket.socket):
     def __init__(self, factory: SocketFactory, family: int, kind: int, protocol: int) -> None:
         super().__init__(family, kind, protocol)
         self.factory = factory
-        self.tape = Tape()  # each request puts its own here
+        self.opened_s = time.monotonic()
+        self.tape: Tape | None = None
+        """Of the request in flight."""
+        self.idle_since_s: float | None = None
+        """When its last reply ended. None on a new connection."""
+        self.unacknowledged_bytes = 0
+        """What the server had not received when it closed the connection in good order."""
         self.on_close: Callable[[], None] | None = None
+        self._was_reset = False
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
-        self.factory.follow_clock()
-        data, ancillary, _, _ = self.recvmsg(size, ANCILLARY_BYTES, flags)
-        if data:
-            self.stamp(ancillary)
-            if (on_flowing := self.tape.on_flowing) is not None and len(self.tape.starts) >= OPENING_READS:
-                self.tape.on_flowing = None
-                on_flowing()
+        data: bytes = self._receive(self.recvmsg, size, flags)
         return data
 
     def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
         """asyncio reads TLS this way."""
-        self.factory.follow_clock()
-        size, ancillary, _, _ = self.recvmsg_into(
-            [memoryview(buffer)[: nbytes or None]], ANCILLARY_BYTES, flags
-        )
-        if size:
-            self.stamp(ancillary)
+        size: int = self._receive(self.recvmsg_into, [memoryview(buffer)[: nbytes or None]], flags)
         return size
 
     def close(self) -> None:
         if self.on_close is not None:
             self.on_close()
-        if self.tape.watcher is not None:
-            self.tape.watcher.closed()
+        if (tape := self.tape) is not None and self.fileno() >= 0:
+            tape.collect()
+            if IS_LINUX and not self._was_reset:  # a reset acknowledges nothing, even what the server read
+                queued = fcntl.ioctl(self, termios.TIOCOUTQ, bytes(4))
+                self.unacknowledged_bytes = int.from_bytes(queued, sys.byteorder)
+            if tape.watcher is not None:
+                tape.watcher.closed()
         self.factory.by_descriptor.pop(self.fileno(), None)
         super().close()
 
-    def stamp(self, ancillary: list[tuple[int, int, bytes]]) -> None:
-        """Notes a read, before aiohttp has seen its bytes."""
-        factory, tape, now_s = self.factory, self.tape, time.monotonic()
-        arrived_s = 0.0
-        if ancillary:
-            seconds, nanoseconds = TIMESPEC.unpack(ancillary[0][2])
-            arrived_s = seconds + nanoseconds * 1e-9 - factory.offset_s
-        if not tape.heard_s - MAX_CLOCK_READ_S <= arrived_s <= now_s + MAX_CLOCK_READ_S:
-            arrived_s = now_s  # there is no stamp, or the real-time clock was stepped after it
-            factory.unstamped_reads += 1
-        factory.reads += 1
-        size = tape.content.total_bytes
-        tape.heard_s = arrived_s
-        tape.starts.append(size)
-        tape.stamps_s.append(arrived_s)
-        if size > tape.max_bytes and tape.watcher is not None:
-            tape.watcher.overflowed()
+    def last_sent_s(self) -> float | None:
+        """When data last left this host, to within a tick of the kernel's clock. A write returns long before."""
+        if not IS_LINUX or self.fileno() < 0:
+            return None
+        info = self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, LAST_DATA_SENT.size)
+        ago_ms: int = LAST_DATA_SENT.unpack(info)[0]
+        return time.monotonic() - ago_ms / 1000
+
+    def _receive(self, receive: Callable[..., Any], room: Any, flags: int) -> Any:
+        if (tape := self.tape) is not None:
+            tape.collect()
+        self.factory.follow_clock()
+        try:
+            received, ancillary, _, _ = receive(room, ANCILLARY_BYTES, flags)
+        except ConnectionResetError:
+            self._was_reset = True
+            raise
+        if tape is not None and received:
+            tape.note_read(self.factory.arrival_s(ancillary, tape.heard_s))
+            if tape.on_read is not None:
+                tape.on_read()
+        elif tape is None and self.idle_since_s is not None:  # all that an idle connection hears is its end
+            self.factory.note_idle_close(self.idle_since_s)
+        return received

@@ -1,0 +1,52 @@
+"""The bytes of one reply, and when each part of them arrived."""
+
+from array import array
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from aiohttp import StreamReader
+from numpy.typing import NDArray
+
+
+class Watcher(Protocol):
+    def overflowed(self) -> None: ...
+    def closed(self) -> None: ...
+
+
+class Tape:
+    """It counts bytes of the decoded body, not of the wire, so it works under TLS and any framing."""
+
+    __slots__ = ("content", "data", "heard_s", "max_bytes", "on_read", "stamps_s", "starts", "watcher")
+
+    def __init__(self, started_s: float, max_bytes: int) -> None:
+        self.content: StreamReader | None = None
+        """Where aiohttp puts the body, from the moment that the headers have come."""
+        self.data = bytearray()
+        self.starts = array("q")  # how much of the body there was before each read
+        self.stamps_s = array("d")
+        self.heard_s = started_s
+        self.max_bytes = max_bytes
+        self.watcher: Watcher | None = None
+        self.on_read: Callable[[], None] | None = None
+
+    def collect(self) -> None:
+        """Takes what aiohttp has parsed. It is called before every read, since a fault empties the reader."""
+        if self.content is not None and self.content.exception() is None:
+            self.data += self.content.read_nowait()
+
+    def note_read(self, arrived_s: float) -> None:
+        """Call it before the read's bytes are added."""
+        size = len(self.data)
+        self.heard_s = arrived_s
+        self.starts.append(size)
+        self.stamps_s.append(arrived_s)
+        if size > self.max_bytes and self.watcher is not None:
+            self.watcher.overflowed()
+
+    def reads_of(self, ends: list[int]) -> NDArray[np.intp]:
+        """Which read completed the body up to each of these offsets."""
+        return np.frombuffer(self.starts, np.int64).searchsorted(ends) - 1
+
+    def body(self) -> bytes:
+        return bytes(self.data)

@@ -1,0 +1,63 @@
+"""Chooses the number of workers for `client.workers=auto`, from the plan's token rate and the free cores."""
+
+import ipaddress
+import math
+from collections import defaultdict
+from urllib.parse import urlsplit
+
+from llmbench.load.host import free_cores, usable_cores
+from llmbench.load.shard import Lane, Shard
+from llmbench.plan import Synthetic, Turn
+
+# What a worker spends, from benchmarks/client_accuracy.py.
+REQUEST_CPU_S = 1.2e-3
+OUTPUT_TOKEN_CPU_S = 14e-6
+PROMPT_TOKEN_CPU_S = 0.07e-6
+MAX_CPU_SHARE = 0.7  # a busier worker starts to read chunks late
+PEAK_WINDOW_S = 5.0
+STREAM_TOKENS_PER_S = 100  # assumed where the server sets the pace, as in a closed loop
+MIN_REQUEST_S = 0.02
+CORE_WATCH_S = 0.2
+
+
+def wanted_workers(shard: Shard) -> int:
+    return max(1, math.ceil(sum(map(_cores_needed, shard.lanes)) / MAX_CPU_SHARE))
+
+
+def local_workers(shard: Shard) -> int:
+    """A server on this machine keeps half of the cores, since it is idle now and soon won't be."""
+    is_server_local = any(_is_loopback(target.url) for target in shard.targets)
+    workers = min(wanted_workers(shard), usable_cores() // 2 if is_server_local else usable_cores())
+    return 1 if workers <= 1 else max(1, min(workers, free_cores(CORE_WATCH_S)))
+
+
+def _cores_needed(lane: Lane) -> float:
+    """In the lane's busiest window of time."""
+    windows: defaultdict[int, float] = defaultdict(float)
+    streaming_s = 0.0
+    for conversation in lane.conversations:
+        at_s = 0.0
+        for turn in conversation.turns:
+            at_s = at_s if turn.at_s is None else turn.at_s
+            windows[int(at_s / PEAK_WINDOW_S)] += _cpu_s(turn)
+            streaming_s += max(turn.max_tokens / STREAM_TOKENS_PER_S, MIN_REQUEST_S)
+    if not windows:
+        return 0.0
+    by_arrivals = max(windows.values()) / PEAK_WINDOW_S
+    return (
+        by_arrivals if lane.cap is None else min(by_arrivals, lane.cap * sum(windows.values()) / streaming_s)
+    )
+
+
+def _cpu_s(turn: Turn) -> float:
+    generated = turn.prompt.length if isinstance(turn.prompt, Synthetic) else 0
+    return REQUEST_CPU_S + turn.max_tokens * OUTPUT_TOKEN_CPU_S + generated * PROMPT_TOKEN_CPU_S
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
