@@ -9,6 +9,7 @@ import math
 import select
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -132,10 +133,14 @@ class BatchReader:
             if not data:
                 self._hand_back(descriptor)  # the event loop finds the connection closed, and tells aiohttp
                 continue
-            if len(data) == stream.read_bytes < MAX_READ_BYTES:
-                stream.read_bytes *= 4
-                unread.append((descriptor, 0))  # for the rest
+            if len(data) == stream.read_bytes:
+                stream.read_bytes = min(4 * stream.read_bytes, MAX_READ_BYTES)
+                with suppress(BlockingIOError, ConnectionError):
+                    rest, later, _, _ = stream.connection.recvmsg(MAX_READ_BYTES, ANCILLARY_BYTES)
+                    data, ancillary = data + rest, later or ancillary
             tape = stream.tape
+            if not stream.between_chunks:
+                tape.collect()  # the read that led to the adoption
             tape.note_read(arrival_s(ancillary, tape.heard_s))
             if stream.decrypt is not None:
                 data = stream.decrypt(data)
@@ -161,4 +166,4 @@ class BatchReader:
             stream.between_chunks = data.endswith(EVENT_AND_CHUNK_END)
             stream.parse(data)
             stream.tape.collect()
-        self._woke_aiohttp = True
+            self._woke_aiohttp = True

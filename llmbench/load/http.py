@@ -186,10 +186,10 @@ class Sender:
                 finally:
                     if (connection := attempt.connection) and connection.tape is tape and connection.on_close:
                         connection.on_close()  # aiohttp gets the connection back, to close it
+                    tape.collect()
                     response.release()
             finally:
                 attempt.watchdog.cancel()
-                tape.collect()
                 tape.content = tape.watcher = tape.on_read = None
                 if attempt.connection is not None:
                     _part_from(attempt.connection, tape)

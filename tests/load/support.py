@@ -1,30 +1,66 @@
 import json
+import ssl
 import time
+
+import trustme
+from msgspec.structs import replace
 
 from llmbench.config.client import ClientConfig
 from llmbench.load.driver import Hooks
 from llmbench.load.pool import run_load
 from llmbench.load.shard import Shard
-from llmbench.plan import Conversation, Turn
+from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.records import Record
 from llmbench.redaction import Secrets
-from llmbench.target import Target
+from llmbench.target import Request, Route, Target
 
 SLACK_S = 0.002
 
 
 class PlainBodies:
-    path = "/v1/chat/completions"
-
-    def encode(self, conversation, turn, answers):
+    def request(self, conversation, turn, answers):
         planned = conversation.turns[turn]
-        body = {"messages": [planned.prompt], "max_tokens": planned.max_tokens, "answers": list(answers)}
-        return json.dumps(body | {"user": conversation.request_id(turn)}).encode()
+        body = {
+            "messages": [planned.prompt],
+            "max_tokens": planned.max_tokens,
+            "answers": [each and each["content"] for each in answers[:turn]],
+            "user": conversation.request_id(turn),
+        }
+        headers = (("x-tenant", conversation.tenant),) if conversation.tenant else ()
+        return Request(Route("/chat/completions", headers), json.dumps(body).encode(), planned.max_tokens)
 
-    def asked_tokens(self, turn):
-        return None, None
+    def blank_record(self, conversation, turn):
+        names = {"conversation": conversation.id, "turn": turn, "tenant": conversation.tenant}
+        return Record(conversation.request_id(turn), "cancelled", endpoint="chat", **names)
 
     def count_tokens(self, text):
         return len(text.split())
+
+
+def plan_of(conversations, concurrency=None, duration_s=None, **fields):
+    return Plan(tuple(conversations), Source("test", "test"), "chat", 0, concurrency, duration_s, **fields)
+
+
+def mix_of(**parts):
+    return plan_of([]).with_tenants(
+        {
+            name: replace(
+                part, conversations=[replace(each, id=f"{name}:{each.id}") for each in part.conversations]
+            )
+            for name, part in parts.items()
+        }
+    )
+
+
+def shard_of(plan, targets=(), sticky=False, **client):
+    return Shard.of(plan, targets, PlainBodies(), ClientConfig(**client), Secrets(), sticky=sticky)
+
+
+def certified():
+    """A server's TLS context, and the certificate that a client must trust."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context, authority.cert_pem.bytes().decode()
 
 
 def singles(count=1, tokens=2, every_s=None):
@@ -36,20 +72,28 @@ class Load:
     """Sends conversations, and keeps what came of it."""
 
     def __init__(
-        self, server, conversations=None, concurrency=None, duration_s=None, ca_pem=None, watch=None, **client
+        self,
+        server,
+        work=None,
+        concurrency=None,
+        duration_s=None,
+        ca_pem=None,
+        watch=None,
+        drain=None,
+        **client,
     ):
+        """`server` may be a list of replicas, and `work` is conversations or a whole plan."""
         self.records = []
-        target = Target(server.url, ca_pem=ca_pem)
-        shard = Shard(
-            conversations or singles(),
-            concurrency,
-            duration_s,
-            target,
-            PlainBodies(),
-            ClientConfig(**client),
-            Secrets(),
+        servers = server if isinstance(server, list) else [server]
+        targets = [Target(each.url, {"X-Tenant": "none"}, ca_pem=ca_pem) for each in servers]
+        plan = work if isinstance(work, Plan) else plan_of(work or singles(), concurrency, duration_s)
+        hooks = Hooks(
+            self._begin,
+            self.records.append,
+            lambda: watch and watch(self),
+            lambda: bool(drain and drain(self)),
         )
-        self.outcome = run_load(shard, Hooks(self._begin, self.records.append, lambda: watch and watch(self)))
+        self.result = run_load(shard_of(plan, targets, **client), hooks)
         self.by_id = {record.id: record for record in self.records}
 
     def _begin(self, lead_s):

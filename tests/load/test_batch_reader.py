@@ -97,4 +97,4 @@ def test_when_passes_fall_behind_the_first_and_last_tokens_keep_their_times(serv
     assert sum(record.merged_chunks for record, _ in pairs) > 100
     assert all(load.is_timed_by(record, record.e2el_ms, call.writes[-1]) for record, call in pairs)
     assert sum(load.is_timed_by(record, record.ttft_ms, call.writes[1]) for record, call in pairs) >= 50
-    assert load.outcome.workers[0].p99_loop_delay_ms > 150
+    assert load.result.workers[0].p99_loop_delay_ms > 150

@@ -77,7 +77,7 @@ def test_a_silent_stream_times_out_and_a_slow_live_one_does_not(serve):
     load = Load(serve(script), singles(2, tokens=12), concurrency=2, idle_timeout_s=1.5)
     assert load.statuses == ["ok", "timeout"]
     assert "client.idle_timeout_s" in load.by_id["1/0"].error
-    assert load.outcome.stop_reason is None
+    assert load.result.stop_reason is None
 
 
 def test_a_stream_that_only_pings_meets_the_total_limit(serve):
@@ -131,7 +131,7 @@ def test_a_server_that_dies_ends_the_run(serve):
     load = Load(server, singles(1000, every_s=0.05))
     assert load.statuses[:5] == ["ok"] * 5
     assert len(load.records) < 100
-    assert "stopped answering" in load.outcome.stop_reason
+    assert "stopped answering" in load.result.stop_reason
 
 
 def test_a_server_that_hangs_ends_the_run(serve):
@@ -139,7 +139,7 @@ def test_a_server_that_hangs_ends_the_run(serve):
     load = Load(server, singles(1000), concurrency=2, idle_timeout_s=1)
     assert load.statuses.count("ok") == 3
     assert len(load.records) < 12
-    assert "stopped answering" in load.outcome.stop_reason
+    assert "stopped answering" in load.result.stop_reason
 
 
 def test_a_stop_keeps_what_finished_and_cancels_the_rest(serve):
@@ -148,7 +148,7 @@ def test_a_stop_keeps_what_finished_and_cancels_the_rest(serve):
         server, singles(10), concurrency=1, watch=lambda _: "told to" if len(server.calls) > 2 else None
     )
     assert load.statuses == ["ok", "ok", "cancelled"]
-    assert load.outcome.stop_reason == "told to"
+    assert load.result.stop_reason == "told to"
 
 
 def test_a_failed_turn_cancels_those_that_need_its_answer(serve):

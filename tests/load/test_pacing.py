@@ -59,7 +59,7 @@ def test_a_closed_loop_starts_nothing_after_its_duration(serve):
         < 0.4
         <= max(record.ended_s for record in load.records)
     )
-    assert load.outcome.stop_reason is None
+    assert load.result.stop_reason is None
 
 
 def test_a_later_turn_carries_the_live_answer_after_its_think_time(serve):

@@ -47,16 +47,16 @@ def test_a_stalled_client_still_gets_the_true_times(serve, tls, headers_first):
     load = Load(server, ca_pem=authority.cert_pem.bytes().decode(), watch=stall_once(server, 0.4))
     assert load.is_timed_by(load.only, load.only.ttft_ms, server.calls[0].writes[0])
     assert load.is_timed_by(load.only, load.only.e2el_ms, server.calls[0].writes[1])
-    assert load.outcome.workers[0].clock == "kernel"
-    assert load.outcome.workers[0].max_loop_delay_ms >= 350
+    assert load.result.workers[0].clock == "kernel"
+    assert load.result.workers[0].max_loop_delay_ms >= 350
 
 
 def test_without_kernel_stamps_the_run_says_so_and_shows_the_stall(serve, monkeypatch):
     monkeypatch.setattr(sockets, "HAS_KERNEL_STAMPS", False)
     server = serve(two_tokens)
     load = Load(server, watch=stall_once(server, 0.4))
-    assert load.outcome.workers[0].clock == "process"
-    assert load.outcome.workers[0].max_loop_delay_ms >= 350
+    assert load.result.workers[0].clock == "process"
+    assert load.result.workers[0].max_loop_delay_ms >= 350
     assert (load.only.status, load.only.text) == ("ok", "ab")
     assert load.only.ttft_ms >= 400
 

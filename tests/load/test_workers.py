@@ -1,18 +1,21 @@
-import multiprocessing
 import statistics
 import time
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmbench.config.client import ClientConfig
 from llmbench.load.pool import measure_clock
-from llmbench.load.shard import Shard, split
+from llmbench.load.shard import split, usable_workers
 from llmbench.plan import Conversation, Turn
 from tests.commands import attached, llmbench
-from tests.load.support import Load, singles
+from tests.load.support import Load, plan_of, shard_of, singles
 from tests.scripted import steady
+
+
+def worker_processes():
+    return [each for each in psutil.Process().children() if "llmbench.load" in " ".join(each.cmdline())]
 
 
 def test_1_2_and_4_workers_send_the_same_requests_on_the_same_schedule(serve, tmp_path):
@@ -45,7 +48,7 @@ def test_workers_honour_the_cap_in_total_and_keep_a_conversation(serve):
     load = Load(server, conversations, concurrency=3, workers=2)
     assert server.most_at_once() == 3
     assert all(load.by_id[f"{index}/0"].worker == load.by_id[f"{index}/1"].worker for index in range(9))
-    assert all(abs(each.clock_offset_s) <= each.clock_uncertainty_s for each in load.outcome.workers)
+    assert all(abs(each.clock_offset_s) <= each.clock_uncertainty_s for each in load.result.workers)
 
 
 def test_a_lost_worker_is_reported_and_the_others_finish(serve):
@@ -53,11 +56,11 @@ def test_a_lost_worker_is_reported_and_the_others_finish(serve):
 
     def kill_one(load):
         if len(load.records) >= 4 and not killed:
-            killed.append(multiprocessing.active_children()[0].kill())
+            killed.append(worker_processes()[0].kill())
 
     load = Load(serve(), singles(40, every_s=0.05), workers=2, watch=kill_one)
-    assert "was lost" in load.outcome.stop_reason
-    assert len(load.outcome.workers) == 1
+    assert "was lost" in load.result.stop_reason
+    assert len(load.result.workers) == 1
     assert 20 < len(load.records) < 40
 
 
@@ -70,7 +73,7 @@ def test_a_stop_reaches_every_worker(serve):
         workers=2,
         watch=lambda _: "told to" if len(server.calls) == 2 else None,
     )
-    assert (load.statuses, load.outcome.stop_reason) == (["cancelled"] * 2, "told to")
+    assert (load.statuses, load.result.stop_reason) == (["cancelled"] * 2, "told to")
 
 
 def test_another_hosts_clock_is_measured_within_its_uncertainty():
@@ -85,13 +88,13 @@ def test_another_hosts_clock_is_measured_within_its_uncertainty():
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.integers(1, 40), st.none() | st.integers(1, 12), st.integers(1, 8))
-def test_shards_hold_every_conversation_once_and_in_order(count, cap, workers):
-    whole = Shard(singles(count), cap, None, None, None, ClientConfig(), None)
-    shards = split(whole, workers)
-    ids = [[int(each.id) for each in shard.conversations] for shard in shards]
+@given(st.integers(1, 40), st.none() | st.integers(1, 12), st.integers(1, 8), st.booleans())
+def test_shards_hold_every_conversation_once_and_in_order(count, cap, workers, is_open_loop):
+    whole = shard_of(plan_of(singles(count, every_s=1 if is_open_loop else None), cap))
+    lanes = [shard.lanes[0] for shard in split(whole, usable_workers(whole, workers))]
+    ids = [[int(each.id) for each in lane.conversations] for lane in lanes]
     assert sorted(each for part in ids for each in part) == list(range(count))
     assert all(part and part == sorted(part) for part in ids)
-    assert [shard.concurrency for shard in shards] == [None] * len(shards) or sum(
-        shard.concurrency for shard in shards
-    ) == cap
+    assert ids == [list(lane.positions) for lane in lanes]
+    if not is_open_loop:
+        assert sum(lane.steps[0][1] for lane in lanes) == min(cap or count, count)
