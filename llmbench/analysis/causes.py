@@ -164,15 +164,15 @@ def _network_evidence(scene: Scene, rows: Mask) -> str:
 def _lacked_kv_cache(scene: Scene) -> Mask:
     usage, preemptions = scene.telemetry.values("kv_cache_usage"), scene.telemetry.growth("preemptions") or 0
     was_preempting = preemptions >= 0.05 * scene.missed.sum()
-    was_full = bool(len(usage)) and np.percentile(usage, 75) >= FULL_KV_CACHE
+    was_full = bool(len(usage) and np.percentile(usage, 75) >= FULL_KV_CACHE)
     return (scene.was_held & (was_full or was_preempting)) | (scene.decoded_slowly & was_preempting)
 
 
 def _kv_cache_evidence(scene: Scene, _: Mask) -> str:
     peak, preemptions = scene.telemetry.peak("kv_cache_usage"), scene.telemetry.growth("preemptions")
     signs = [
-        peak and f"its KV cache was up to {peak:.0%} full",
-        preemptions and f"it preempted {preemptions:,.0f} times",
+        f"its KV cache was up to {peak:.0%} full" if peak else "",
+        f"it preempted {preemptions:,.0f} times" if preemptions else "",
     ]
     return f"While they were on the server, {' and '.join(filter(None, signs))}."
 
@@ -227,7 +227,7 @@ def _waited_for_slot(scene: Scene) -> Mask:
         )
         slots = max(np.percentile(streaming[ok], 90), 1) if ok.any() else np.inf
         was_full = scene.ahead >= slots
-    return scene.was_held & another_ended & was_full
+    return np.asarray(scene.was_held & another_ended & was_full)
 
 
 def _slot_evidence(scene: Scene, rows: Mask) -> str:

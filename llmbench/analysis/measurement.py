@@ -52,7 +52,7 @@ def _measured_time(run: Run) -> tuple[dict[int | None, Window], Floats]:
         starts_s = [(block, block.started_s + block.lead_in_s) for block in run.blocks]
         return {
             block.round: Window(at_s, at_s + block.span_s) for block, at_s in starts_s
-        }, run.measured * 1.0
+        }, run.measured.astype(float)
     if run.skip_s is not None:
         window = steady_window(table, run.skip_s)
         return {None: window}, share_within(table, window)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbench.config.rules import require_positive
+from llmbench.errors import UserError
 
 
 @dataclass
@@ -41,6 +42,16 @@ class Slos:
 
     def for_tenant(self, tenant: str | None) -> SloConfig:
         return self.run if tenant is None else self.tenants.get(tenant, self.run)
+
+    def require_measurable(self, tenant: str | None, is_streamed: bool) -> None:
+        """`is_streamed` says whether any reply of the tenant, or of a run without tenants, is streamed."""
+        keys = [f"slo.{name}_ms" for name in self.for_tenant(tenant).limits_ms if name != "e2el"]
+        if keys and not is_streamed:
+            whose = f" of tenant {tenant}" if tenant else ""
+            raise UserError(
+                f"{' and '.join(keys)} cannot be measured, because no reply{whose} is streamed (workload.stream=false, "
+                f"embeddings or rerank). Set {'it' if len(keys) == 1 else 'them'} to null, and use slo.e2el_ms"
+            )
 
     @property
     def limited(self) -> set[str]:

@@ -1,7 +1,6 @@
 """`report.html`: one file with no script and no link outside itself."""
 
 from datetime import UTC, datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -98,8 +97,7 @@ def _shown_records(analysis: Analysis) -> list[Record]:
         *slowest.tolist(),
         *np.flatnonzero(table.failed)[:SHOWN_REQUESTS].tolist(),
     }
-    records = islice(analysis.folder.read_records(), max(rows) + 1)
-    return [record for row, record in enumerate(records) if row in rows]
+    return list(analysis.folder.read_records(rows))
 
 
 def _settings(values: dict[str, Any]) -> list[tuple[str, Any]]:
