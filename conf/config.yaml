@@ -24,8 +24,11 @@ slo:                 # limits for a good request; TTFT and end-to-end count from
   e2el_ms: null
   attainment: 0.95   # the share of requests that must be good
 
+measure:
+  skip_s: null       # leave out this many seconds at the start, and the drain at the end
+
 client:
-  workers: 1               # processes that send the load
+  workers: auto            # processes that send the load; auto chooses from the token rate and the free cores
   ray_address: null        # run them on this Ray cluster
   headers: {}              # +client.headers.NAME=VALUE; never saved or shown
   ca_file: null            # PEM certificates to trust for https

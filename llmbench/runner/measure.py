@@ -190,7 +190,7 @@ def _stop_on_failed_preflight(findings: list[PreflightFinding]) -> None:
 
 
 def _ran_out(plan: Plan, provenance: Provenance) -> list[Check]:
-    lasted_s = min(worker.wall_s for worker in provenance.workers)
+    lasted_s = max(worker.wall_s for worker in provenance.workers)
     if provenance.open_loop or plan.duration_s is None or lasted_s >= plan.duration_s:
         return []
     message = (
