@@ -234,6 +234,13 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         """Those in use, in order of first use."""
         return list(dict.fromkeys(turn.endpoint or self.endpoint for turn in self.turns()))
 
+    def noting(self, *notes: str, **warnings: str) -> "Plan":
+        """The plan with more notes and warnings in its source."""
+        source = self.source
+        return replace(
+            self, source=replace(source, notes=(*source.notes, *notes), warnings=source.warnings | warnings)
+        )
+
     def stage_at(self, at_s: float) -> int | None:
         """The index of the stage that holds this moment. None after the last stage, or with no stages."""
         index = bisect_right(self.stages, at_s, key=lambda stage: stage.end_s)

@@ -8,13 +8,24 @@ input_len: 64             # a count, or a uniform range such as [64,512]
 output_len: 16            # likewise
 prefix_len: 0             # how many of the input tokens are a shared prefix
 num_prefixes: 1           # how many different prefixes there are
-endpoint: null            # null: completions
+text: null                # null: random tokens. spec_bench or a file: passages of real text
+endpoint: null            # null: completions. Or chat, responses, messages, embeddings, rerank
+query_len: null           # for rerank, the tokens of the query. null: 16
 overflow: error           # or skip or truncate, for requests that exceed the context
 
 rate: null                # requests a second. null: 1, or a closed loop if concurrency is set. inf: all at once
 burstiness: null          # the gamma shape of the gaps. null or 1: Poisson; below 1: bursty; inf: even
 concurrency: null         # the cap on requests in flight; without a rate, a closed loop
 duration_s: null
+stages: []                # load that changes: [{duration_s: 60, rate: 2}, {duration_s: 60, rate: 2, to_rate: 20}]
+
+stream: null              # false: ask for each reply whole
+batch_size: null          # texts in each embeddings or rerank request. null: 1, or 8 documents to rank
+images: 0                 # synthetic images in each conversation, all different
+image_size: 512           # their side in pixels, or [width,height]
+cancel_after_s: null      # users give up after this long
+cancel_after_tokens: null # or after this many output tokens
+cancel_share: null        # the share of requests that they give up on. null: all
 
 adapter_mix: round_robin  # or uniform, zipf, base (no adapter), or weights such as {sql: 3, base: 1}
 base_share: 0.0           # the share of conversations that use no adapter

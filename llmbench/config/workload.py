@@ -79,6 +79,7 @@ class WorkloadConfig:
     cancel_share: float | None = None  # None: every request, if a limit below is set
     cancel_after_s: float | None = None
     cancel_after_tokens: int | None = None
+    unique_prompts: bool = False
     overflow: str = "error"
     adapter_mix: Any = "round_robin"  # a name, or a mapping of adapters to weights
     base_share: float = 0.0
@@ -251,6 +252,7 @@ class RecordingConfig(FileConfig):
 
     start_s: float = 0.0
     speedup: float = 1.0
+    laps: int = 1
     keep_times: bool = True
     time_unit: str | None = None
     day_first: bool | None = None
@@ -260,6 +262,7 @@ class RecordingConfig(FileConfig):
         super().__post_init__()
         require_range("workload.start_s", self.start_s, 0, MAX_SPAN_S)
         require_positive("workload.speedup", self.speedup)
+        require_range("workload.laps", self.laps, 1, MAX_REQUESTS)
         require_choice("workload.time_unit", self.time_unit, UNITS_PER_SECOND)
         if self.stages and self.speedup != 1:
             raise UserError("workload.stages replaces the rows' times, so workload.speedup must be 1")
@@ -272,6 +275,7 @@ class TraceConfig(RecordingConfig):
     input_len: int | None = None
     length_scale: float = 1.0
     block_size: int | None = None
+    shuffle: bool = False
     text: str | None = None
 
     def __post_init__(self) -> None:
@@ -295,17 +299,16 @@ class DatasetConfig(RecordingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range("workload.tool_delay_s", self.tool_delay_s, 0, MAX_SPAN_S)
-        if self.path is None:
+        if self.path is None and not isinstance(self, PythonConfig):
             raise UserError("workload=dataset needs workload.path: a file with `prompt` or `messages`")
         require_choice("workload.answers", self.answers, ["live", "recorded"])
 
 
 @dataclass
-class PythonConfig(RecordingConfig):
+class PythonConfig(DatasetConfig):
     """Conversations from a function of the user's."""
 
     name: str = "python"
-    concurrency: Any = "auto"
     _target_: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
 
@@ -316,11 +319,8 @@ class PythonConfig(RecordingConfig):
                 "workload=python needs workload._target_: a function that returns conversations, "
                 "such as my_package.traffic.make"
             )
-        for key in ("path", "columns", "time_unit", "day_first"):
-            if getattr(self, key) not in (None, {}):
-                raise UserError(
-                    f"workload=python reads no file, so it takes no workload.{key}. Use workload.args"
-                )
+        if self.path is not None:
+            raise UserError("workload=python reads no file. Give the function its path in workload.args")
 
 
 @dataclass

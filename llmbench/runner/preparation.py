@@ -1,19 +1,30 @@
 """All that can be checked and built for a job before any load is sent."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from llmbench.config.run import RunConfig
 from llmbench.config.sampling import SamplingConfig
-from llmbench.config.workload import WorkloadConfig
+from llmbench.config.tenants import TenantSettings, tenant_settings, tenant_slos
+from llmbench.config.workload import BASE_MODEL, MixConfig, WorkloadConfig
+from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
 from llmbench.engines.support import check_support
 from llmbench.errors import UserError
-from llmbench.plan import Plan
+from llmbench.plan import Plan, Synthetic
 from llmbench.workloads.adapter_mix import assign_adapters
+from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_answers
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.context import fit_context
+from llmbench.workloads.context import ContextLimits, fit_context
 from llmbench.workloads.logit_bias import resolve_logit_bias
+from llmbench.workloads.mix import blaming, joined
+from llmbench.workloads.reuse import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
+
+NO_TOKENIZER_NOTE = (
+    "With no tokenizer, a synthetic prompt has one common word for each token, and the server's template adds "
+    "a few tokens. Set engine.tokenizer for exact lengths."
+)
 
 
 @dataclass(frozen=True)
@@ -22,10 +33,21 @@ class Prepared:
     sampling: SamplingConfig
     """With the whole bias in `logit_bias`."""
     tokenizer: Tokenizer | None
+    tenants: dict[str, TenantSettings] = field(default_factory=dict)
 
 
-class Preparer:
-    """Keeps the last plan and the tokenizers, since most jobs of a sweep share them."""
+@dataclass(frozen=True)
+class _Part:
+    """One tenant of a mix, or the whole of any other workload."""
+
+    tenant: str | None
+    plan: Plan
+    workload: WorkloadConfig
+    settings: TenantSettings
+
+
+class JobPlanner:
+    """Builds and checks each job's plan. It keeps the last plan and the tokenizers, which most jobs share."""
 
     def __init__(self) -> None:
         self._last: tuple[WorkloadConfig, int, Plan] | None = None
@@ -33,34 +55,61 @@ class Preparer:
 
     def validate(self, config: RunConfig) -> None:
         """Finds every mistake that can be found without an engine."""
-        engine, sampling = config.engine, config.sampling
-        check_support(engine, sampling)
-        plan = self.plan(config)
-        for own in {
-            repr(turn.sampling): turn.sampling for each in plan.conversations for turn in each.turns
-        }.values():
-            if own:
-                check_support(engine, replace(sampling, **own))
-        if engine.url is None:
-            assign_adapters(plan, config.workload, engine.lora.names, config.seed)
-        if sampling.logit_bias or sampling.logit_bias_file or sampling.random_bias_count:
-            tokenizer = self._tokenizer(tokenizer_name(engine), config)
-            if tokenizer is not None or not sampling.random_bias_count:  # else the server may yet name one
-                _with_bias(config, tokenizer)
+        engine = config.engine
+        check_support(engine, config.sampling)
+        tenant_slos(config.workload, config.slo)
+        for part in _parts(config, self.plan(config)):
+            with blaming(part.tenant):
+                sampling = part.settings.sampling
+                check_support(engine, sampling, *part.plan.endpoints)
+                kinds = {
+                    (turn.endpoint, repr(turn.sampling)): turn for turn in part.plan.turns() if turn.sampling
+                }
+                for turn in kinds.values():
+                    own = sampling.overridden(turn.sampling or {})
+                    check_support(engine, own, turn.endpoint or part.plan.endpoint)
+                if engine.url is None:
+                    assign_adapters(part.plan, part.workload, engine.lora.names, config.seed)
+                if sampling.logit_bias or sampling.logit_bias_file or sampling.random_bias_count:
+                    tokenizer = self._tokenizer(tokenizer_name(engine), config)
+                    if (
+                        tokenizer is not None or not sampling.random_bias_count
+                    ):  # else the server may name one
+                        _with_bias(config, sampling, tokenizer)
 
     def prepare(self, config: RunConfig, engine: Engine) -> Prepared:
         tokenizer = self._tokenizer(engine.tokenizer, config)
-        sampling = _with_bias(config, tokenizer)
-        if engine.vocab_size and max(sampling.logit_bias, default=0) >= engine.vocab_size:
-            raise UserError(
-                f"sampling.logit_bias has the id {max(sampling.logit_bias)}, and the model's ids are 0 to "
-                f"{engine.vocab_size - 1}"
-            )
-        plan = assign_adapters(self.plan(config), config.workload, engine.adapters, config.seed)
-        plan = fit_context(
-            plan, config.workload, engine.max_model_len, tokenizer, sampling.truncate_prompt_tokens
+        plan = size_from_answers(self.plan(config), tokenizer)
+        total = engine.max_request_tokens
+        limits = ContextLimits(total, engine.max_input_tokens) if total else None
+        parts, tenants = {}, {}
+        for part in _parts(config, plan):
+            with blaming(part.tenant):
+                sampling = _with_bias(config, part.settings.sampling, tokenizer, engine.vocab_size)
+                fitted = assign_adapters(part.plan, part.workload, engine.adapters, config.seed)
+                # Another model has a context of its own, which the engine does not tell.
+                own_limits = limits if part.settings.model in (None, engine.model) else None
+                parts[part.tenant] = fit_context(
+                    fitted, part.workload, own_limits, tokenizer, sampling.truncate_prompt_tokens
+                )
+            if part.tenant is not None:
+                tenants[part.tenant] = replace(part.settings, sampling=sampling)
+        plan = with_ideal_reuse(joined(plan, parts), tokenizer)
+        if tokenizer is None and _sends_words(plan, engine):
+            plan = plan.noting(NO_TOKENIZER_NOTE)
+        return Prepared(plan, _with_bias(config, config.sampling, tokenizer), tokenizer, tenants)
+
+    def plan_to_export(self, config: RunConfig) -> Plan:
+        """As far as the config alone settles it: with its adapters, and not yet fitted to a context."""
+        plan, adapters = self.plan(config), config.engine.lora.names
+        if needs_answer_lengths(plan):
+            plan = size_from_answers(plan, self._tokenizer(tokenizer_name(config.engine), config))
+        if not adapters:
+            return plan
+        parts = _parts(config, plan)
+        return plan.with_tenants(
+            {each.tenant: assign_adapters(each.plan, each.workload, adapters, config.seed) for each in parts}
         )
-        return Prepared(plan, sampling, tokenizer)
 
     def plan(self, config: RunConfig) -> Plan:
         if self._last is None or self._last[:2] != (config.workload, config.seed):
@@ -84,8 +133,37 @@ class Preparer:
         return None if isinstance(found, UserError) else found
 
 
-def _with_bias(config: RunConfig, tokenizer: Tokenizer | None) -> SamplingConfig:
-    bias = resolve_logit_bias(config.sampling, tokenizer, config.seed)
-    sampling = replace(config.sampling, logit_bias=bias, logit_bias_file=None, random_bias_count=0)
+Preparer = JobPlanner
+
+
+def _parts(config: RunConfig, plan: Plan) -> Iterator[_Part]:
+    """The tenants of a saved mix have no config of their own, and take the run's."""
+    workloads = config.workload.workloads if isinstance(config.workload, MixConfig) else {}
+    settings = tenant_settings(config.workload, config.sampling)
+    for name, part in plan.by_tenant().items():
+        own = settings.get(name or "", TenantSettings(config.sampling))
+        workload = workloads.get(name or "", config.workload)
+        if own.model is not None:  # the run's adapters belong to the run's model
+            workload = replace(workload, adapter_mix=BASE_MODEL)
+        yield _Part(name, part, workload, own)
+
+
+def _with_bias(
+    config: RunConfig, sampling: SamplingConfig, tokenizer: Tokenizer | None, vocab_size: int | None = None
+) -> SamplingConfig:
+    bias = resolve_logit_bias(sampling, tokenizer, config.seed)
+    if vocab_size and max(bias, default=0) >= vocab_size:
+        raise UserError(
+            f"sampling.logit_bias has the id {max(bias)}, and the model's ids are 0 to {vocab_size - 1}"
+        )
+    sampling = replace(sampling, logit_bias=bias, logit_bias_file=None, random_bias_count=0)
     check_support(config.engine, sampling)
     return sampling
+
+
+def _sends_words(plan: Plan, engine: Engine) -> bool:
+    return any(
+        isinstance(turn.inputs or turn.prompt, Synthetic)
+        and not (engine.takes_token_ids and ENDPOINTS[turn.endpoint or plan.endpoint].takes == "text")
+        for turn in plan.turns()
+    )

@@ -15,7 +15,7 @@ import psutil
 from llmbench.config.job import Job
 from llmbench.engines.engine import Engine
 from llmbench.plan import Plan, Synthetic
-from llmbench.records import Provenance
+from llmbench.records import Provenance, Stage
 
 PACKAGES = ("llmbench", "aiohttp", "hydra-core", "numpy", "tokenizers", "torch", "transformers")
 PROMPTS_SAMPLED = 200
@@ -24,7 +24,6 @@ SHARED_TEXT_SHARE = 0.1
 
 def describe_run(job: Job, plan: Plan, engine: Engine, logit_bias: dict[int, float]) -> Provenance:
     bias_digest = hashlib.sha256(msgspec.json.encode(sorted(logit_bias.items()))).hexdigest()
-    ends_by_time = plan.duration_s is not None and not plan.is_open_loop
     return Provenance(
         started_unix_s=time.time(),
         command=job.command,
@@ -33,11 +32,13 @@ def describe_run(job: Job, plan: Plan, engine: Engine, logit_bias: dict[int, flo
         engine=engine.describe(),
         data=msgspec.to_builtins(plan.source),
         plan_hash=plan.digest(),
-        planned_requests=None if ends_by_time else plan.num_requests,
+        planned_requests=None if plan.ends_by_time else plan.num_requests,
         open_loop=plan.is_open_loop,
         synthetic=plan.is_synthetic,
-        prefix_sharing=bool(plan.source.ideal_prefix_reuse) or _shares_text(plan),
+        prefix_sharing=bool(plan.source.ideal_prefix_reuse)
+        or any(map(_shares_text, plan.by_tenant().values())),
         logit_bias={"size": len(logit_bias), "digest": bias_digest} if logit_bias else None,
+        stages=[Stage(**msgspec.structs.asdict(each)) for each in plan.stages],
     )
 
 

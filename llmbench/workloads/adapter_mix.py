@@ -16,7 +16,11 @@ from llmbench.workloads.seeds import random_stream
 
 def assign_adapters(plan: Plan, workload: WorkloadConfig, adapters: Sequence[str], seed: int) -> Plan:
     """A row's own adapter wins, except that `adapter_mix=base` sends everything to the base model."""
-    own = [each.adapter for each in plan.conversations]
+    # A logged model that is no adapter of this engine was the base model.
+    own = [
+        each.adapter or (each.model and (each.model if each.model in adapters else BASE_MODEL))
+        for each in plan.conversations
+    ]
     mix = workload.adapter_mix
     if mix == BASE_MODEL:
         names = [BASE_MODEL] * len(own)
@@ -27,7 +31,7 @@ def assign_adapters(plan: Plan, workload: WorkloadConfig, adapters: Sequence[str
                 f"It has {', '.join(adapters) or 'none'}. Add them to engine.lora.adapters, "
                 "or set workload.adapter_mix=base"
             )
-        if not adapters and mix == "round_robin" and not any(own):
+        if not adapters and mix == "round_robin" and not any(each.adapter for each in plan.conversations):
             return plan
         # In a saved plan that has adapters, a conversation without one went to the base model.
         settled = plan.source.format == FORMAT and any(own)

@@ -8,10 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S, RecordingConfig, WorkloadConfig
+from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S, RecordingConfig, TraceConfig, WorkloadConfig
 from llmbench.errors import UserError
-from llmbench.plan import Source
+from llmbench.plan import Source, Stage
 from llmbench.workloads.seeds import random_stream
+from llmbench.workloads.stages import expected_arrivals, plan_stages, stretch_over, user_seconds
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -34,6 +35,9 @@ class Schedule:
     speedup: float = 1.0
     notes: list[str] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)
+    stages: tuple[Stage, ...] = ()
+    lap_rows: int | None = None
+    """Set when the rows repeat after this many, and each lap must get prompts of its own."""
 
     def annotate(self, source: Source) -> Source:
         return replace(source, notes=(*source.notes, *self.notes), warnings=source.warnings | self.warnings)
@@ -49,7 +53,13 @@ def draw_times(count: int, rate: float, burstiness: float | None, seed: int) -> 
 
 
 def schedule_untimed(
-    workload: WorkloadConfig, seed: int, *, available: int | None, default_count: int, mean_output: float
+    workload: WorkloadConfig,
+    seed: int,
+    *,
+    available: int | None,
+    default_count: int,
+    mean_output: float,
+    turns_each: int = 1,
 ) -> Schedule:
     """For rows with no times. `available` is None when rows can be made without end."""
     rate, duration_s, wanted = workload.rate, workload.duration_s, workload.num_prompts
@@ -61,10 +71,11 @@ def schedule_untimed(
     count = min(wanted or default_count, available or MAX_REQUESTS)
     fills_duration = duration_s is not None and wanted is None
 
-    if rate is None and cap is not None:
+    if workload.stages:
+        schedule = _schedule_stages(workload, seed, mean_output, turns_each)
+    elif rate is None and cap is not None:
         if fills_duration and duration_s:
-            enough = math.ceil(cap * duration_s * FASTEST_SLOT_TOKENS_PER_S / mean_output)
-            count = min(max(enough, MIN_TIMED_LOOP_PROMPTS), MAX_TIMED_LOOP_PROMPTS)
+            count = _count_to_keep_busy(cap * duration_s, mean_output, turns_each)
         until = f", for {duration_s:g} s or {count:,} prompts, whichever ends first" if duration_s else ""
         schedule = Schedule(np.arange(count), None, cap, duration_s)
         schedule.notes.append(f"Closed loop at concurrency {cap}{until}.")
@@ -82,9 +93,13 @@ def schedule_untimed(
     if available is not None and len(schedule.rows) > available:
         schedule.rows %= available
         repeats = (
-            f"The {available:,} prompts repeat to fill workload.duration_s, which a prefix cache favours."
+            f"The {available:,} prompts repeat to fill the run, so a prefix cache may flatter the results. "
+            "Set workload.unique_prompts=true to start each repeat differently."
         )
-        if schedule.at_s is None:  # whether a closed loop gets that far is not known yet
+        if workload.unique_prompts:
+            schedule.lap_rows = available
+            schedule.notes.append(f"The {available:,} prompts repeat, each time with another start.")
+        elif schedule.at_s is None:  # whether a closed loop gets that far is not known yet
             schedule.notes.append(repeats)
         else:
             schedule.warnings["repeated_prompts"] = repeats
@@ -95,6 +110,32 @@ def schedule_untimed(
     return schedule
 
 
+def _schedule_stages(workload: WorkloadConfig, seed: int, mean_output: float, turns_each: int) -> Schedule:
+    stages = plan_stages(workload)
+    length_s = stages[-1].end_s
+    in_stages = f"in {len(stages)} stage{'s' * (len(stages) > 1)}, over {length_s:g} s"
+    if stages[0].rate is None:
+        users = max(users for stage in stages for _, users in stage.user_steps())
+        rows = np.arange(_count_to_keep_busy(user_seconds(stages), mean_output, turns_each))
+        note = f"Closed loop {in_stages}, with a concurrency of up to {users}."
+        return Schedule(rows, None, users, length_s, notes=[note], stages=stages)
+    expected = expected_arrivals(stages)
+    steady_s = draw_times(
+        _count_to_outlast(expected, 1, workload.burstiness, seed), 1, workload.burstiness, seed
+    )
+    at_s = stretch_over(stages, steady_s[steady_s < expected])
+    cap = None if workload.concurrency == "auto" else workload.concurrency
+    note = _open_loop_note(f"{in_stages}, {_drawn_gaps(expected / length_s, workload.burstiness)}", cap)
+    return Schedule(
+        np.arange(len(at_s)), at_s, cap, notes=[note.replace(", at ", ", at a mean of ")], stages=stages
+    )
+
+
+def _count_to_keep_busy(user_s: float, mean_output: float, turns_each: int) -> int:
+    requests = math.ceil(user_s * FASTEST_SLOT_TOKENS_PER_S / max(mean_output, 1))
+    return -(-min(max(requests, MIN_TIMED_LOOP_PROMPTS), MAX_TIMED_LOOP_PROMPTS) // turns_each)
+
+
 def schedule_in_order(rows: Integers, workload: RecordingConfig, seed: int, mean_output: float) -> Schedule:
     """For a file's rows without their times."""
     if workload.start_s or workload.speedup != 1:
@@ -102,6 +143,8 @@ def schedule_in_order(rows: Integers, workload: RecordingConfig, seed: int, mean
             "workload.start_s and workload.speedup need the rows' times. Set workload.rate instead"
         )
     count = len(rows)
+    if isinstance(workload, TraceConfig) and workload.shuffle:
+        rows = random_stream(seed, "subset").permutation(rows)
     schedule = schedule_untimed(workload, seed, available=count, default_count=count, mean_output=mean_output)
     schedule.rows = rows[schedule.rows]
     return schedule
@@ -127,11 +170,13 @@ def schedule_recorded(
         rows, at_s = rows[order], at_s[order]
         notes.append(f"Sorted by time: {out_of_order:,} rows were earlier than the row before.")
 
-    if not workload.keep_times:
+    if not workload.keep_times or workload.stages:
         schedule = schedule_in_order(rows, dataclasses.replace(workload, start_s=0), seed, mean_output)
         schedule.notes[:0] = notes
         return schedule
 
+    if isinstance(workload, TraceConfig) and workload.shuffle:
+        raise UserError("workload.shuffle is for rows without times. Set workload.keep_times=false as well")
     if workload.num_prompts is not None and workload.num_prompts > 0:
         rows, at_s = rows[: workload.num_prompts], at_s[: workload.num_prompts]
     at_s -= at_s[0]
@@ -178,7 +223,7 @@ def _count_to_outlast(duration_s: float, rate: float, burstiness: float | None, 
         if draw_times(count, rate, burstiness, seed)[-1] >= duration_s:
             return count
         count += count // 4 + 1
-    raise UserError(f"workload.rate for workload.duration_s is past the limit of {MAX_REQUESTS:,} requests")
+    raise UserError(f"This rate and duration would send over {MAX_REQUESTS:,} requests, which is the limit")
 
 
 def _within_limit(at_s: Floats) -> Floats:

@@ -1,68 +1,129 @@
 """From a workload's config to its plan. No engine or tokenizer is involved, so a bad file is refused early."""
 
 import gc
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 
-from llmbench.config.rules import require_choice
+from msgspec.structs import replace
+
 from llmbench.config.workload import (
+    AgentConfig,
     DatasetConfig,
+    MixConfig,
     PoissonConfig,
+    PythonConfig,
     SpecBenchConfig,
     TraceConfig,
     WorkloadConfig,
 )
+from llmbench.errors import UserError
 from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.workloads.agent import load_agent
+from llmbench.workloads.batches import batch_size_of, load_batches
+from llmbench.workloads.corpus import add_real_text
 from llmbench.workloads.lengths import LengthPlan
+from llmbench.workloads.mix import load_mix
+from llmbench.workloads.options import add_giving_up, add_images, chosen_endpoint, route
 from llmbench.workloads.poisson import load_poisson
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.spec_bench import load_spec_bench
+from llmbench.workloads.variation import fresh, in_laps
 
 WARMUP_INPUT_TOKENS = 128
 WARMUP_OUTPUT_TOKENS = 8
+# A workload that sets none of these can be described without an object for each of its rows.
+RESHAPING_KEYS = ("images", "cancel_after_s", "cancel_after_tokens", "text", "unique_prompts")
 
 
 def load_workload(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
-    require_choice("workload.endpoint", workload.endpoint, ["chat", "completions"])
-    match workload:
-        case SpecBenchConfig():
-            return load_spec_bench(workload, seed)
-        case PoissonConfig():
-            return load_poisson(workload, seed)
-        case TraceConfig():
-            from llmbench.workloads.trace import load_trace
-
-            return load_trace(workload, seed)
-        case DatasetConfig():
-            from llmbench.workloads.dataset import load_dataset
-
-            return load_dataset(workload, seed)
-    raise TypeError(f"No reader for {type(workload).__name__}")
+    if isinstance(workload, MixConfig):
+        return load_mix(workload, seed, build_plan)
+    chosen_endpoint(workload, "chat")  # a misspelt name is refused before a large file is read
+    if (size := batch_size_of(workload)) is not None:
+        rows: Plan | LengthPlan = load_batches(workload, size, lambda each: _as_plan(_read_rows(each, seed)))
+    else:
+        rows = _read_rows(workload, seed)
+    laps = getattr(workload, "laps", 1)
+    is_plain = (
+        laps == 1 and workload.stream is None and not any(getattr(workload, key, 0) for key in RESHAPING_KEYS)
+    )
+    if isinstance(rows, LengthPlan) and is_plain:
+        rows.endpoint = chosen_endpoint(workload, rows.endpoint)
+        return rows
+    plan = add_images(route(_as_plan(rows), workload), workload)
+    if laps > 1:
+        plan = in_laps(plan, laps)
+    if workload.unique_prompts:
+        plan = fresh(plan, seed, keep_system=True)
+    if text := getattr(workload, "text", None):
+        plan = plan.with_tenants({name: add_real_text(part, text) for name, part in plan.by_tenant().items()})
+    return add_giving_up(plan, workload, seed)
 
 
 def build_plan(workload: WorkloadConfig, seed: int) -> Plan:
     collecting = gc.isenabled()
     gc.disable()  # millions of new objects, none in a cycle: collecting would take most of the time
     try:
-        loaded = load_workload(workload, seed)
-        return loaded.to_plan() if isinstance(loaded, LengthPlan) else loaded
+        return _as_plan(load_workload(workload, seed))
     finally:
         if collecting:
             gc.enable()
 
 
-def warmup_plan(plan: Plan, count: int) -> Plan:
-    """A closed loop of short requests like the plan's, whose prompts start as none of the plan's do."""
-    adapters = cycle(dict.fromkeys(each.adapter for each in plan.conversations))
+def _as_plan(rows: Plan | LengthPlan) -> Plan:
+    return rows.to_plan() if isinstance(rows, LengthPlan) else rows
+
+
+def _read_rows(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
+    match workload:
+        case SpecBenchConfig():
+            return load_spec_bench(workload, seed)
+        case PoissonConfig():
+            return load_poisson(workload, seed)
+        case AgentConfig():
+            return load_agent(workload, seed)
+        case TraceConfig():
+            from llmbench.workloads.trace import load_trace
+
+            return load_trace(workload, seed)
+        case PythonConfig():
+            from llmbench.workloads.custom import load_custom
+
+            return load_custom(workload, seed)
+        case DatasetConfig():
+            from llmbench.workloads.dataset import load_dataset
+
+            return load_dataset(workload, seed)
+    raise UserError(f"workload.name cannot be {workload.name!r}: choose a workload with workload=NAME")
+
+
+def warmup_plan(plan: Plan, requests: int) -> Plan:
+    """A closed loop of short requests like each tenant's, whose prompts start as none of the plan's do."""
     random = random_stream(plan.seed, "warmup")
-    conversations = []
-    for index, model in enumerate(islice(cycle(plan.conversations), count)):
-        turn = model.turns[0]
-        text = f"{random.integers(10**8)} is a ticket number. Describe a busy post office in a few lines."
-        prompt: str | Synthetic = text
-        if isinstance(turn.prompt, Synthetic):  # measured streams count up from 0
-            prompt = Synthetic(min(turn.prompt.length, WARMUP_INPUT_TOKENS), stream=-1 - index)
-        turns = (Turn(prompt, min(turn.max_tokens, WARMUP_OUTPUT_TOKENS), turn.exact_output),)
-        conversations.append(Conversation(f"warmup-{index}", turns, adapter=next(adapters)))
+    streams = count(-1, -1)  # measured streams are never negative
+
+    def like(prompt: object) -> str | Synthetic:
+        if isinstance(prompt, Synthetic):
+            return Synthetic(min(prompt.length, WARMUP_INPUT_TOKENS), next(streams))
+        return f"{random.integers(10**8)} is a ticket number. Describe a busy post office in a few lines."
+
+    conversations: list[Conversation] = []
+    for part in plan.by_tenant().values():
+        adapters = cycle(dict.fromkeys(each.adapter for each in part.conversations))
+        for model in islice(cycle(part.conversations), requests):
+            first = model.turns[0]
+            inputs = first.inputs and like(first.inputs)
+            turn = Turn(
+                first.prompt and like(first.prompt),
+                min(first.max_tokens, WARMUP_OUTPUT_TOKENS),
+                first.exact_output,
+                endpoint=first.endpoint,
+                stream=first.stream,
+                inputs=(inputs,) if isinstance(inputs, str) else inputs,
+                images=first.images and replace(first.images, stream=next(streams)),
+            )
+            name = f"warmup-{len(conversations)}"
+            conversations.append(Conversation(name, (turn,), adapter=next(adapters), tenant=model.tenant))
+    source = Source("warm-up", "synthetic")
     return Plan(
-        tuple(conversations), Source("warm-up", "synthetic"), plan.endpoint, plan.seed, plan.concurrency or 1
+        tuple(conversations), source, plan.endpoint, plan.seed, plan.concurrency or 1, stream=plan.stream
     )

@@ -1,118 +1,170 @@
 """Holds a plan to the model's context before anything is sent."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from llmbench.config.workload import WorkloadConfig
+from llmbench.endpoints import ENDPOINTS
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
 from llmbench.workloads.prefixes import planned_reuse
-from llmbench.workloads.prompts import applies_template, as_messages, text_prompt
+from llmbench.workloads.prompts import applies_template, as_messages, as_text, plain_text, with_history
 from llmbench.workloads.tokenizer import Tokenizer, message_text
 
 InputCounter = Callable[[Conversation, int], int]
+ADDED_TOKENS = 4  # the most special tokens that a tokenizer adds to a text, or to a pair of texts
+
+
+@dataclass(frozen=True)
+class ContextLimits:
+    """What a server accepts in one request."""
+
+    total: int
+    """Input and output tokens together."""
+    input: int | None = None
+
+    def excess(self, input_tokens: int, output_tokens: int) -> int:
+        return max(input_tokens + output_tokens - self.total, input_tokens - (self.input or self.total))
 
 
 def input_tokens(
-    conversation: Conversation, index: int, chat: bool, tokenizer: Tokenizer, known_to_fit: int = 0
+    plan: Plan, conversation: Conversation, index: int, tokenizer: Tokenizer | None, known_to_fit: int = 0
 ) -> int:
     """Of one turn, as the server counts them, if every live answer before it is as long as allowed.
 
-    Text of under `known_to_fit` bytes is not tokenized, and its size stands in as an upper bound.
+    Images are not counted, and neither is text if there is no tokenizer. Text of under `known_to_fit` bytes
+    is not tokenized, and its size stands in as an upper bound.
     """
-    recipe = conversation.turns[index].prompt
-    if isinstance(recipe, Synthetic):
-        return recipe.length
-    live = sum(turn.max_tokens for turn in conversation.turns[:index] if turn.answer is None)
-    prompt = text_prompt(conversation, index, [""] * index, chat, tokenizer)
-    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt)
-    bound = live + len(text.encode()) + 4  # the tokenizer may add a few of its own
-    return bound if bound < known_to_fit else live + tokenizer.count_prompt(prompt)
+    turn = conversation.turns[index]
+    if isinstance(turn.prompt, Synthetic) and not turn.prompt.follows and turn.inputs is None:
+        return turn.prompt.length
+    takes = ENDPOINTS[turn.endpoint or plan.endpoint].takes
+    if takes == "batch":
+        return sum(_batch_tokens(turn, tokenizer))
+    turns = [conversation.turns[each] for each in (*conversation.history(index), index)]
+    known = sum(each.max_tokens for each in turns[:-1] if each.answer is None)
+    known += sum(each.prompt.length for each in turns if isinstance(each.prompt, Synthetic))
+    if tokenizer is None or all(isinstance(each.prompt, Synthetic) for each in turns):
+        return known
+    messages = with_history(
+        conversation,
+        index,
+        [None] * index,
+        lambda each: as_messages("" if isinstance(each.prompt, Synthetic) else each.prompt),
+    )
+    own = turn.sampling or {}
+    tools = own.get("tools") or own.get("extra_body", {}).get("tools")
+    prompt = messages if takes == "messages" else as_text(messages, conversation, index, tokenizer)
+    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, tools)
+    bound = known + len(text.encode()) + ADDED_TOKENS
+    return bound if bound < known_to_fit else known + tokenizer.count_prompt(prompt, tools)
+
+
+def _batch_tokens(turn: Turn, tokenizer: Tokenizer | None, known_to_fit: int = 0) -> list[int]:
+    """Of each input, with the query that it is ranked against."""
+
+    def count(text: str | list[Message] | Synthetic) -> int:
+        if isinstance(text, Synthetic):
+            return text.length
+        text = plain_text(text)
+        if tokenizer is None or not text:
+            return 0
+        bound = len(text.encode()) + ADDED_TOKENS
+        return bound if 2 * bound < known_to_fit else tokenizer.count_prompt(text)
+
+    query = count(turn.prompt)
+    if isinstance(turn.inputs, Synthetic):
+        return [query + turn.inputs.length] * turn.inputs.count
+    return [query + count(text) for text in turn.inputs or [""]]
 
 
 def fit_context(
     plan: Plan,
     workload: WorkloadConfig,
-    max_model_len: int | None,
+    limits: ContextLimits | None,
     tokenizer: Tokenizer | None,
     truncate_prompt_tokens: int | None,
 ) -> Plan:
-    notes = _template_notes(plan, tokenizer)
-    if max_model_len is None:
-        return _noted(plan, notes)
+    plan = plan.noting(*_template_notes(plan, tokenizer))
+    if limits is None:
+        return plan
 
     def count_input(conversation: Conversation, index: int) -> int:
+        """In a batch, each input has the context to itself."""
         turn = conversation.turns[index]
-        if isinstance(turn.prompt, Synthetic):
-            tokens = turn.prompt.length
-        elif tokenizer is None:
-            tokens = 1
+        room = -limits.excess(0, turn.max_tokens)
+        if turn.inputs is None:
+            tokens = max(input_tokens(plan, conversation, index, tokenizer, room), 1)
         else:
-            room = max_model_len - turn.max_tokens
-            tokens = input_tokens(conversation, index, plan.endpoint == "chat", tokenizer, room)
+            tokens = max(_batch_tokens(turn, tokenizer, room if isinstance(turn.prompt, str) else 0))
         cut_at = (turn.sampling or {}).get("truncate_prompt_tokens", truncate_prompt_tokens)
         return min(tokens, cut_at or tokens)
 
     counted: dict[object, int] = {}
 
-    def need(conversation: Conversation) -> int:
+    def excess(conversation: Conversation) -> int:
         first = conversation.turns[0]
         if isinstance(first.prompt, Synthetic) and len(conversation.turns) == 1:
-            return count_input(conversation, 0) + first.max_tokens
+            return limits.excess(count_input(conversation, 0), first.max_tokens)
         # A row that repeats to fill a duration is the same objects, and is tokenized once.
         row = tuple(
-            (id(each.prompt), each.max_tokens, id(each.answer), id(each.sampling))
+            (id(each.prompt), each.max_tokens, id(each.answer), id(each.sampling), id(each.inputs))
             for each in conversation.turns
         )
         if row not in counted:
             turns = enumerate(conversation.turns)
-            counted[row] = max(count_input(conversation, at) + turn.max_tokens for at, turn in turns)
+            counted[row] = max(
+                limits.excess(count_input(conversation, at), turn.max_tokens) for at, turn in turns
+            )
         return counted[row]
 
-    needs = [need(each) for each in plan.conversations]
-    over = sum(tokens > max_model_len for tokens in needs)
+    excesses = [excess(each) for each in plan.conversations]
+    over = sum(tokens > 0 for tokens in excesses)
     if not over:
-        return _noted(plan, notes)
-    problem = f"{over:,} of {len(needs):,} rows exceed the context of {max_model_len:,} tokens"
+        return plan
+    problem = f"{over:,} of {len(excesses):,} rows exceed the context of {limits.total:,} tokens"
+    if limits.input is not None and limits.input < limits.total:
+        problem += f", of which at most {limits.input:,} may be input"
     if workload.overflow == "error":
         shrink = ", shrink them with workload.length_scale" if workload.name == "trace" else ""
         raise UserError(
-            f"{problem} (input and output together; the longest needs {max(needs):,}). "
+            f"{problem} (input and output together; the longest needs {limits.total + max(excesses):,}). "
             f"Set workload.overflow to skip or truncate{shrink}, or raise engine.max_model_len"
         )
     kept = []
-    for each, tokens in zip(plan.conversations, needs, strict=True):
-        if tokens <= max_model_len:
+    for each, tokens in zip(plan.conversations, excesses, strict=True):
+        if tokens <= 0:
             kept.append(each)
-        elif workload.overflow == "truncate" and (
-            cut := _truncate(each, max_model_len, count_input, tokenizer)
-        ):
+        elif workload.overflow == "truncate" and (cut := _truncate(each, limits, count_input, tokenizer)):
             kept.append(cut)
     if not kept:
         raise UserError(f"The selection is empty: {problem}. Shorten them, or raise engine.max_model_len")
     source = replace(plan.source, ideal_prefix_reuse=planned_reuse(kept))
     fitted = replace(plan, conversations=tuple(kept), source=source)
     outcome = "truncated" if workload.overflow == "truncate" else "skipped"
-    notes.append(
+    return fitted.noting(
         f"{problem} and were {outcome}: {fitted.num_requests:,} of {plan.num_requests:,} requests remain."
     )
-    return _noted(fitted, notes)
 
 
 def _truncate(
-    conversation: Conversation, limit: int, count_input: InputCounter, tokenizer: Tokenizer | None
+    conversation: Conversation, limits: ContextLimits, count_input: InputCounter, tokenizer: Tokenizer | None
 ) -> Conversation | None:
-    """The input gives way first; the output only down to half the context. A turn with no room ends it."""
+    """Shortens the input first. The output is shortened only if it asks for over half of the context.
+
+    The conversation ends before a turn whose history leaves it no room.
+    """
     turns: list[Turn] = []
 
     def tokens_with(turn: Turn) -> int:
         return count_input(replace(conversation, turns=(*turns, turn)), len(turns))
 
     for whole in conversation.turns:
-        max_tokens = min(whole.max_tokens, max(limit - tokens_with(whole), limit // 2, 1))
+        max_tokens = min(whole.max_tokens, max(limits.total - tokens_with(whole), limits.total // 2, 1))
         turn: Turn | None = replace(whole, max_tokens=max_tokens)
-        while turn is not None and (excess := tokens_with(turn) + max_tokens - limit) > 0:
+        while turn is not None and (excess := limits.excess(tokens_with(turn), max_tokens)) > 0:
             turn = _shorten(turn, excess, tokenizer)
         if turn is None:
             break
@@ -121,30 +173,40 @@ def _truncate(
 
 
 def _shorten(turn: Turn, tokens: int, tokenizer: Tokenizer | None) -> Turn | None:
-    """A recipe loses its end, which keeps its prefix. Text loses the start of its longest message."""
-    if isinstance(turn.prompt, Synthetic):
-        length = turn.prompt.length - tokens
-        return replace(turn, prompt=replace(turn.prompt, length=length)) if length > 0 else None
-    messages: list[Message] = as_messages(turn.prompt)
-    longest = max(messages, key=lambda message: len(message_text(message)))
-    text = message_text(longest)
-    rest = tokenizer.drop_start(text, tokens) if tokenizer else ""
-    rest = rest[1:] if rest == text else rest  # the cut fell inside the first character
+    """A recipe loses its end, which keeps its prefix. Text loses the start of its longest message or input."""
+    if isinstance(recipe := turn.inputs or turn.prompt, Synthetic):
+        if recipe.length <= tokens:
+            return None
+        recipe = replace(recipe, length=recipe.length - tokens)
+        return replace(turn, inputs=recipe) if turn.inputs else replace(turn, prompt=recipe)
+    if tokenizer is None or isinstance(turn.prompt, Synthetic):
+        return None
+    messages = as_messages(turn.prompt)
+    texts = [*map(message_text, messages), *(recipe if isinstance(recipe, tuple) else ())]
+    longest = max(range(len(texts)), key=lambda at: tokenizer.count(texts[at]))
+    rest = tokenizer.drop_start(texts[longest], tokens)
+    rest = rest[1:] if rest == texts[longest] else rest  # the cut fell inside the first character
     if not rest:
         return None
-    shortened = [each | {"content": rest} if each is longest else each for each in messages]
+    texts[longest] = rest
+    if longest >= len(messages):
+        return replace(turn, inputs=tuple(texts[len(messages) :]))
+    shortened = [*messages[:longest], _with_text(messages[longest], rest), *messages[longest + 1 :]]
     return replace(turn, prompt=rest if isinstance(turn.prompt, str) else shortened)
 
 
+def _with_text(message: Message, text: str) -> Message:
+    """Its images stay."""
+    content = message.get("content")
+    others = [part for part in content if "text" not in part] if isinstance(content, list) else []
+    return message | {"content": [{"type": "text", "text": text}, *others] if others else text}
+
+
 def _template_notes(plan: Plan, tokenizer: Tokenizer | None) -> list[str]:
-    if plan.endpoint == "chat":
+    if ENDPOINTS[plan.conversations[0].turns[0].endpoint or plan.endpoint].takes == "messages":
         return ["The server applies the chat template."]
     if tokenizer is None or not applies_template(plan):
         return []
     if tokenizer.chat_template is None:
         return [f"{tokenizer.name} has no chat template, so messages are sent as plain text."]
     return [f"llmbench applies the chat template of {tokenizer.name}."]
-
-
-def _noted(plan: Plan, notes: list[str]) -> Plan:
-    return replace(plan, source=replace(plan.source, notes=(*plan.source.notes, *notes)))

@@ -10,6 +10,7 @@ from llmbench.config.workload import FileConfig, RecordingConfig
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source
 from llmbench.workloads.arrivals import Schedule, schedule_in_order, schedule_recorded
+from llmbench.workloads.variation import salt_of, varied
 
 MAX_LABELS_LISTED = 50
 
@@ -42,7 +43,7 @@ def assemble(
     endpoint: Endpoint,
     seed: int,
 ) -> Plan:
-    keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times
+    keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
     starts_s = [None] * len(schedule.rows) if schedule.at_s is None else schedule.at_s.tolist()
     times_used = [0] * len(rows)
     conversations = []
@@ -55,10 +56,19 @@ def assemble(
             if at_s is not None and start_s is not None and (start_s, schedule.speedup) != (first.at_s, 1):
                 at_s = start_s + (at_s - (first.at_s or 0)) / schedule.speedup
             turns.append(replace(turn, at_s=at_s, think_s=turn.think_s or workload.think_s))
-        repeat = f"#{times_used[index]}" if times_used[index] else ""
+        lap = times_used[index]
         times_used[index] += 1
-        conversations.append(replace(row, id=row.id + repeat, turns=tuple(turns)))
-    if workload.endpoint is not None:
-        endpoint = "chat" if workload.endpoint == "chat" else "completions"
+        conversation = replace(row, id=f"{row.id}#{lap}" if lap else row.id, turns=tuple(turns))
+        if lap and schedule.lap_rows:
+            conversation = varied(conversation, salt_of("lap", lap), keep_system=True)
+        conversations.append(conversation)
     source = schedule.annotate(source)
-    return Plan(tuple(conversations), source, endpoint, seed, schedule.concurrency, schedule.duration_s)
+    return Plan(
+        tuple(conversations),
+        source,
+        endpoint,
+        seed,
+        schedule.concurrency,
+        schedule.duration_s,
+        stages=schedule.stages,
+    )

@@ -4,18 +4,31 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from llmbench.config.workload import WorkloadConfig
 from llmbench.errors import UserError
-from llmbench.plan import Plan, Source, Synthetic
+from llmbench.plan import Plan, Source, Stage, Synthetic
+from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_answers
 from llmbench.workloads.arrivals import Floats, Integers, mean_rate
 from llmbench.workloads.build import load_workload
 from llmbench.workloads.context import input_tokens
 from llmbench.workloads.lengths import LengthPlan
+from llmbench.workloads.prompts import images_of
+from llmbench.workloads.reuse import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer
 
 PEAK_WINDOW_S = 1.0
+TENANT_FIGURES = (
+    "source",
+    "requests",
+    "concurrency",
+    "mean_rate",
+    "input_tokens",
+    "output_tokens",
+    "ideal_prefix_reuse",
+)
 
 
 def describe_workload(
@@ -23,45 +36,70 @@ def describe_workload(
 ) -> dict[str, Any]:
     """What can't be known is None. The tokenizer is asked for only when there is text to count."""
     plan = load_workload(workload, seed)
-    if isinstance(plan, Plan):
-        return _describe_conversations(plan, get_tokenizer)
-    return _describe_lengths(plan)
+    if isinstance(plan, LengthPlan):
+        return _describe_lengths(plan)
+    tokenizer, fault = None, None
+    if _has_text(plan):
+        try:
+            tokenizer = get_tokenizer()
+        except UserError as error:
+            if needs_answer_lengths(plan):
+                raise
+            fault = f"Input tokens were not counted. {error}"
+    plan = with_ideal_reuse(size_from_answers(plan, tokenizer), tokenizer)
+    description = _describe_conversations(plan, tokenizer)
+    description["notes"] += [fault] if fault else []
+    if plan.tenants:
+        parts = ((name, _describe_conversations(part, tokenizer)) for name, part in plan.by_tenant().items())
+        description["tenants"] = [
+            {"name": name} | {key: figures[key] for key in TENANT_FIGURES} for name, figures in parts
+        ]
+    return description
+
+
+def _has_text(plan: Plan) -> bool:
+    return any(not isinstance(turn.inputs or turn.prompt, Synthetic) for turn in plan.turns())
 
 
 def _describe_lengths(plan: LengthPlan) -> dict[str, Any]:
     count, schedule = len(plan.input_len), plan.schedule
     categories = Counter([] if plan.category is None else plan.category)
     shape = {"conversations": count, "endpoint": plan.endpoint, "concurrency": schedule.concurrency}
+    shape |= _stages(schedule.stages, schedule.at_s)
     return _figures(plan.source(), shape, plan.input_len, plan.output_len, schedule.at_s, categories, [])
 
 
-def _describe_conversations(plan: Plan, get_tokenizer: Callable[[], Tokenizer]) -> dict[str, Any]:
+def _describe_conversations(plan: Plan, tokenizer: Tokenizer | None) -> dict[str, Any]:
     requests = [(each, index, turn) for each in plan.conversations for index, turn in enumerate(each.turns)]
     notes = []
-    if not all(turn.exact_output for _, _, turn in requests):
+    if any(turn.max_tokens and not turn.exact_output for turn in plan.turns()):
         notes.append("Output lengths are upper bounds, and so are input lengths that include a live answer.")
-    lengths = [turn.prompt.length for _, _, turn in requests if isinstance(turn.prompt, Synthetic)]
-    inputs: Integers | None = np.array(lengths)
-    if len(lengths) < len(requests):
-        try:
-            tokenizer, chat = get_tokenizer(), plan.endpoint == "chat"
-            inputs = np.array([input_tokens(each, index, chat, tokenizer) for each, index, _ in requests])
-        except UserError as error:
-            inputs = None
-            notes.append(f"Input tokens were not counted. {error}")
-    outputs = np.array([turn.max_tokens for _, _, turn in requests])
-    at_s = (
-        np.sort([turn.at_s for _, _, turn in requests if turn.at_s is not None])
-        if plan.is_open_loop
-        else None
-    )
-    categories = Counter(each.category for each, _, _ in requests)
+    inputs: Integers | None = None
+    if tokenizer is not None or not _has_text(plan):
+        inputs = np.array([input_tokens(plan, each, index, tokenizer) for each, index, _ in requests])
+    times_s = [turn.at_s for turn in plan.turns() if turn.at_s is not None]
+    at_s = np.sort(times_s) if times_s else None
     shape = {
         "conversations": len(plan.conversations),
-        "endpoint": plan.endpoint,
+        "endpoint": ", ".join(plan.endpoints),
         "concurrency": plan.concurrency,
-    }
+    } | _stages(plan.stages, at_s if plan.is_open_loop else None)
+    if images := sum(map(images_of, plan.turns())):
+        shape["images"] = images
+        text = "" if inputs is None else f" The text alone has {inputs.sum():,} tokens."
+        notes.append(f"Input tokens are unknown, because only the server knows an image's tokens.{text}")
+        inputs = None
+    outputs = np.array([turn.max_tokens for turn in plan.turns()])
+    categories = Counter(each.category for each, _, _ in requests)
     return _figures(plan.source, shape, inputs, outputs, at_s, categories, notes)
+
+
+def _stages(stages: tuple[Stage, ...], at_s: Floats | None) -> dict[str, Any]:
+    described = [msgspec.to_builtins(stage) for stage in stages]
+    if at_s is not None:
+        for each in described:
+            each["arrivals"] = int(np.diff(np.searchsorted(at_s, [each["start_s"], each["end_s"]]))[0])
+    return {"stages": described} if described else {}
 
 
 def _figures(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -12,6 +13,7 @@ from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import Integers, Schedule
 from llmbench.workloads.prefixes import Blocks, ideal_reuse
+from llmbench.workloads.variation import salt_of, varied
 
 
 @dataclass
@@ -30,7 +32,10 @@ class LengthPlan:
     adapter: NDArray[Any] | None = None
 
     def source(self) -> Source:
-        reuse = ideal_reuse(self.input_len, self.blocks, self.block_size) if self.blocks else None
+        reuse, rows = None, self.schedule.lap_rows
+        if self.blocks:
+            blocks = self.blocks.take(np.arange(rows)) if rows else self.blocks
+            reuse = ideal_reuse(self.input_len[:rows], blocks, self.block_size)
         return replace(self.schedule.annotate(self.origin), ideal_prefix_reuse=reuse)
 
     def to_plan(self) -> Plan:
@@ -55,6 +60,16 @@ class LengthPlan:
             )
             for index, (length, output, at_s, category, adapter) in enumerate(rows)
         )
+        if (rows_each := schedule.lap_rows) and self.blocks:  # without blocks, each prompt is new already
+            conversations = tuple(
+                varied(each, salt_of("lap", index // rows_each)) for index, each in enumerate(conversations)
+            )
         return Plan(
-            conversations, self.source(), self.endpoint, self.seed, schedule.concurrency, schedule.duration_s
+            conversations,
+            self.source(),
+            self.endpoint,
+            self.seed,
+            schedule.concurrency,
+            schedule.duration_s,
+            stages=schedule.stages,
         )

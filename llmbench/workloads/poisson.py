@@ -16,14 +16,14 @@ DEFAULT_RATE = 1.0
 
 
 def load_poisson(workload: PoissonConfig, seed: int) -> LengthPlan:
-    if workload.rate is None and workload.concurrency is None:
+    if workload.rate is None and workload.concurrency is None and not workload.stages:
         workload = dataclasses.replace(workload, rate=DEFAULT_RATE)
     inputs, outputs = length_bounds(workload.input_len), length_bounds(workload.output_len)
     schedule = schedule_untimed(
         workload, seed, available=None, default_count=DEFAULT_PROMPTS, mean_output=sum(outputs) / 2
     )
     count = len(schedule.rows)
-    if workload.num_prompts is None and workload.duration_s is None:
+    if workload.num_prompts is None and workload.duration_s is None and not workload.stages:
         schedule.notes.append(f"{count} requests. For more, set workload.num_prompts or workload.duration_s.")
 
     def draw(name: str, low: int, high: int) -> Integers:
@@ -37,7 +37,7 @@ def load_poisson(workload: PoissonConfig, seed: int) -> LengthPlan:
         draw("output_len", *outputs),
         schedule,
         Source("poisson", "synthetic"),
-        "chat" if workload.endpoint == "chat" else "completions",
+        "completions",
         seed,
         blocks,
         workload.prefix_len,

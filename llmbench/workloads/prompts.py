@@ -1,112 +1,189 @@
 """Builds each prompt as it goes on the wire, just ahead of its deadline."""
 
-from collections.abc import Sequence
-from hashlib import shake_128
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
+from llmbench.endpoints import ENDPOINTS, Batch, Prompt
 from llmbench.errors import UserError
-from llmbench.plan import Conversation, Message, Plan, Prompt, Synthetic
-from llmbench.workloads.tokenizer import Tokenizer
+from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.workloads.images import count_images, with_images
+from llmbench.workloads.synthesis import Synthesizer
+from llmbench.workloads.tokenizer import Tokenizer, message_text
 
-DRAW_VALUES = 1 << 16
-MIN_WORDS = 16
-# Ordinary tokens in every common vocabulary: special ones sit at its start or past 32,000.
-COMMON_IDS = range(1_000, 30_000)
-
-
-def needs_tokenizer(plan: Plan) -> bool:
-    """Whether prompts are made with one. Synthetic token ids can do without, from `COMMON_IDS`."""
-    return plan.is_synthetic or applies_template(plan)
+Answers = Sequence[Message | str | None]
+"""The live answers by turn. None stands for a turn that has not ended."""
 
 
 def applies_template(plan: Plan) -> bool:
     """Whether the chat template is ours to apply, not the server's."""
-    turns = (turn for each in plan.conversations for turn in each.turns)
-    return plan.endpoint == "completions" and any(isinstance(turn.prompt, list) for turn in turns)
+    return any(
+        isinstance(turn.prompt, list) and ENDPOINTS[turn.endpoint or plan.endpoint].takes == "text"
+        for turn in plan.turns()
+    )
 
 
 class PromptBuilder:
+    """It holds none of the plan's conversations, so it is cheap to send to a worker."""
+
     def __init__(self, plan: Plan, tokenizer: Tokenizer | None, token_ids: bool) -> None:
-        self._seed = plan.seed
-        self._chat = plan.endpoint == "chat"
-        self._sends_ids = token_ids and not self._chat
-        makes_text = plan.is_synthetic and not self._sends_ids
-        writes_text = makes_text or applies_template(plan)
+        self._endpoint, self._token_ids, self._tokenizer = plan.endpoint, token_ids, tokenizer
+        self._has_tokenizer = tokenizer is not None
+        self._origins: dict[str | None, tuple[int, str | None]] = {None: (plan.seed, plan.corpus)}
+        self._origins |= {name: (each.seed, each.corpus) for name, each in plan.tenants.items()}
+        self._synthesizers: dict[tuple[int, str | None, bool], Synthesizer] = {}
+        self._overheads: dict[tuple[str, ...], int] = {}
+        writes_text = applies_template(plan)
         if tokenizer is None and writes_text:
             raise UserError(
-                "This workload's prompts are made with the model's tokenizer: set engine.tokenizer"
+                "The completions endpoint needs messages rendered with the model's chat template: "
+                "set engine.tokenizer, or workload.endpoint=chat"
             )
-        self._tokenizer = tokenizer if writes_text else None  # a worker is sent only what it needs
-        self._overheads: dict[str, int] = {}
-        pool: Sequence[int | str] = COMMON_IDS
-        if tokenizer is not None and plan.is_synthetic:
-            pool = tokenizer.single_token_words() if makes_text else tokenizer.ordinary_ids
-            if len(pool) < MIN_WORDS:
-                raise UserError(f"{tokenizer.name} has too few whole words to make text of an exact length")
-        # As objects, so that a long prompt is a list of references and allocates no numbers.
-        self._table: NDArray[Any] = np.empty(0, object)
-        if plan.is_synthetic:
-            self._table = np.array(pool, object)[np.arange(DRAW_VALUES) * len(pool) // DRAW_VALUES]
+        kinds = {
+            (each.tenant, self._sends_ids(each, turn))
+            for each in plan.conversations
+            for turn in each.turns
+            if Synthetic in (type(turn.prompt), type(turn.inputs))
+        }
+        for tenant, ids in kinds:  # now, because reading a vocabulary would delay a send
+            self._synthesizer(tenant, ids)
+        if not writes_text and all(ids for _, ids in kinds):
+            self._tokenizer = None  # a worker is sent only what it needs
 
-    def build(self, conversation: Conversation, turn_index: int, answers: Sequence[str]) -> Prompt:
-        """`answers` are the live answers to the earlier turns."""
-        recipe = conversation.turns[turn_index].prompt
-        if isinstance(recipe, Synthetic):
-            return self._synthesize(recipe)
-        return text_prompt(conversation, turn_index, answers, self._chat, self._tokenizer)
+    def build(self, conversation: Conversation, index: int, answers: Answers) -> Prompt:
+        turn = conversation.turns[index]
+        takes = self._takes(turn)
+        if takes == "batch":
+            return self._batch(conversation, turn)
+        if isinstance(turn.prompt, Synthetic) and self._sends_ids(conversation, turn):
+            return self._synthesizer(conversation.tenant, True).draw(turn.prompt)
 
-    def _synthesize(self, recipe: Synthetic) -> Prompt:
-        drawn: list[Any] = self._table[self._draw(recipe)].tolist()
-        if self._sends_ids:
-            return drawn
-        return self._wrap(" ".join(drawn[: max(recipe.length - self._overhead(drawn[0]), 1)]))
+        def own_messages(each: Turn) -> list[Message]:
+            if isinstance(each.prompt, Synthetic):
+                messages = self._synthesize(each.prompt, conversation.tenant, takes == "messages")
+            else:
+                messages = as_messages(each.prompt)
+            seed, _ = self._origin(conversation.tenant)
+            return with_images(messages, each.images, seed) if each.images else messages
 
-    def _draw(self, recipe: Synthetic) -> NDArray[np.uint16]:
-        """SHAKE's output is a stream: a short block is a prefix of the whole one, in any process or version."""
-        size = recipe.block_size
-        blocks = recipe.blocks[: -(-recipe.length // size)] if size else ()
-        parts = [shake_128(b"%d block %d" % (self._seed, block)).digest(2 * size) for block in blocks]
-        if (rest := recipe.length - size * len(blocks)) > 0:
-            parts.append(shake_128(b"%d stream %d" % (self._seed, recipe.stream)).digest(2 * rest))
-        return np.frombuffer(b"".join(parts), "<u2", recipe.length)
+        messages = with_history(conversation, index, answers, own_messages)
+        return messages if takes == "messages" else as_text(messages, conversation, index, self._tokenizer)
 
-    def _overhead(self, first_word: str) -> int:
-        """The tokens that the server counts beyond one for each word. Only the first word can change it."""
-        if first_word not in self._overheads and self._tokenizer is not None:
-            self._overheads[first_word] = self._tokenizer.count_prompt(self._wrap(first_word)) - 1
-        return self._overheads[first_word]
+    def asked_tokens(self, conversation: Conversation, index: int) -> int | None:
+        """The length that the server should count, where it is known to the token."""
+        turn = conversation.turns[index]
+        recipe = turn.prompt if turn.inputs is None else turn.inputs
+        if (
+            not isinstance(recipe, Synthetic)
+            or recipe.follows
+            or turn.images
+            or (turn.inputs and turn.prompt)
+        ):
+            return None
+        is_exact_text = self._has_tokenizer and self._origin(conversation.tenant)[1] is None
+        return recipe.length * recipe.count if is_exact_text or self._sends_ids(conversation, turn) else None
 
-    def _wrap(self, text: str) -> str | list[Message]:
-        return as_messages(text) if self._chat else text
+    def images(self, conversation: Conversation, index: int) -> int:
+        turns = (conversation.turns[each] for each in (*conversation.history(index), index))
+        return sum(map(images_of, turns))
+
+    def _takes(self, turn: Turn) -> str:
+        return ENDPOINTS[turn.endpoint or self._endpoint].takes
+
+    def _origin(self, tenant: str | None) -> tuple[int, str | None]:
+        """The seed and the corpus."""
+        return self._origins.get(tenant, self._origins[None])
+
+    def _sends_ids(self, conversation: Conversation, turn: Turn) -> bool:
+        """A live answer is text, so a conversation that carries one is text throughout."""
+        return (
+            self._token_ids
+            and self._takes(turn) == "text"
+            and (self._has_tokenizer or self._origin(conversation.tenant)[1] is None)
+            and not any(each.has_history for each in conversation.turns[1:])
+        )
+
+    def _synthesizer(self, tenant: str | None, ids: bool) -> Synthesizer:
+        key = (*self._origin(tenant), ids)
+        if key not in self._synthesizers:
+            self._synthesizers[key] = Synthesizer(*key[:2], self._tokenizer, ids=ids)
+        return self._synthesizers[key]
+
+    def _batch(self, conversation: Conversation, turn: Turn) -> Batch:
+        def texts(source: str | list[Message] | tuple[str, ...] | Synthetic) -> list[str]:
+            if isinstance(source, tuple):
+                return list(source)
+            if not isinstance(source, Synthetic):
+                return [plain_text(source)]
+            drawn = (
+                self._synthesize(source, conversation.tenant, False, item) for item in range(source.count)
+            )
+            return [plain_text(each) for each in drawn]
+
+        if turn.inputs is None:
+            return Batch(texts(turn.prompt))
+        return Batch(texts(turn.inputs), texts(turn.prompt)[0] if turn.prompt else None)
+
+    def _synthesize(self, recipe: Synthetic, tenant: str | None, chat: bool, item: int = 0) -> list[Message]:
+        """As many pieces as give the recipe's length once the server has added its template or start token."""
+        pieces = self._synthesizer(tenant, False).draw(recipe, item)
+        cut = min(len(recipe.blocks) * recipe.block_size, recipe.length - 1) if recipe.system and chat else 0
+        roles = {"system": pieces[:cut], "user": pieces[cut:]} if cut else {"user": pieces}
+        kind = ("follows" if recipe.follows else "opens", "chat" if chat else "text")
+        key = (*kind, *(each[0] for each in roles.values()))
+        if key not in self._overheads:  # only a message's first word can change it
+            first_words = [{"role": role, "content": each[0].lstrip()} for role, each in roles.items()]
+            self._overheads[key] = self._overhead(first_words, chat, recipe.follows)
+        roles["user"] = roles["user"][: max(len(roles["user"]) - self._overheads[key], 1)]
+        keeps_space = recipe.follows and not chat  # it is appended to the answer before it
+        return [
+            {"role": role, "content": "".join(each) if keeps_space else "".join(each).lstrip()}
+            for role, each in roles.items()
+        ]
+
+    def _overhead(self, first_words: list[Message], chat: bool, follows: bool) -> int:
+        """The tokens that the server counts for these messages, beyond one for each."""
+        if self._tokenizer is None or (follows and not chat):
+            return 0
+        count = self._tokenizer.count_prompt
+        if follows:
+            earlier = as_messages("a")
+            return count([*earlier, {"role": "assistant", "content": "a"}, *first_words]) - count(earlier) - 2
+        return count(first_words if chat else plain_text(first_words)) - len(first_words)
 
 
-def text_prompt(
-    conversation: Conversation,
-    turn_index: int,
-    answers: Sequence[str],
-    chat: bool,
-    tokenizer: Tokenizer | None,
-) -> str | list[Message]:
-    """A turn with its history. On completions, messages get the template and plain text is sent as it is."""
+def with_history(
+    conversation: Conversation, index: int, answers: Answers, own_messages: Callable[[Turn], list[Message]]
+) -> list[Message]:
+    """A turn's messages, after each earlier prompt and its recorded or live answer."""
     messages: list[Message] = []
-    templated = False
-    for index, turn in enumerate(conversation.turns[: turn_index + 1]):
-        if isinstance(turn.prompt, Synthetic):
-            continue
-        templated |= isinstance(turn.prompt, list)
-        messages += as_messages(turn.prompt)
-        if index < turn_index:
-            answer = answers[index] if turn.answer is None else turn.answer
-            messages.append({"role": "assistant", "content": answer})
-    if chat:
-        return messages
-    if templated and tokenizer is not None:
+    for earlier in conversation.history(index):
+        turn = conversation.turns[earlier]
+        answer = answers[earlier] if turn.answer is None else turn.answer
+        messages += own_messages(turn)
+        if isinstance(answer, dict):
+            messages.append(answer)
+        else:
+            messages += as_messages("" if answer is None else answer, "assistant")
+    return messages + own_messages(conversation.turns[index])
+
+
+def as_text(
+    messages: list[Message], conversation: Conversation, index: int, tokenizer: Tokenizer | None
+) -> str:
+    """For the completions endpoint: messages get the chat template, and plain text is sent as it is."""
+    turns = (conversation.turns[each] for each in (*conversation.history(index), index))
+    if tokenizer is not None and any(isinstance(turn.prompt, list) for turn in turns):
         return tokenizer.chat_as_completion(messages)
-    return "".join(message["content"] for message in messages)
+    return "".join(map(message_text, messages))
 
 
-def as_messages(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def as_messages(prompt: str | list[Message], role: str = "user") -> list[Message]:
+    return [{"role": role, "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def plain_text(prompt: str | list[Message]) -> str:
+    return "\n\n".join(map(message_text, as_messages(prompt)))
+
+
+def images_of(turn: Turn) -> int:
+    own = count_images(turn.prompt) if isinstance(turn.prompt, list) else 0
+    return own + (turn.images.count if turn.images else 0)

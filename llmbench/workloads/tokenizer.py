@@ -1,10 +1,12 @@
 """A model's tokenizer and chat template, without the seconds that importing transformers takes."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +18,7 @@ OPTIONAL_FILES = ["chat_template.jinja", "config.json", "tokenizer_config.json"]
 MAX_WORD_CANDIDATES = 8192
 
 
-@dataclass
+@dataclass(eq=False)
 class Tokenizer:
     name: str
     backend: Any
@@ -45,16 +47,23 @@ class Tokenizer:
     def count(self, text: str) -> int:
         return len(self.backend.encode(text, add_special_tokens=False))
 
-    def count_prompt(self, prompt: str | list[Message]) -> int:
+    def count_prompt(self, prompt: str | list[Message], tools: list[Any] | None = None) -> int:
         """As a server counts it: text gains the tokenizer's own special tokens, and messages the template."""
         if isinstance(prompt, str):
             return len(self.backend.encode(prompt))
-        return self.count(self.render_chat(prompt))
+        return self.count(self.render_chat(prompt, tools))
 
     def drop_start(self, text: str, tokens: int) -> str:
         offsets = self.backend.encode(text, add_special_tokens=False).offsets
         return text[offsets[tokens][0] :] if tokens < len(offsets) else ""
 
+    def split(self, text: str) -> tuple[list[int], list[str]]:
+        """Each token's id, and its part of the text. The parts joined are the text again."""
+        encoded = self.backend.encode(text, add_special_tokens=False)
+        ends = [end for _, end in encoded.offsets]
+        return list(encoded.ids), [text[start:end] for start, end in pairwise([0, *ends])]
+
+    @cached_property
     def single_token_words(self) -> list[str]:
         """Words that are one token each, first in a text or after a space."""
         tokens = map(self.backend.id_to_token, self.ordinary_ids)
@@ -63,14 +72,18 @@ class Tokenizer:
         pairs = self.backend.encode_batch_fast([f"{word} {word}" for word in words], add_special_tokens=False)
         return [word for word, pair in zip(words, pairs, strict=True) if len(pair) == 2]
 
-    def render_chat(self, messages: list[Message]) -> str:
+    def render_chat(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """Ready for the assistant's answer. With no template, the texts are joined by blank lines."""
-        messages = [message | {"content": message_text(message)} for message in messages]
+        messages = [_for_template(message) for message in messages]
         if self.chat_template is None:
             return "\n\n".join(message["content"] for message in messages)
         try:
             template = _compile(self.chat_template)
-            return str(template.render(messages=messages, add_generation_prompt=True, **self.named_tokens))
+            return str(
+                template.render(
+                    messages=messages, tools=tools, add_generation_prompt=True, **self.named_tokens
+                )
+            )
         except Exception as error:  # a template is a program, and can raise anything
             raise UserError(f"The chat template of {self.name} refuses a conversation: {error}") from None
 
@@ -89,6 +102,17 @@ def message_text(message: Message) -> str:
     if isinstance(content, list):
         return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
     return str(content)
+
+
+def _for_template(message: Message) -> Message:
+    """As servers pass it on: the content as one text, and a tool call's arguments parsed."""
+    message = message | {"content": message_text(message)}
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        message["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+    return message
 
 
 def load_tokenizer(name_or_dir: str) -> Tokenizer:
@@ -173,7 +197,6 @@ def _compile(template: str) -> Any:
     environment.globals.update(
         raise_exception=raise_exception,
         strftime_now=lambda layout: datetime.now().strftime(layout),
-        tools=None,
         documents=None,
     )
     # A generation block only marks the assistant's text for training.

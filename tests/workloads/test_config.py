@@ -9,7 +9,7 @@ from llmbench.errors import UserError
 from llmbench.paths import CONF_DIR
 
 
-@pytest.mark.parametrize("name", ["spec_bench", "poisson", "trace", "dataset"])
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_each_yaml_file_repeats_its_schemas_defaults(name):
     listed = OmegaConf.to_container(OmegaConf.load(CONF_DIR / "workload" / f"{name}.yaml"))
     defaults = OmegaConf.to_container(OmegaConf.structured(WORKLOADS[name]))
@@ -37,6 +37,40 @@ def test_each_yaml_file_repeats_its_schemas_defaults(name):
         ("trace", {"time_unit": "minutes"}, "Valid: s, ms, us, ns"),
         ("trace", {"speedup": 0}, "workload.speedup"),
         ("dataset", {}, "needs workload.path"),
+        ("python", {}, "needs workload._target_"),
+        (
+            "poisson",
+            {"stages": [{"duration_s": 1, "rat": 2}]},
+            "stage 1: rat is not a key. Did you mean rate",
+        ),
+        ("poisson", {"stages": [{"rate": 2}]}, "stage 1.*duration_s"),
+        ("poisson", {"stages": [{"duration_s": 1}]}, "either rate or concurrency"),
+        ("poisson", {"stages": [{"duration_s": 1, "concurrency": 2, "to_rate": 3}]}, "to_rate ends a ramp"),
+        ("poisson", {"stages": [{"duration_s": 1, "rate": 0}]}, "sends nothing"),
+        ("poisson", {"stages": [{"duration_s": 1, "rate": 1, "name": "a.b"}]}, "can't name"),
+        ("poisson", {"stages": [{"duration_s": 1, "rate": 1}], "rate": 2}, "workload.rate must be null"),
+        (
+            "poisson",
+            {"stages": [{"duration_s": 1, "rate": 1}, {"duration_s": 1, "concurrency": 1}]},
+            "must all set a rate",
+        ),
+        ("poisson", {"cancel_share": 0.1}, "set workload.cancel_after_s"),
+        ("poisson", {"image_size": [1, 2, 3]}, "workload.image_size"),
+        ("agent", {"branches": 2, "steps": 2}, "steps must be 3 or more"),
+        ("agent", {"tool_delay_s": [2, 1]}, "workload.tool_delay_s"),
+        ("mix", {}, "needs an enabled tenant"),
+        (
+            "mix",
+            {"tenants": {"a": {"workload": {"name": "poison"}}}},
+            "a.workload.name.*Did you mean poisson",
+        ),
+        (
+            "mix",
+            {"tenants": {"a": {"workload": {"name": "poisson", "rate": -1}}}},
+            "tenants.a.workload: .*rate",
+        ),
+        ("mix", {"tenants": {"a": {"workload": {"name": "poisson"}, "header": {}}}}, "Did you mean headers"),
+        ("mix", {"rate": 2, "tenants": {"a": {"workload": {"name": "poisson", "rate": 1}}}}, "no effect"),
     ],
 )
 def test_a_mistake_names_its_key_and_what_is_allowed(name, values, message):
@@ -44,7 +78,7 @@ def test_a_mistake_names_its_key_and_what_is_allowed(name, values, message):
         WORKLOADS[name](**values)
 
 
-@pytest.mark.parametrize("name", ["spec_bench", "poisson", "trace", "dataset"])
+@pytest.mark.parametrize("name", ["spec_bench", "poisson", "trace", "dataset", "agent"])
 def test_a_search_can_replace_the_rate_or_the_concurrency_of_any_workload(name):
     from llmbench.paths import TRACES_DIR
     from llmbench.workloads.build import build_plan

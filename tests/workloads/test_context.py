@@ -1,16 +1,17 @@
 import pytest
 
-from llmbench.config.workload import DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
+from llmbench.config.workload import AgentConfig, DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.errors import UserError
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.context import fit_context
+from llmbench.workloads.context import ContextLimits, fit_context
 from llmbench.workloads.prompts import PromptBuilder
 
 TRACE = "time_s,isl,osl\n0,90,10\n1,91,10\n2,10,500\n3,500,500\n"
 
 
-def fitted(workload, limit, tokenizer=None, truncate_prompt_tokens=None):
-    return fit_context(build_plan(workload, 0), workload, limit, tokenizer, truncate_prompt_tokens)
+def fitted(workload, limit, tokenizer=None, truncate_prompt_tokens=None, input_limit=None):
+    limits = limit and ContextLimits(limit, input_limit)
+    return fit_context(build_plan(workload, 0), workload, limits, tokenizer, truncate_prompt_tokens)
 
 
 def lengths(plan):
@@ -65,3 +66,30 @@ def test_truncated_text_fits_even_after_the_longest_first_answer(tokenizer, endp
     ]
     assert (len(plan.conversations), max(needs)) == (52, 150)
     assert any("chat template" in note for note in plan.source.notes)
+
+
+def test_truncated_rows_also_keep_to_a_servers_limit_on_input(write):
+    workload = TraceConfig(
+        path=write("time_s,isl,osl\n0,94,1\n1,95,1\n2,500,3\n3,500,20\n"), overflow="truncate"
+    )
+    assert lengths(fitted(workload, 96, input_limit=94)) == [(94, 1), (94, 1), (93, 3), (76, 20)]
+
+
+def test_an_agents_task_is_held_to_the_context_that_it_grows_into():
+    values = {"system_len": 100, "input_len": 10, "steps": 4, "tool_result_len": 30, "output_len": 5}
+    assert fitted(AgentConfig(**values), 220).num_requests == 8 * 4
+    with pytest.raises(UserError, match="the longest needs 220"):
+        fitted(AgentConfig(**values), 219)
+    cut = fitted(AgentConfig(**values, overflow="truncate"), 170)
+    assert [turn.prompt.length for turn in cut.conversations[0].turns] == [110, 30, 15]
+
+
+def test_each_input_of_a_batch_has_the_context_to_itself(write, tokenizer):
+    synthetic = PoissonConfig(
+        endpoint="rerank", input_len=100, query_len=20, batch_size=50, overflow="truncate"
+    )
+    assert fitted(synthetic, 110).conversations[0].turns[0].inputs.length == 90
+    rows = write([{"prompt": "short"}, {"prompt": "word " * 80}, {"prompt": "word " * 60}])
+    text = DatasetConfig(path=rows, endpoint="embeddings", batch_size=3, overflow="truncate")
+    inputs = fitted(text, 50, tokenizer).conversations[0].turns[0].inputs
+    assert list(map(tokenizer.count_prompt, inputs)) == [1, 50, 50]

@@ -4,18 +4,20 @@ import subprocess
 import sys
 
 import pytest
-from transformers import AutoTokenizer
 
-from llmbench.config.workload import PoissonConfig, SpecBenchConfig, TraceConfig
+from llmbench.config.workload import DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.errors import UserError
+from llmbench.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads.build import build_plan, warmup_plan
-from llmbench.workloads.prompts import PromptBuilder, needs_tokenizer
+from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module", params=["byte_level", "llama_style"])
 def tokenizers(request, tokenizer, llama_style_folder):
     """Ours, and transformers' as a server would use it."""
+    from transformers import AutoTokenizer
+
     ours = tokenizer if request.param == "byte_level" else load_tokenizer(llama_style_folder)
     return ours, AutoTokenizer.from_pretrained(ours.name, local_files_only=True)
 
@@ -52,6 +54,7 @@ def test_token_ids_have_the_exact_length_and_no_special_token(tokenizer):
     assert 40_000 < len(drawn) <= max(drawn) < tokenizer.vocab_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("endpoint", "shortest"), [("completions", 2), ("chat", 40)])
 def test_text_has_the_exact_length_as_the_server_counts_it(tokenizers, endpoint, shortest):
     ours, reference = tokenizers
@@ -60,12 +63,12 @@ def test_text_has_the_exact_length_as_the_server_counts_it(tokenizers, endpoint,
     assert served == [each.turns[0].prompt.length for each in plan.conversations]
 
 
+@pytest.mark.slow
 def test_the_template_is_applied_once_and_the_start_token_is_not_doubled(tokenizers):
     ours, reference = tokenizers
     built = {}
     for endpoint in ("chat", "completions"):
         plan = build_plan(SpecBenchConfig(category="coding", endpoint=endpoint), 0)
-        assert needs_tokenizer(plan) == (endpoint == "completions")
         built[endpoint] = PromptBuilder(plan, ours, True).build(plan.conversations[0], 1, ["It is <é>."])
     assert [message["role"] for message in built["chat"]] == ["user", "assistant", "user"]
     assert built["chat"][1]["content"] == "It is <é>."
@@ -143,7 +146,7 @@ def test_a_missing_tokenizer_names_the_key(tmp_path):
     with pytest.raises(UserError, match=r"engine\.tokenizer"):
         load_tokenizer(str(tmp_path))
     with pytest.raises(UserError, match=r"engine\.tokenizer"):
-        PromptBuilder(build_plan(PoissonConfig(), 0), None, token_ids=False)
+        PromptBuilder(build_plan(SpecBenchConfig(endpoint="completions"), 0), None, token_ids=False)
 
 
 def test_a_template_cannot_reach_outside_its_sandbox(llama_style_folder):
@@ -153,6 +156,7 @@ def test_a_template_cannot_reach_outside_its_sandbox(llama_style_folder):
         tokenizer.render_chat([])
 
 
+@pytest.mark.slow
 def test_a_cached_tokenizer_and_a_plan_need_no_network_and_no_heavy_import(tokenizer):
     script = f"""
 import sys
@@ -162,7 +166,63 @@ sys.addaudithook(refuse)
 from llmbench.config.workload import SpecBenchConfig
 from llmbench.workloads import adapter_mix, build, context, logit_bias, native, prompts, tokenizer
 plan = build.build_plan(SpecBenchConfig(), 0)
-context.fit_context(plan, SpecBenchConfig(), 2048, tokenizer.load_tokenizer({tokenizer.name!r}), None)
+limits = context.ContextLimits(2048)
+context.fit_context(plan, SpecBenchConfig(), limits, tokenizer.load_tokenizer({tokenizer.name!r}), None)
 print(sorted({{"torch", "transformers", "pyarrow", "pooch"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_without_a_tokenizer_a_chat_prompt_is_one_common_word_for_each_token(tokenizer):
+    plan = build_plan(PoissonConfig(endpoint="chat", input_len=2000, num_prompts=3), 0)
+    texts = [prompt[0]["content"] for prompt in prompts(plan)]
+    assert [tokenizer.count(" " + text) for text in texts] == [2000] * 3
+    assert len({text[:40] for text in texts}) == 3
+    assert PromptBuilder(plan, None, True).asked_tokens(plan.conversations[0], 0) is None
+    assert PromptBuilder(plan, tokenizer, True).asked_tokens(plan.conversations[0], 0) == 2000
+
+
+def test_history_is_whole_messages_and_follows_the_first_turn_waited_for():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "42"}
+    live = {"role": "assistant", "content": "live"}
+    turns = (
+        Turn("ask", 1, answer=[call]),
+        Turn([result], 1),
+        Turn("aside", 1, whole=True, after=(0,), answer=[]),
+        Turn("join", 1, after=(1, 2)),
+        Turn("more", 1, after=(2,)),
+    )
+    task = Conversation("task", turns)
+    builder = PromptBuilder(Plan((task,), Source("", ""), "chat", 0), None, False)
+    ask, aside, join, more = ({"role": "user", "content": text} for text in ("ask", "aside", "join", "more"))
+    assert [builder.build(task, index, [None, live, None, None]) for index in range(5)] == [
+        [ask],
+        [ask, call, result],
+        [aside],
+        [ask, call, result, live, join],
+        [aside, more],
+    ]
+    assert [task.live_answers(index) for index in range(5)] == [[], [], [], [1], []]
+
+
+def test_real_text_has_the_traces_lengths_and_shared_blocks(write, tokenizer):
+    plan = mooncake(write, (700, [1, 2]), (900, [1, 3]), (600, [4, 5]), text="spec_bench")
+    first, second, third = built = prompts(plan, tokenizer)
+    assert (list(map(len, built)), shared(first, second), shared(first, third)) == ([700, 900, 600], 512, 0)
+    assert tokenizer.backend.decode(first[10:60]) in plan.corpus * 2
+    assert "sample_data" in plan.source.warnings
+    as_text = [tokenizer.encode(text) for text in prompts(plan, tokenizer, token_ids=False)]
+    assert list(map(len, as_text)) == pytest.approx([700, 900, 600], abs=2)
+    assert shared(*as_text[:2]) == pytest.approx(512, abs=2)
+
+
+def test_prompts_cut_from_a_small_file_still_all_differ_and_a_repeating_one_is_flagged(write, tokenizer):
+    path = write(" ".join(f"Line {number} says something." for number in range(60)), "notes.txt")
+    plan = build_plan(PoissonConfig(num_prompts=500, text=path), 0)
+    assert len({tuple(ids[:3]) for ids in prompts(plan, tokenizer)}) == 500
+    assert not plan.source.warnings
+    assert "repeated_text" in build_plan(PoissonConfig(input_len=900, text=path), 0).source.warnings
+    rows = write([{"prompt": "A question. " * 50, "answer": "Its answer. " * 50}])
+    assert "Its answer." in build_plan(PoissonConfig(text=rows), 0).corpus
+    assert build_plan(DatasetConfig(path=rows), 0).corpus is None

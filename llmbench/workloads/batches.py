@@ -1,0 +1,127 @@
+"""Turns a workload's prompts into texts to embed, or into queries and documents to rank."""
+
+import dataclasses
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from llmbench.config.workload import (
+    AgentConfig,
+    DatasetConfig,
+    PoissonConfig,
+    RecordingConfig,
+    WorkloadConfig,
+)
+from llmbench.endpoints import ENDPOINTS
+from llmbench.errors import UserError
+from llmbench.plan import Conversation, Plan, Synthetic, Turn
+from llmbench.workloads.options import map_turns
+from llmbench.workloads.prompts import plain_text
+from llmbench.workloads.variation import salt_of
+
+DEFAULT_QUERY_TOKENS = 16
+DEFAULT_DOCUMENTS = 8
+# Planned as the output length, so that a timed closed loop has enough of these quick requests.
+MIN_EQUIVALENT_TOKENS = 4
+
+
+def batch_size_of(workload: WorkloadConfig) -> int | None:
+    """None unless the workload's endpoint takes batches. Refuses the keys that would then have no effect."""
+    endpoint = ENDPOINTS.get(workload.endpoint or "")
+    if isinstance(workload, PoissonConfig) and workload.query_len and not (endpoint and endpoint.takes_query):
+        raise UserError(
+            "workload.query_len is the length of a query to rank by: set workload.endpoint=rerank"
+        )
+    if endpoint is None or endpoint.takes != "batch":
+        if workload.batch_size is not None:
+            names = " or ".join(name for name, each in ENDPOINTS.items() if each.takes == "batch")
+            raise UserError(f"workload.batch_size needs workload.endpoint={names}")
+        return None
+    if isinstance(workload, AgentConfig):
+        raise UserError(f"An agent needs answers, and workload.endpoint={workload.endpoint} generates none")
+    if workload.output_len not in (None, type(workload).output_len):
+        raise UserError(
+            f"workload.output_len has no effect on {workload.endpoint}, which generates no tokens"
+        )
+    return workload.batch_size or (DEFAULT_DOCUMENTS if endpoint.takes_query else 1)
+
+
+def load_batches(workload: WorkloadConfig, size: int, load: Callable[[WorkloadConfig], Plan]) -> Plan:
+    """`num_prompts` and `rate` count requests, each of `size` texts. Only a row's first turn is used."""
+    name = str(workload.endpoint)
+    takes_query = ENDPOINTS[name].takes_query
+    # A data set needs the name to tell a column of texts to embed. Other readers would take it as the rows' own.
+    hint = name if isinstance(workload, DatasetConfig) and not takes_query else None
+    workload = dataclasses.replace(workload, endpoint=hint, output_len=max(size, MIN_EQUIVALENT_TOKENS))
+    plan = load(workload)
+    if any(turn.inputs is not None for turn in plan.turns()):
+        if any(turn.inputs is None or bool(turn.prompt) != takes_query for turn in plan.turns()):
+            raise UserError(
+                f"Some rows of {plan.source.name} are not for {name}. Leave workload.endpoint out"
+            )
+        if workload.batch_size is not None:
+            raise UserError(
+                f"The rows of {plan.source.name} are batches already. Leave workload.batch_size out"
+            )
+        return replace(
+            map_turns(plan, lambda turn: replace(turn, max_tokens=0, endpoint=None)), endpoint=name
+        )
+    if plan.is_synthetic:
+        query_len = getattr(workload, "query_len", None) or DEFAULT_QUERY_TOKENS
+        rows = [_synthetic(each, size, query_len if takes_query else 0) for each in plan.conversations]
+        return replace(plan, conversations=tuple(rows), endpoint=name)
+    return replace(_text_batches(plan, workload, size, takes_query, load), endpoint=name)
+
+
+def _synthetic(row: Conversation, size: int, query_len: int) -> Conversation:
+    recipe = row.turns[0].prompt
+    if not isinstance(recipe, Synthetic):
+        raise UserError("Rows of text and rows of lengths can't be batched together")
+    query = Synthetic(query_len, recipe.stream ^ salt_of("query")) if query_len else ""
+    return _request(row, query, replace(recipe, count=size))
+
+
+def _text_batches(
+    plan: Plan, workload: WorkloadConfig, size: int, takes_query: bool, load: Callable[[WorkloadConfig], Plan]
+) -> Plan:
+    """Requests take the file's texts in order. A query is ranked against the texts that follow it."""
+    step = size + takes_query
+    rows = plan.conversations
+    is_timed = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
+    if is_timed and plan.is_open_loop and plan.source.time_unit is not None:
+        pool, rows = rows, rows[::step]
+    else:
+        every_row = {"num_prompts": 0, "duration_s": None, "stages": [], "rate": None, "concurrency": 1}
+        pool = load(dataclasses.replace(workload, **every_row)).conversations  # type: ignore[arg-type]
+        if len(rows) == len(pool) and (workload.num_prompts or 0) <= 0 and not workload.duration_s:
+            rows = rows[: -(-len(pool) // step)]
+    texts = [plain_text(prompt) for each in pool if not isinstance(prompt := each.turns[0].prompt, Synthetic)]
+    sends_each_once = (len(rows) - 1) * step < len(texts)
+
+    def text_at(place: int) -> str:
+        lap, at = divmod(place, len(texts))
+        return f"{lap:06d} {texts[at]}" if lap and workload.unique_prompts else texts[at]
+
+    requests = []
+    for index, row in enumerate(rows):
+        end = (index + 1) * step
+        batch = [
+            *map(
+                text_at,
+                range(index * step, min(end, len(texts)) if sends_each_once and not takes_query else end),
+            )
+        ]
+        requests.append(_request(row, batch[0] if takes_query else "", tuple(batch[takes_query:])))
+    plan = replace(plan, conversations=tuple(requests))
+    plan = plan.noting(f"{len(requests):,} requests take the rows' first prompts in order, {step} for each.")
+    if sends_each_once or workload.unique_prompts:
+        return plan
+    repeats = (
+        f"The {len(texts):,} texts repeat to fill the batches, so a cache may flatter the results. "
+        "Set workload.unique_prompts=true to start each repeat differently."
+    )
+    return plan.noting(repeated_prompts=repeats)
+
+
+def _request(row: Conversation, query: str | Synthetic, inputs: tuple[str, ...] | Synthetic) -> Conversation:
+    return replace(row, turns=(Turn(query, 0, at_s=row.turns[0].at_s, inputs=inputs),))

@@ -1,0 +1,121 @@
+"""The share of an agent's or a mix's input tokens that an unbounded prefix cache would serve."""
+
+import json
+from collections.abc import Hashable, Iterator
+from functools import cache
+
+from msgspec.structs import replace
+
+from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.workloads.prompts import as_messages, images_of
+from llmbench.workloads.synthesis import ROUGH_TOKEN
+from llmbench.workloads.tokenizer import Tokenizer, message_text
+
+BLOCK_TOKENS = 16
+USUAL_TOKENS_PER_MESSAGE = 5  # what a chat template adds, where there is no template to ask
+
+Unit = tuple[Hashable, int]
+"""A run of tokens that is cached whole or not at all: what it holds, and how many tokens."""
+
+
+def with_ideal_reuse(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
+    """Other plans keep the figure that their reader gave, if it gave one."""
+    parts = plan.by_tenant()
+    if not any(map(_is_agent_step, plan.turns())) and not any(
+        each.source.ideal_prefix_reuse for each in plan.tenants.values()
+    ):
+        return plan
+    if any(images_of(turn) or turn.inputs for turn in plan.turns()):
+        return plan  # their tokens, or whether a server caches them, are unknown
+    counts = {name: _IdealCache(tokenizer).serve(part) for name, part in parts.items()}
+    plan = plan.with_tenants({name: _with_share(part, *counts[name]) for name, part in parts.items()})
+    return _with_share(plan, *map(sum, zip(*counts.values(), strict=True)))
+
+
+def _is_agent_step(turn: Turn) -> bool:
+    if isinstance(turn.prompt, Synthetic):
+        return turn.prompt.follows
+    has_result = isinstance(turn.prompt, list) and any(
+        each["role"] in ("tool", "function") for each in turn.prompt
+    )
+    return has_result or turn.after is not None
+
+
+def _with_share(plan: Plan, reused: int, total: int) -> Plan:
+    return replace(plan, source=replace(plan.source, ideal_prefix_reuse=reused / total))
+
+
+class _IdealCache:
+    """Holds every prompt and every live answer, as a hash of each prefix that ends with a unit."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._prefixes: set[int] = set()
+        self._blocks = cache(self._split)
+        self._per_message, self._preamble = USUAL_TOKENS_PER_MESSAGE, 0
+        if tokenizer is not None:
+            question = as_messages("a")
+            one = tokenizer.count_prompt(question)
+            three = tokenizer.count_prompt([*question, *as_messages("a", "assistant"), *question])
+            self._per_message = (three - one) // 2 - 1
+            self._preamble = one - 1 - self._per_message
+
+    def serve(self, plan: Plan) -> tuple[int, int]:
+        """The input tokens that were already cached, and all input tokens."""
+        reused = total = 0
+        for conversation in plan.conversations:
+            ends: list[tuple[int, int]] = []  # each prompt's hash and length
+            for index, turn in enumerate(conversation.turns):
+                prefix, tokens = hash(conversation.adapter), 0
+                units = list(self._units(turn.prompt))
+                if turn.has_history and (before := conversation.waits_for(index)):
+                    prefix, tokens = ends[before[0]]
+                    reused += tokens
+                    units[:0] = self._answer(conversation, before[0], prefix)
+                elif not isinstance(turn.prompt, Synthetic):
+                    units[:0] = self._opening(turn)
+                for content, size in units:
+                    prefix, tokens = hash((prefix, content)), tokens + size
+                    reused += size * (prefix in self._prefixes)
+                    self._prefixes.add(prefix)
+                ends.append((prefix, tokens))
+                total += tokens
+        return reused, total
+
+    def _answer(self, conversation: Conversation, index: int, prefix: int) -> list[Unit]:
+        """A live answer was cached as it was generated. A recorded one is new to the server."""
+        turn = conversation.turns[index]
+        if turn.answer is not None:
+            return list(self._units(as_messages(turn.answer, "assistant")))
+        content = (conversation.id, index)
+        self._prefixes.add(hash((prefix, content)))
+        return [(content, turn.max_tokens)]
+
+    def _opening(self, turn: Turn) -> list[Unit]:
+        """The template's own first tokens, which include a default system prompt if there is none, and tools."""
+        own = turn.sampling or {}
+        tools = own.get("tools") or own.get("extra_body", {}).get("tools")
+        has_system = isinstance(turn.prompt, list) and turn.prompt[0]["role"] == "system"
+        return [
+            ("start", 0 if has_system else self._preamble),
+            *(self._blocks(json.dumps(tools)) if tools else ()),
+        ]
+
+    def _units(self, prompt: str | list[Message] | Synthetic) -> Iterator[Unit]:
+        if isinstance(prompt, Synthetic):
+            left = prompt.length
+            for block in prompt.blocks:
+                yield block, min(prompt.block_size, left)
+                left -= min(prompt.block_size, left)
+            yield ("stream", prompt.stream), left
+            return
+        for message in as_messages(prompt):
+            yield message["role"], self._per_message
+            yield from self._blocks(message_text(message))
+            for call in message.get("tool_calls") or ():
+                yield from self._blocks(json.dumps(call.get("function", call)))
+
+    def _split(self, text: str) -> list[Unit]:
+        tokens = self._tokenizer.encode(text) if self._tokenizer else ROUGH_TOKEN.findall(text)
+        blocks = (tuple(tokens[at : at + BLOCK_TOKENS]) for at in range(0, len(tokens), BLOCK_TOKENS))
+        return [(hash(block), len(block)) for block in blocks]

@@ -1,0 +1,158 @@
+"""A workload's config at another load or length, for a search's probes and a paired comparison's blocks."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from llmbench.config.rules import require_choice
+from llmbench.config.workload import MixConfig, RecordingConfig, WorkloadConfig
+from llmbench.errors import UserError
+from llmbench.workloads.arrivals import AUTO_CONCURRENCY
+from llmbench.workloads.build import build_plan
+from llmbench.workloads.mix import blaming
+from llmbench.workloads.poisson import DEFAULT_RATE
+from llmbench.workloads.variation import lap_length_s
+
+Changes = dict[str, Any]
+Lap = tuple[float, int]
+"""How long one replay of a window lasts at its recorded pace, in seconds, and its number of conversations."""
+
+
+def lap(workload: WorkloadConfig, seed: int) -> Lap | None:
+    """None unless the workload's rows have times of their own."""
+    if not isinstance(workload, RecordingConfig) or not workload.keep_times or workload.stages:
+        return None
+    recorded = _changed(
+        workload, rate=None, speedup=1.0, laps=1, burstiness=None, num_prompts=None, concurrency=1
+    )
+    plan = build_plan(recorded, seed)
+    return (lap_length_s(plan), len(plan.conversations)) if plan.is_open_loop else None
+
+
+def tenant_loads(workload: MixConfig, axis: str, seed: int = 0) -> dict[str, float]:
+    """The configured load of each tenant that has one on this axis. A search's load is their sum."""
+    loads = {name: _own_load(each, lap(each, seed)) for name, each in workload.workloads.items()}
+    return {name: own[axis] for name, own in loads.items() if axis in own}
+
+
+def at_load(
+    workload: WorkloadConfig,
+    axis: str,
+    load: float,
+    *,
+    duration_s: float,
+    tenant: str | None = None,
+    seed: int = 0,
+) -> tuple[WorkloadConfig, list[str]]:
+    """The workload at this `rate`, `concurrency` or `speedup`, and the overrides that give it.
+
+    It lasts at least `duration_s`, and never sends a prompt twice. In a mix, `load` is the named tenant's. With
+    no name it is the sum of `tenant_loads` (for `speedup`, the factor itself), and all tenants scale alike.
+    """
+    if isinstance(workload, MixConfig):
+        return _mix_at_load(workload, axis, load, duration_s, tenant, seed)
+    if tenant is not None:
+        raise UserError(f"The tenant {tenant} can only be searched in workload=mix, not in {workload.name}")
+    changes = _changes(workload, lap(workload, seed), axis, load, duration_s)
+    return _changed(workload, **changes), _overrides("workload", changes)
+
+
+def _mix_at_load(
+    mix: MixConfig, axis: str, load: float, duration_s: float, tenant: str | None, seed: int
+) -> tuple[MixConfig, list[str]]:
+    require_choice("The tenant to search", tenant, mix.workloads)
+    laps = {name: lap(each, seed) for name, each in mix.workloads.items()}
+    loads = {name: _own_load(each, laps[name]) for name, each in mix.workloads.items()}
+    total = 1.0 if axis == "speedup" else sum(own.get(axis, 0) for own in loads.values())
+    if tenant is None and not 0 < total < math.inf:
+        raise UserError(
+            f"No tenant has a finite {axis} to scale. Give one a {axis}, or name the tenant to search"
+        )
+    changes = {}
+    for name, workload in mix.workloads.items():
+        own_axis, own_load = next(iter(loads[name].items()))
+        if name == tenant:
+            own_axis, own_load = axis, load
+        elif tenant is None:
+            own_load *= load / total
+        with blaming(name):
+            changes[name] = _changes(workload, laps[name], own_axis, own_load, duration_s)
+    return _changed_tenants(mix, changes)
+
+
+def lasting(workload: WorkloadConfig, duration_s: float) -> WorkloadConfig:
+    """Lengthens drawn arrivals to at least `duration_s`. Closed loops, stages and recorded times stay as they are."""
+    if isinstance(workload, MixConfig):
+        return _changed_tenants(
+            workload, {name: _longer(each, duration_s) for name, each in workload.workloads.items()}
+        )[0]
+    return _changed(workload, **_longer(workload, duration_s))
+
+
+def _longer(workload: WorkloadConfig, duration_s: float) -> Changes:
+    rate = _own_load(workload, None).get("rate", math.inf)
+    if workload.stages or rate == math.inf or lap(workload, 0) is not None:
+        return {}
+    asked_s = min((workload.num_prompts or math.inf) / rate, workload.duration_s or math.inf)
+    return {} if duration_s <= asked_s < math.inf else {"num_prompts": None, "duration_s": duration_s}
+
+
+def _changed_tenants(mix: MixConfig, changes: dict[str, Changes]) -> tuple[MixConfig, list[str]]:
+    """The mix's own load keys move into its tenants, since a key that no tenant takes is refused."""
+    shared: Changes = dict.fromkeys(("rate", "concurrency", "num_prompts", "duration_s"))
+    shared |= {"stages": [], "unique_prompts": False}
+    tenants, overrides = dict(mix.tenants), _overrides("workload", shared)
+    for name, workload in mix.workloads.items():
+        own = {key: getattr(workload, key) for key in shared} | changes[name]
+        tenants[name] = tenants[name] | {"workload": tenants[name]["workload"] | own}
+        overrides += _overrides(f"++workload.tenants.{name}.workload", own)
+    return dataclasses.replace(mix, tenants=tenants, **shared), overrides
+
+
+def _own_load(workload: WorkloadConfig, recorded: Lap | None) -> dict[str, float]:
+    """By axis. The first entry is the key that sets it."""
+    if workload.rate is not None:
+        return {"rate": workload.rate}
+    if recorded is not None and isinstance(workload, RecordingConfig):
+        return {"speedup": workload.speedup, "rate": workload.speedup * recorded[1] / recorded[0]}
+    if workload.concurrency is None:
+        return {"rate": DEFAULT_RATE if workload.name == "poisson" else math.inf}
+    return {"concurrency": AUTO_CONCURRENCY if workload.concurrency == "auto" else workload.concurrency}
+
+
+def _changes(
+    workload: WorkloadConfig, recorded: Lap | None, axis: str, load: float, duration_s: float
+) -> Changes:
+    if workload.stages:
+        raise UserError("A search sets the load itself, so it can't go with workload.stages")
+    if load == math.inf:
+        raise UserError(
+            "A search needs a steady load, and this sends everything at once: set a rate or a concurrency"
+        )
+    changes: Changes = {"rate": load}
+    if axis == "concurrency":
+        changes = {"concurrency": max(round(load), 1), "rate": None}
+    elif axis == "speedup":
+        if recorded is None:
+            raise UserError("A search by speedup needs rows that have times. Search by rate instead")
+        changes = {"speedup": load, "rate": None}
+    changes |= {"num_prompts": None, "unique_prompts": True}
+    if recorded is not None and axis != "concurrency":
+        length_s = recorded[0] / load if axis == "speedup" else recorded[1] / load
+        return changes | {"laps": max(math.ceil(duration_s / length_s), 1)}
+    if isinstance(workload, RecordingConfig):
+        changes |= {"keep_times": False, "speedup": 1.0, "laps": 1} if recorded else {}
+        changes |= {"shuffle": True} if recorded is None and hasattr(workload, "shuffle") else {}
+    return changes | {"duration_s": duration_s}
+
+
+def _changed(workload: WorkloadConfig, **changes: Any) -> WorkloadConfig:
+    return dataclasses.replace(workload, **changes)
+
+
+def _overrides(prefix: str, changes: Changes) -> list[str]:
+    return [
+        f"{prefix}.{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in changes.items()
+    ]
