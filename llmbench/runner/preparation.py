@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from llmbench.config.run import RunConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.config.slo import Slos
 from llmbench.config.tenants import TenantSettings, tenant_settings, tenant_slos
 from llmbench.config.workload import BASE_MODEL, MixConfig, WorkloadConfig
 from llmbench.endpoints import ENDPOINTS
@@ -57,8 +58,9 @@ class JobPlanner:
         """Finds every mistake that can be found without an engine."""
         engine = config.engine
         check_support(engine, config.sampling)
-        tenant_slos(config.workload, config.slo)
+        slos = Slos(config.slo, tenant_slos(config.workload, config.slo))
         for part in _parts(config, self.plan(config)):
+            slos.require_measurable(part.tenant, _streams(part.plan))
             with blaming(part.tenant):
                 sampling = part.settings.sampling
                 check_support(engine, sampling, *part.plan.endpoints)
@@ -159,6 +161,14 @@ def _with_bias(
     sampling = replace(sampling, logit_bias=bias, logit_bias_file=None, random_bias_count=0)
     check_support(config.engine, sampling)
     return sampling
+
+
+def _streams(plan: Plan) -> bool:
+    return any(
+        (plan.stream if turn.stream is None else turn.stream)
+        and ENDPOINTS[turn.endpoint or plan.endpoint].generates
+        for turn in plan.turns()
+    )
 
 
 def _sends_words(plan: Plan, engine: Engine) -> bool:

@@ -7,6 +7,8 @@ from functools import cache
 from msgspec.structs import replace
 
 from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.workloads.context import input_tokens
+from llmbench.workloads.prefixes import planned_reuse
 from llmbench.workloads.prompts import as_messages, images_of
 from llmbench.workloads.synthesis import ROUGH_TOKEN
 from llmbench.workloads.tokenizer import Tokenizer, message_text
@@ -25,11 +27,24 @@ def with_ideal_reuse(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
         each.source.ideal_prefix_reuse for each in plan.tenants.values()
     ):
         return plan
-    if any(images_of(turn) or turn.inputs for turn in plan.turns()):
-        return plan  # their tokens, or whether a server caches them, are unknown
-    counts = {name: _IdealCache(tokenizer).serve(part) for name, part in parts.items()}
+    counts = {name: counted for name, part in parts.items() if (counted := _count(part, tokenizer))}
+    if len(counts) < len(parts):
+        return plan
     plan = plan.with_tenants({name: _with_share(part, *counts[name]) for name, part in parts.items()})
     return _with_share(plan, *map(sum, zip(*counts.values(), strict=True)))
+
+
+def _count(plan: Plan, tokenizer: Tokenizer | None) -> tuple[float, int] | None:
+    """The input tokens that would be cached, and all input tokens. None where that can't be known."""
+    if any(images_of(turn) or turn.inputs for turn in plan.turns()):
+        return None
+    if not plan.is_synthetic:
+        return _IdealCache(tokenizer).serve(plan)
+    if not all(isinstance(turn.prompt, Synthetic) for turn in plan.turns()):
+        return None
+    requests = ((each, index) for each in plan.conversations for index in range(len(each.turns)))
+    total = sum(input_tokens(plan, *request, None) for request in requests)
+    return (planned_reuse(plan.conversations) or 0) * total, total
 
 
 def _is_agent_step(turn: Turn) -> bool:
@@ -41,12 +56,12 @@ def _is_agent_step(turn: Turn) -> bool:
     return has_result or turn.after is not None
 
 
-def _with_share(plan: Plan, reused: int, total: int) -> Plan:
+def _with_share(plan: Plan, reused: float, total: float) -> Plan:
     return replace(plan, source=replace(plan.source, ideal_prefix_reuse=reused / total))
 
 
 class _IdealCache:
-    """Holds every prompt and every live answer, as a hash of each prefix that ends with a unit."""
+    """For text. It holds every prompt and every live answer, as a hash of each prefix that ends with a unit."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
@@ -61,7 +76,6 @@ class _IdealCache:
             self._preamble = one - 1 - self._per_message
 
     def serve(self, plan: Plan) -> tuple[int, int]:
-        """The input tokens that were already cached, and all input tokens."""
         reused = total = 0
         for conversation in plan.conversations:
             ends: list[tuple[int, int]] = []  # each prompt's hash and length
@@ -72,7 +86,7 @@ class _IdealCache:
                     prefix, tokens = ends[before[0]]
                     reused += tokens
                     units[:0] = self._answer(conversation, before[0], prefix)
-                elif not isinstance(turn.prompt, Synthetic):
+                else:
                     units[:0] = self._opening(turn)
                 for content, size in units:
                     prefix, tokens = hash((prefix, content)), tokens + size
@@ -102,14 +116,7 @@ class _IdealCache:
         ]
 
     def _units(self, prompt: str | list[Message] | Synthetic) -> Iterator[Unit]:
-        if isinstance(prompt, Synthetic):
-            left = prompt.length
-            for block in prompt.blocks:
-                yield block, min(prompt.block_size, left)
-                left -= min(prompt.block_size, left)
-            yield ("stream", prompt.stream), left
-            return
-        for message in as_messages(prompt):
+        for message in () if isinstance(prompt, Synthetic) else as_messages(prompt):
             yield message["role"], self._per_message
             yield from self._blocks(message_text(message))
             for call in message.get("tool_calls") or ():
