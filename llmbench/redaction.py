@@ -16,6 +16,8 @@ SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|auth|a
 # In the other groups, names such as `bos_token` and `prompt_cache_key` are ordinary settings.
 GROUPS_WITH_CREDENTIALS = ("engine", "client", "mlflow", "hydra")
 CREDENTIAL_NAME = re.compile(r"(api[_-]?key|(access|auth|hf)[_-]?token|secret|password|authorization)$", re.I)
+# Under these keys, `password` is the name of a column or of a schema's property.
+NAMING_KEYS = {"columns", "json_schema", "tools", "response_format", "properties"}
 # In the jobs of a sweep, Hydra puts a backslash before each `:`, `=` and space, so the patterns allow one.
 # The first form is a password with a slash in it, which a port before a path must not be taken for.
 URL_CREDENTIALS = re.compile(r"(?<=://)(?:[\w.%+-]*\\?:(?!\d+\b)[^\s'\"@/]*/[^\s'\"@]*|[^/\s'\"]+)(?=@)")
@@ -126,10 +128,11 @@ def _is_header(path: KeyPath) -> bool:
 
 
 def _holds_secret(path: KeyPath) -> bool:
-    if not path or path[:2] == ("workload", "columns"):  # those values are the names of columns
+    if _is_header(path):
+        return True
+    if not path or not NAMING_KEYS.isdisjoint(path):
         return False
-    names = SECRET_NAME if path[0] in GROUPS_WITH_CREDENTIALS else CREDENTIAL_NAME
-    return _is_header(path) or bool(names.search(path[-1]))
+    return bool((SECRET_NAME if path[0] in GROUPS_WITH_CREDENTIALS else CREDENTIAL_NAME).search(path[-1]))
 
 
 def _is_secret_flag(argument: str) -> bool:

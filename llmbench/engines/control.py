@@ -5,27 +5,35 @@ Every reply is bounded in size and in time.
 
 import asyncio
 import base64
+import io
 import os
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from ssl import PROTOCOL_TLS_CLIENT, SSLContext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 import msgspec
 
 from llmbench.config.client import ClientConfig
+from llmbench.endpoints import ENDPOINTS
 from llmbench.errors import UserError
 from llmbench.redaction import QUERY_VALUE, Secrets, header_secrets, mask_patterns
 from llmbench.target import Target
 
+if TYPE_CHECKING:
+    import aiohttp
+
 MAX_REPLY_BYTES = 16 * 2**20
 ROUTE_TIMEOUT_S = 2.0
+ROUND_TRIPS = 4
 AZURE_DEPLOYMENTS = "/openai/deployments/"
-API_PATHS = ("/chat/completions", "/completions", "/responses", "/messages", "/embeddings", "/rerank")
+API_PATHS = sorted((endpoint.path for endpoint in ENDPOINTS.values()), key=len, reverse=True)
 
 
 def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Target:
@@ -125,6 +133,21 @@ class Control:
         except (ValueError, RecursionError):
             return None
 
+    def round_trip_ms(self) -> float | None:
+        """The quickest of a few GETs on one connection, whatever their status."""
+        return asyncio.run_coroutine_threadsafe(self._time_round_trips(), _event_loop()).result()
+
+    async def _time_round_trips(self) -> float | None:
+        times_s = []
+        with suppress(NoReplyError):
+            async with self._session(self.target.headers, ROUTE_TIMEOUT_S) as session:
+                for _ in range(ROUND_TRIPS):
+                    started_s = time.monotonic()
+                    await self._fetch(session, "/version", None)
+                    times_s.append(time.monotonic() - started_s)
+        # The first had to connect.
+        return round(1000 * min(times_s[1:]), 2) if times_s[1:] else None
+
     @cached_property
     def _tls(self) -> SSLContext | bool:
         return self.target.ssl_context() if self.target.url.startswith("https") else True
@@ -132,29 +155,40 @@ class Control:
     async def _exchange(
         self, path: str, body: bytes | None, timeout_s: float, headers: dict[str, str]
     ) -> Response:
-        import aiohttp
-        from yarl import URL
+        async with self._session(headers, timeout_s) as session:
+            return await self._fetch(session, path, body)
 
-        url, data = self.target.address(path), bytearray()
-        method = "GET" if body is None else "POST"
+    @asynccontextmanager
+    async def _session(
+        self, headers: dict[str, str], timeout_s: float
+    ) -> AsyncIterator["aiohttp.ClientSession"]:
+        import aiohttp
+
         try:
             async with (
                 asyncio.timeout(timeout_s),
                 aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as session,
-                session.request(
-                    method, URL(url, encoded=True), data=body, ssl=self._tls, allow_redirects=False
-                ) as response,
             ):
-                async for piece in response.content.iter_any():
-                    data += piece
-                    if len(data) > MAX_REPLY_BYTES:
-                        raise NoReplyError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-            location = response.headers.get("Location") if response.status // 100 == 3 else None
-            return Response(response.status, bytes(data), location and self._mask(urljoin(url, location)))
+                yield session
         except TimeoutError:
             raise NoReplyError(f"no whole reply within {timeout_s:g} s") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise NoReplyError(self._mask(str(getattr(error, "os_error", error)))[:200]) from None
+
+    async def _fetch(self, session: "aiohttp.ClientSession", path: str, body: bytes | None) -> Response:
+        from yarl import URL
+
+        url, data = self.target.address(path), bytearray()
+        method, payload = ("GET", None) if body is None else ("POST", io.BytesIO(body))
+        async with session.request(
+            method, URL(url, encoded=True), data=payload, ssl=self._tls, allow_redirects=False
+        ) as response:
+            async for piece in response.content.iter_any():
+                data += piece
+                if len(data) > MAX_REPLY_BYTES:
+                    raise NoReplyError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+        location = response.headers.get("Location") if response.status // 100 == 3 else None
+        return Response(response.status, bytes(data), location and self._mask(urljoin(url, location)))
 
     def _mask(self, text: str) -> str:
         return mask_patterns(self.secrets.mask(text))

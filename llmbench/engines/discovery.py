@@ -9,17 +9,16 @@ import msgspec
 from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig
+from llmbench.endpoints import ENDPOINTS, error_message
 from llmbench.engines.control import API_PATHS, AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.dialects.base import Dialect, Server
 from llmbench.errors import UserError
-from llmbench.load.stream import error_message
 from llmbench.records import Check
 from llmbench.target import Target
 
 MAX_NAMES_SHOWN = 10
 NO_SUCH_ROUTE = (403, 404, 405, 501)  # some gateways answer 403 for an unknown path
-ANTHROPIC_VERSION = "2023-06-01"
 
 
 class _Meta(Struct):
@@ -147,9 +146,7 @@ def _ask_for_models(control: Control, path: str, timeout_s: float) -> Response:
     if answer.status not in (400, 401):
         return answer
     # Anthropic's API wants its version named, and takes the key in a header of its own.
-    headers = {"anthropic-version": ANTHROPIC_VERSION}
-    scheme, _, key = control.target.headers.get("Authorization", "").partition(" ")
-    headers |= {"x-api-key": key} if scheme == "Bearer" else {}
+    headers = ENDPOINTS["messages"].headers(control.target.api_key)
     retried = control.request(path, timeout_s=timeout_s, headers=headers)
     return retried if retried.status in (200, 404) else answer
 

@@ -15,6 +15,7 @@ from typing import Any
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus
 from llmbench.engines.adapters import prepare_adapters
 from llmbench.engines.control import Control, NoReplyError, build_target
@@ -70,7 +71,10 @@ class Engine:
         self.adapters = self.server.adapters
         self.takes_token_ids = self.dialect.takes_token_ids
         self.speculates = self.server.speculates or self.config.speculative.method != "none"
+        self.probe_replies: dict[str, Reply] = {}
+        """What the preflight has asked so far."""
         self._salt: str | None = None
+        self._round_trip_ms = None if self.process else self.control.round_trip_ms()
         self._has_run = self._publishes_state = False
 
     def describe(self) -> dict[str, Any]:
@@ -88,6 +92,7 @@ class Engine:
             "adapters": self.adapters,
             "speculates": self.speculates,
             "pads_drafts": self.server.pads_drafts,
+            "round_trip_ms": self._round_trip_ms,
             "gpus": gpus.gpu_names(self.gpus),
             "launch_command": mask_config(self.process.argv) if self.process else None,
         }
@@ -167,6 +172,11 @@ class Engine:
         return state["running"] + state.get("queued", 0) if "running" in state else None
 
     def request_format(self, sampling: SamplingConfig, endpoint: Endpoint) -> RequestFormat:
+        if self.adapters and endpoint in self.dialect.endpoints_without_adapters:
+            raise UserError(
+                f"engine={self.config.name} cannot choose an adapter on the {endpoint} API, and would apply all "
+                "of them to every request. Set workload.endpoint=chat, or run the server without adapters"
+            )
         return RequestFormat(self.dialect, self.server, sampling, endpoint, self._salt)
 
     def read_acceptance(self) -> Acceptance | None:

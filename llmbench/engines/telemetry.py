@@ -10,6 +10,7 @@ from llmbench.engines.control import NoReplyError, Response
 from llmbench.engines.counters import combine_states, has_known_series, read_state
 from llmbench.engines.engine import Engine
 from llmbench.engines.gpus import read_gpus
+from llmbench.engines.host_load import host_load, read_cpu
 
 INTERVAL_S = 1.0
 MAX_WAIT_S = 0.25  # for the first sample and for the last
@@ -21,23 +22,27 @@ def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float
     """Calls `on_sample(time.monotonic(), values)` from a thread: on entry, each second, and on exit.
 
     With several replicas, `values` has their combined figures, and each one's own under names like `running@0`.
+    For a launched engine, the last sample also tells how busy this machine was since the first.
     """
     started, stopping, closed = threading.Event(), threading.Event(), threading.Event()
     delivering = threading.Lock()
 
     def poll() -> None:
         publishing = set(range(len(engine.replicas)))
-        while publishing or engine.gpus:
+        cpu_before = read_cpu() if engine.process else None
+        while publishing or engine.gpus or cpu_before:
             is_last = stopping.is_set()
             at_s, values = time.monotonic(), read_gpus(engine.gpus)
             values |= _read_replicas(engine, publishing)
+            if is_last and cpu_before:
+                values |= host_load(cpu_before, read_cpu())
             with delivering:
                 if values and not closed.is_set():
                     on_sample(at_s, values)
             started.set()
             if is_last or closed.is_set():
                 return
-            if publishing or engine.gpus:
+            if publishing or engine.gpus or cpu_before:
                 stopping.wait(max(0, at_s + INTERVAL_S - time.monotonic()))
 
     thread = threading.Thread(target=poll, name="telemetry", daemon=True)

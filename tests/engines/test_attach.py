@@ -9,6 +9,7 @@ import pytest
 import trustme
 
 from llmbench.config.client import ClientConfig
+from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.process import free_port
 from llmbench.errors import UserError
 
@@ -44,6 +45,8 @@ def test_llamacpp_adapters_with_one_file_name_stay_apart(serve_toy, opened):
     loaded = [{"path": "x/adapter.gguf"}, {"path": "sql.gguf"}, {"path": "y/adapter.gguf"}]
     engine = opened("llamacpp", url=serve_toy(owner="llamacpp", routes={"/lora-adapters": (200, loaded)}).url)
     assert engine.adapters == ["adapter-0", "sql", "adapter-2"]
+    with pytest.raises(UserError, match="cannot choose an adapter on the messages API"):
+        engine.request_format(SamplingConfig(), "messages")
 
 
 @pytest.mark.parametrize("name", ["llamacpp", "openai"])

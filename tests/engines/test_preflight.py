@@ -1,11 +1,18 @@
+import json
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
-from llmbench.engines.preflight import run_preflight
+from llmbench.engines import link
+from llmbench.engines.control import Response
+from llmbench.engines.preflight import preflight_plan
+from llmbench.engines.prober import Prober
+from llmbench.plan import Conversation, Plan, Source, Turn
 
 SETTINGS = {
     "frequency_penalty": 0.1,
@@ -19,9 +26,22 @@ SETTINGS = {
 ALL_APPLIED = dict.fromkeys(SETTINGS, "applied")
 
 
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+
+
+def plan_of(endpoint="chat", adapters=(), **turn):
+    turns = (Turn("Hi", 4, **turn),)
+    conversations = tuple(Conversation(str(each), turns, adapter=each) for each in [None, *adapters])
+    return Plan(conversations, Source("test", "test"), endpoint, 0)
+
+
+def findings(engine, sampling, adapters=(), endpoint="chat"):
+    return preflight_plan(engine, plan_of(endpoint, adapters), SamplingConfig(**sampling), {})
+
+
 def outcomes(engine, sampling=SETTINGS, adapters=(), endpoint="chat"):
-    verdicts = run_preflight(engine, SamplingConfig(**sampling), endpoint, adapters)
-    return {verdict.setting: verdict.outcome for verdict in verdicts}
+    return {each.setting: each.outcome for each in findings(engine, sampling, adapters, endpoint)}
 
 
 def test_with_no_setting_in_use_nothing_is_sent(serve_toy, opened):
@@ -37,10 +57,109 @@ def test_a_good_server_shows_every_setting_applied(serve_toy, opened, endpoint):
     assert found == ALL_APPLIED | dict.fromkeys(["extra_args", "adapter a", "speculation"], "applied")
 
 
-def test_one_penalty_costs_a_few_dozen_tokens(serve_toy, opened):
+def test_one_penalty_costs_under_a_hundred_tokens_and_the_next_job_one(serve_toy, opened):
     toy = serve_toy()
-    outcomes(opened(url=toy.url), {"frequency_penalty": 0.5})
-    assert sum(body["max_completion_tokens"] for body in toy.bodies) <= 32
+    engine = opened(url=toy.url)
+    for penalty, most_tokens in ((0.5, 99), (1.0, 1)):
+        toy.bodies.clear()
+        engine.fresh_cache()
+        assert outcomes(engine, {"frequency_penalty": penalty}) == {"frequency_penalty": "applied"}
+        assert 0 < sum(body["max_completion_tokens"] for body in toy.bodies) <= most_tokens
+
+
+@pytest.mark.parametrize(
+    ("traits", "tries"),
+    [({"noise": 0.1}, 20), ({"noise": 0.5}, 60), ({"takes_turns": 2}, 2), ({"takes_turns": 3}, 3)],
+)
+def test_noise_is_not_taken_for_an_effect(serve_toy, opened, monkeypatch, traits, tries):
+    """The toy is called directly, which makes hundreds of seeded preflights quick."""
+    settings = {"frequency_penalty": 0.5, "logit_bias": {5: -1}, "ignore_eos": True, "extra_args": {"a": 1}}
+    toy = serve_toy(adapters=("a",), ignores=(*settings, "vllm_xargs", "model"), **traits)
+    engine, found = opened(url=toy.url), Counter()
+
+    def answer(path, body, *_):
+        status, events = toy.post(json.loads(body))
+        return Response(status, events.encode())
+
+    monkeypatch.setattr(engine.control, "request", answer)
+    for toy.seed in range(tries):
+        engine.probe_replies.clear()
+        found.update(outcomes(engine, settings, ["a"]).values())
+    assert found["not_shown"] >= tries
+    assert found["applied"] <= found.total() // 100
+
+
+def test_noise_late_in_a_reply_does_not_hide_an_early_effect(serve_toy, opened):
+    toy = serve_toy()
+    generate = toy._generate
+    toy._generate = lambda *request: ([*generate(*request)[0][:-1], len(toy.bodies)], "length")
+    assert outcomes(opened(url=toy.url), {"repetition_penalty": 1.1}) == {"repetition_penalty": "applied"}
+
+
+@pytest.mark.parametrize(
+    ("sampling", "ignores", "outcome"),
+    [
+        ({"json_schema": SCHEMA}, (), "applied"),
+        ({"json_schema": SCHEMA}, ("response_format",), "ignored"),
+        ({"json_schema": SCHEMA | {"required": ["other"]}}, (), "not_shown"),
+        ({"tools": TOOLS}, ("tool_choice",), "applied"),
+        ({"tools": TOOLS}, ("tools",), "ignored"),
+        ({"tools": TOOLS, "tool_choice": "look_up"}, (), "applied"),
+        ({"tools": TOOLS, "tool_choice": "required"}, ("tool_choice",), "ignored"),
+    ],
+)
+def test_a_schema_or_tools_must_show_in_the_answer(serve_toy, opened, sampling, ignores, outcome):
+    assert outcomes(opened(url=serve_toy(ignores=ignores).url), sampling) == {next(iter(sampling)): outcome}
+
+
+def test_a_setting_that_only_rows_have_is_probed_and_warned_of(serve_toy, opened):
+    plan = plan_of(sampling={"frequency_penalty": 0.5, "presence_penalty": 0, "ignore_eos": True})
+    engine = opened(url=serve_toy(ignores=("frequency_penalty",)).url)
+    penalty, length = preflight_plan(engine, plan, SamplingConfig(), {})
+    assert (penalty.setting, penalty.outcome, length.outcome) == ("frequency_penalty", "not_shown", "applied")
+    assert "ignored the value in the file's rows" in penalty.detail
+
+
+def test_each_tenant_is_probed_with_its_own_sampling_and_headers(serve_toy, opened):
+    toy, plan = serve_toy(), plan_of()
+    engine = opened(url=toy.url)
+    tenants = {
+        name: SimpleNamespace(sampling=SamplingConfig(**own), model=None, headers={"X-Tenant": name})
+        for name, own in (("chat", {}), ("batch", {"ignore_eos": True}))
+    }
+    toy.seen.clear()
+    (found,) = preflight_plan(
+        engine, plan.with_tenants(dict.fromkeys(tenants, plan)), SamplingConfig(), tenants
+    )
+    assert (found.setting, found.outcome) == ("ignore_eos of tenant batch", "applied")
+    assert {headers["X-Tenant"] for _, headers in toy.seen} == {"batch"}
+
+
+def test_on_embeddings_only_what_applies_to_them_is_probed(serve_toy, opened):
+    def embed(handler):
+        body = json.loads(handler.sent)
+        tokens = min(len(body["input"][0]), body.get("truncate_prompt_tokens", 999))
+        vector = [0.5, float(body["model"] == "a")]
+        return 200, {"data": [{"index": 0, "embedding": vector}], "usage": {"prompt_tokens": tokens}}
+
+    toy = serve_toy(adapters=("a", "b"), speculates=True, routes={"/v1/embeddings": embed})
+    found = outcomes(opened(url=toy.url), SETTINGS, ["a", "b"], "embeddings")
+    assert found == {"truncate_prompt_tokens": "applied", "adapter a": "applied", "adapter b": "not_shown"}
+
+
+def test_a_slow_upload_is_told_from_a_slow_model(serve_toy, opened, monkeypatch):
+    clock = SimpleNamespace(now_s=0.0, bytes_per_s=1e6)
+
+    def slow_link(handler):
+        clock.now_s += 0.5 + len(handler.sent) / clock.bytes_per_s
+        return toy.post(json.loads(handler.sent))
+
+    toy = serve_toy(routes={"/v1/chat/completions": slow_link})
+    prober = Prober(opened(url=toy.url), SamplingConfig(), "chat")
+    monkeypatch.setattr(link, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    assert link.upload_bytes_per_s(prober, 200_000) == pytest.approx(1e6)
+    clock.bytes_per_s = 1e9
+    assert link.upload_bytes_per_s(prober, 200_000) is None
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -52,8 +171,8 @@ def test_a_server_that_ignores_one_setting_is_caught(serve_toy, opened, setting)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_refusal_is_reported_in_the_servers_words(serve_toy, opened, setting, status):
     engine = opened(url=serve_toy(refuses=(setting,), refusal_status=status).url)
-    verdicts = run_preflight(engine, SamplingConfig(**SETTINGS), "chat", [])
-    (stop,) = [verdict for verdict in verdicts if verdict.outcome in ("rejected", "ignored")]
+    found = findings(engine, SETTINGS)
+    (stop,) = [each for each in found if each.outcome in ("rejected", "ignored")]
     assert (stop.setting, stop.outcome) == (setting, "rejected")
     assert f"{setting} is not supported here" in stop.detail
 
@@ -78,8 +197,8 @@ def test_a_confident_model_is_not_taken_for_a_server_that_ignores_presence(serve
 
 def test_a_server_that_never_repeats_itself_proves_no_penalty_either_way(serve_toy, opened):
     unclear = {setting: "not_shown" for setting in SETTINGS if setting.endswith("penalty")}
-    assert outcomes(opened(url=serve_toy(noisy=True).url)) == ALL_APPLIED | unclear
-    found = outcomes(opened(url=serve_toy(noisy=True, ignores=("logit_bias",)).url))
+    assert outcomes(opened(url=serve_toy(noise=1).url)) == ALL_APPLIED | unclear
+    found = outcomes(opened(url=serve_toy(noise=1, ignores=("logit_bias",)).url))
     assert found["logit_bias"] == "not_shown"
 
 

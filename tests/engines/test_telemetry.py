@@ -6,6 +6,7 @@ import pytest
 
 from llmbench.engines import gpus, telemetry
 from llmbench.engines.counters import acceptance_between, read_acceptance, read_state
+from llmbench.engines.host_load import CpuReading, host_load
 from llmbench.records import Acceptance
 
 VLLM_PAGE = """vllm:num_requests_running{engine="0",model_name="a } b"} 3.0
@@ -164,3 +165,17 @@ def test_where_process_ids_are_hidden_a_launched_engines_gpu_is_the_one_that_fil
     assert gpus.gpus_of_launched(os.getpid(), before, 1) == [cards[2]]
     cards[0].used += GIB
     assert gpus.gpus_of_launched(os.getpid(), before, 1) == []
+
+
+def test_other_programs_cpu_is_what_is_neither_idle_nor_our_own():
+    before = CpuReading(at_s=100, cores=2, idle_s=50, own_s=7)
+    assert host_load(before, CpuReading(110, 2, 51, 16)) == {"host_busy_share": 0.95, "other_cpu_cores": 1.0}
+    assert host_load(before, CpuReading(100.1, 2, 50, 7)) == {}
+
+
+@pytest.mark.usefixtures("patient")
+def test_a_launched_engines_last_sample_tells_how_busy_the_host_was(opened, toy_command, monkeypatch):
+    monkeypatch.setattr("llmbench.engines.host_load.MIN_INTERVAL_S", 0)
+    *earlier, (_, last) = collect(opened(command=toy_command))
+    assert (0 <= last["host_busy_share"] <= 1, last["other_cpu_cores"] >= 0) == (True, True)
+    assert not any("host_busy_share" in values for _, values in earlier)

@@ -24,7 +24,9 @@ class Toy:
     refuses: tuple = ()
     refusal_status: int = 400  # 200 puts the refusal in an event
     margin: float = 1.0  # how far the best token leads the rest, at most
-    noisy: bool = False
+    noise: float = 0  # the share of replies that differ from the usual one
+    takes_turns: int = 1  # as this many unlike replicas do behind a load balancer
+    seed: int = 0
     fails_every: int = 0
     bias_entries_read: int | None = None
     checks_names: bool = True
@@ -67,17 +69,28 @@ class Toy:
         self.drafts += "speculation" not in self.ignores
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(output)}
         chunks = [{"choices": [{"text": f" w{token}"}]} for token in output]
+        if "tools" in body:
+            usage["prompt_tokens"] += 30
+        if body.get("tool_choice", "auto") != "auto" and "tools" in body:
+            call = {"index": 0, "id": "a", "function": {"name": "look_up", "arguments": "{}"}}
+            chunks, finish_reason = [{"choices": [{"delta": {"tool_calls": [call]}}]}], "tool_calls"
+        elif "response_format" in body:
+            chunks, finish_reason = [{"choices": [{"text": '{"n": 1}'}]}], "stop"
         return 200, _events([*chunks, {"choices": [{"finish_reason": finish_reason}], "usage": usage}])
 
     def _generate(self, prompt, body):
         output = []
         bias = list(body.get("logit_bias", {}).items())[: self.bias_entries_read]
+        is_unusual = random.Random(f"{self.seed} {len(self.bodies)}").random() < self.noise
+        mood = (is_unusual and (self.noise < 1 or len(self.bodies)), len(self.bodies) % self.takes_turns)
         for step in range(body.get("max_tokens") or body["max_completion_tokens"]):
             context = (prompt, step, body.get("model", "toy"), body.get("vllm_xargs"))
-            draw = random.Random(repr((context, self.noisy and len(self.bodies))))
+            draw = random.Random(repr((context, mood)))
             logits = Counter({token: 5 + draw.random() for token in COMMON_TOKENS})
             logits[draw.choice(COMMON_TOKENS)] += self.margin * draw.uniform(0.5, 1)
-            if "word." in prompt and step >= max(2, body.get("min_tokens", 0)):
+            if {"word.", "blue?"} & {*prompt} and step >= max(
+                2 + 9 * (mood[0] is True), body.get("min_tokens", 0)
+            ):
                 logits[END] = 50
             logits.update({int(token): value for token, value in bias})
             for token, count in Counter(output).items():
@@ -97,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         toy, path = self.server.toy, self.path.partition("?")[0]
         toy.seen.append((self.path, dict(self.headers)))
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sent = self.sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         generates = path.removeprefix(toy.api_prefix) in ("/completions", "/chat/completions")
         is_api = generates and path.startswith(toy.api_prefix)
         route = toy.routes.get(path) or (toy.post(json.loads(sent)) if is_api else toy.get(path))

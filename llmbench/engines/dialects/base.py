@@ -70,6 +70,12 @@ class Dialect:
     """Where the server does not read a salt."""
     fields: Mapping[str, str] = field(default_factory=dict)
     """The wire name of each sampling key that it takes beyond OpenAI's."""
+    keys_by_api: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The sampling keys that it reads on an API beyond that API's own. An API that is not listed gets `fields`."""
+    endpoints: tuple[str, ...] | None = None
+    """The APIs that it serves, where that is known to be only some."""
+    endpoints_without_adapters: tuple[str, ...] = ()
+    """Where a request cannot choose its adapter."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     top_k_off: int = 0
     chat_cap_field: str = "max_completion_tokens"
@@ -91,6 +97,9 @@ class Dialect:
     is_unused: Callable[[Control], bool] | None = None
     """Whether it has served no request yet, so that it has nothing to forget."""
     launcher: Launcher | None = None
+
+
+PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 def same_names(*keys: str) -> dict[str, str]:

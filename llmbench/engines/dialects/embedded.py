@@ -49,6 +49,8 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
         yield "it uses one GPU at most. For several, use engine=vllm or engine=sglang"
     if config.dtype not in (None, *DTYPES):
         yield f"engine.dtype cannot be {config.dtype!r}. Valid: {', '.join(DTYPES)}"
+    if sampling.json_schema is not None or sampling.tools:
+        yield "it has no constrained decoding, so no sampling.json_schema or tools. Use engine=llamacpp or vllm"
     if sampling.extra_args and not (config.url or config.logits_processors or config.args):
         yield "nothing would read sampling.extra_args. Name a processor in engine.logits_processors"
 
@@ -57,6 +59,7 @@ DIALECT = replace(
     vllm.DIALECT,
     owner="llmbench",
     cache="absent",
+    endpoints=("chat", "completions"),
     limits=LimitsConfig(stop_strings=64, temperature=100),
     objections=objections,
     launcher=Launcher((sys.executable, "-m", "llmbench.embedded"), launch_flags, "it is part of llmbench"),

@@ -12,7 +12,16 @@ from llmbench.config.engine import EngineConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import Dialect, Fields, Launcher, Server, flag_value, flags, same_names
+from llmbench.engines.dialects.base import (
+    PENALTIES,
+    Dialect,
+    Fields,
+    Launcher,
+    Server,
+    flag_value,
+    flags,
+    same_names,
+)
 from llmbench.engines.process import HOST
 from llmbench.errors import UserError
 
@@ -193,6 +202,11 @@ DIALECT = Dialect(
     owner="llamacpp",
     cache="restart",
     fields={**same_names("top_k", "min_p", "ignore_eos"), "repetition_penalty": "repeat_penalty"},
+    keys_by_api={
+        "responses": (*PENALTIES, "top_k", "min_p", "seed", "stop", "ignore_eos", "logit_bias"),
+        "messages": (),
+    },
+    endpoints_without_adapters=("messages",),
     # Launch flags and a model's metadata change these defaults. All are off but the penalties' window.
     constants={
         "repeat_last_n": 64,

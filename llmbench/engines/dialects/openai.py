@@ -15,7 +15,6 @@ def dialect_with(extensions: list[str]) -> Dialect:
         owner=None,
         cache="salt" if "cache_salt" in extensions else "unknown",
         fields={name: name for name in extensions if hasattr(SamplingConfig, name)},
-        top_k_off=-1,
         # A server that wants the newer name refuses the older. One that lacks it would just never stop.
         chat_cap_field="max_completion_tokens" if "max_completion_tokens" in extensions else "max_tokens",
         takes_token_ids="token_ids" in extensions,

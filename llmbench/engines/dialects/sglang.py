@@ -10,7 +10,7 @@ from llmbench.config.engine import EngineConfig, LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.adapters import Adapter, read_model_json
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import Dialect, Launcher, Server, flags, is_scalar, same_names
+from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, Server, flags, is_scalar, same_names
 from llmbench.engines.process import HOST
 from llmbench.errors import UserError
 
@@ -165,6 +165,7 @@ DIALECT = Dialect(
         **same_names("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens"),
         "extra_args": "custom_params",
     },
+    keys_by_api={"responses": (*PENALTIES, "top_k", "min_p", "stop"), "messages": ()},
     constants={"return_spec_tokens_details": True},
     top_k_off=-1,
     limits=LimitsConfig(repetition_penalty=2),

@@ -10,7 +10,7 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.engines import gpus
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import Dialect, Launcher, Server, flags, is_scalar, same_names
+from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, Server, flags, is_scalar, same_names
 from llmbench.engines.process import HOST
 from llmbench.engines.prometheus import read_series
 from llmbench.errors import UserError
@@ -99,6 +99,10 @@ DIALECT = Dialect(
         **same_names("top_k", "min_p", "repetition_penalty", "ignore_eos", "min_tokens"),
         **same_names("truncate_prompt_tokens"),
         "extra_args": "vllm_xargs",
+    },
+    keys_by_api={
+        "responses": (*PENALTIES, "top_k", "min_p", "seed", "stop", "ignore_eos", "logit_bias", "extra_args"),
+        "messages": ("min_tokens", "extra_args"),
     },
     # Past 1,024 entries, a bias raises an exception inside the GPU worker.
     limits=LimitsConfig(logit_bias_entries=1024, stop_strings=4, temperature=2),

@@ -1,0 +1,151 @@
+"""Sends the preflight's small requests, and tells a setting's effect from a server's noise."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints import ENDPOINTS, Batch, Prompt, Reply
+from llmbench.endpoints.advice import explain_refusal
+from llmbench.engines.control import NoReplyError, Response
+from llmbench.engines.engine import Engine
+from llmbench.engines.request_format import RequestFormat
+from llmbench.target import bearer_token
+
+SHORT_QUERY = "Who saw the dog?"
+REFUSALS = (200, 400, 404, 413, 422)  # a refusal can be an event inside a 200
+# Whether each repeat of a probe has the setting. If the setting does nothing, and a reply looks "changed" with
+# probability p, all eight fall the right way with probability (p(1 - p))^4, which is at most 1 in 256. The order
+# has no short period, so servers that take turns behind a load balancer cannot imitate it.
+REPEATS = (True, False, False, True, True, False, True, False)
+
+
+class ProbeError(Exception):
+    """A probe got no usable reply."""
+
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
+
+
+@dataclass
+class Prober:
+    """Speaks to the first replica as one tenant does, on one endpoint."""
+
+    engine: Engine
+    sampling: SamplingConfig
+    endpoint: str
+    stream: bool = True
+    model: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    _silence: str | None = None
+
+    def request_format(self, endpoint: str | None = None) -> RequestFormat:
+        """With neutral sampling."""
+        neutral = SamplingConfig(omit=self.sampling.omit)
+        request_format = self.engine.request_format(neutral, endpoint or self.endpoint)
+        return request_format.for_model(self.model) if self.model else request_format
+
+    def ask(
+        self,
+        text: str,
+        max_tokens: int,
+        values: dict[str, Any] | None = None,
+        *,
+        adapter: str | None = None,
+        endpoint: str | None = None,
+        exact: bool = False,
+        attempt: int = 0,
+    ) -> Reply:
+        """With neutral sampling but for `values`.
+
+        A request is sent once for each `attempt` in the engine's life, so the jobs of a sweep share their probes.
+        """
+        endpoint = endpoint or self.endpoint
+        speaker = (self.stream, self.model, self.headers, self.sampling.omit)
+        key = repr((speaker, text, max_tokens, values, adapter, endpoint, exact, attempt))
+        if key not in self.engine.probe_replies:
+            self.engine.probe_replies[key] = self.send(
+                text, max_tokens, values, adapter=adapter, endpoint=endpoint, exact=exact
+            )
+        return self.engine.probe_replies[key]
+
+    def says(self, text: str, max_tokens: int, values: dict[str, Any] | None = None, **options: Any) -> str:
+        return self.ask(text, max_tokens, values, **options).output
+
+    def send(
+        self,
+        text: str,
+        max_tokens: int,
+        values: dict[str, Any] | None = None,
+        *,
+        adapter: str | None = None,
+        endpoint: str | None = None,
+        exact: bool = False,
+        padding_bytes: int = 0,
+    ) -> Reply:
+        """The `text` of an embeddings or rerank reply is its numbers, so that replies can be compared."""
+        request_format = self.request_format(endpoint)
+        api = ENDPOINTS[request_format.endpoint]
+        prompts: dict[str, Prompt] = {
+            "messages": [{"role": "user", "content": text}],
+            "text": text,
+            "batch": Batch([text], SHORT_QUERY if api.takes_query else None),
+        }
+        settings = request_format.settings(values)
+        body = request_format.encode(
+            prompts[api.takes],
+            max_tokens,
+            exact_output=exact,
+            adapter=adapter,
+            overrides=settings,
+            stream=self.stream,
+        )
+        status, data, _ = self._post(request_format, body + b" " * padding_bytes)
+        if status == 200:
+            reply = api.decode(data)
+        else:
+            reply = Reply("error", explain_refusal(request_format.endpoint, status, data, settings.names))
+        if reply.status == "error":
+            refused = status in REFUSALS and not reply.chunk_ends
+            raise ProbeError(self.engine.control.secrets.mask(str(reply.error)), refused)
+        if api.generates and (reply.output_tokens or 0) >= max_tokens and reply.finish_reason == "stop":
+            reply.finish_reason = (
+                "length"  # llama.cpp's responses API calls a reply complete even at its limit
+            )
+        if not api.generates:
+            reply.text = _numbers_in(data)
+        return reply
+
+    def _post(self, request_format: RequestFormat, body: bytes) -> Response:
+        target, timeout_s = self.engine.target, self.engine.client.idle_timeout_s
+        route = request_format.route(bearer_token(self.headers) or target.api_key)
+        own = {name.lower() for name in target.headers}
+        headers = {name: value for name, value in route.headers if name not in own} | dict(self.headers)
+        if self._silence is None:  # a server that hangs is waited for only once
+            try:
+                return self.engine.control.request(target.api_prefix + route.path, body, timeout_s, headers)
+            except NoReplyError as error:
+                self._silence = str(error)
+        raise ProbeError(self._silence)
+
+
+def repeats_itself(looks_changed: Callable[[bool, int], bool]) -> bool:
+    """Whether a change that was seen once comes back with the setting every time, and never without it.
+
+    `looks_changed(has_setting, attempt)` sends one request.
+    """
+    return all(
+        looks_changed(has_setting, REPEATS[: index + 1].count(has_setting)) == has_setting
+        for index, has_setting in enumerate(REPEATS)
+    )
+
+
+def _numbers_in(body: bytes) -> str:
+    try:
+        reply = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        return ""
+    return str(reply.get("data") or reply.get("results") if isinstance(reply, dict) else reply)
