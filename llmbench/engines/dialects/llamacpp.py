@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Any
 
 from msgspec import Struct
 
@@ -32,7 +31,6 @@ REMEMBERING_DRAFTERS = ("ngram-mod", "ngram-cache")  # they draft from earlier r
 
 class _Slot(Struct):
     n_ctx: int | None = None
-    params: dict[str, Any] = {}
 
 
 class _Properties(Struct):
@@ -152,15 +150,13 @@ def select_adapter(server: Server, adapter: str | None) -> Fields:
 
 def discover(control: Control, server: Server, config: EngineConfig) -> None:
     server.tokenizer = None  # it is inside the GGUF file
-    drafters = flag_value(config.args, "--spec-type") or ""
     if properties := control.optional_json("/props", _Properties):
         server.facts |= {"version": properties.build_info, "slots": properties.total_slots}
-        defaults = properties.default_generation_settings or _Slot()
-        server.max_model_len = defaults.n_ctx
+        server.max_model_len = (properties.default_generation_settings or _Slot()).n_ctx
         server.note_settings(max_batch=properties.total_slots)
-        drafters += str(defaults.params.get("speculative.types"))
-    server.drafter_remembers = any(name in drafters for name in REMEMBERING_DRAFTERS)
     if not config.urls:  # it does not tell these, so only a launch knows them
+        drafters = flag_value(config.args, "--spec-type") or ""
+        server.drafter_remembers = any(name in drafters for name in REMEMBERING_DRAFTERS)
         server.note_settings(
             prefix_caching="--no-cache-prompt" not in config.args,
             host_prompt_cache=flag_value(config.args, "--cache-ram", "-cram") != "0",
