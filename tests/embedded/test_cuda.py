@@ -1,12 +1,14 @@
 """The engine on a GPU, with tiny random models."""
 
 import json
+import subprocess
 
 import peft
 import pytest
 import torch
 
 from llmbench.embedded.processors import NoRepeatNGram
+from llmbench.engines import gpus
 from tests.commands import llmbench
 from tests.embedded.support import (
     acceptance,
@@ -22,7 +24,10 @@ from tests.embedded.support import (
     variant,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 PROMPTS = random_prompts(1, 9, 37, 130)
 SETTINGS = (
@@ -102,4 +107,13 @@ def test_a_run_samples_the_gpu_that_its_engine_took(tiny_model, tmp_path):
     assert summary["gpu_energy_j"] == pytest.approx(
         summary["mean_gpu_power_w"] * summary["duration"], rel=0.2
     )
-    assert "output tok/J" in result.out
+    assert summary["joules_per_output_token"] == pytest.approx(
+        summary["gpu_energy_j"] / summary["total_output_tokens"], rel=0.2
+    )
+    assert "J per output token" in result.out
+
+
+def test_the_sampled_memory_is_what_nvidia_smi_shows(engine):
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    shown_mib = [int(each) for each in subprocess.check_output(query, text=True).split()]
+    assert [used / 2**20 for used in gpus.memory_in_use().values()] == pytest.approx(shown_mib, abs=16)
