@@ -73,7 +73,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
             "or use workload=trace for a file of lengths"
         )
 
-    entries, notes = _read_entries(file, roles, columns, workload)
+    entries, notes, warnings = _read_entries(file, roles, columns, workload)
     unit = None
     if workload.keep_times and any(entry.time is not None for entry in entries):
         unit = _set_times(file, columns.get("time", "time"), entries, workload)
@@ -84,14 +84,14 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     layout = "sharegpt" if columns.get("messages") == "conversations" else "prompts"
     if columns.get("body") == "body" and columns.get("endpoint") == "url":
         layout = "openai_batch"
-    source = Source(path.name, layout, file_digest(path), str(path), unit, tuple(notes))
+    source = Source(path.name, layout, file_digest(path), str(path), unit, tuple(notes), warnings)
     schedule = schedule_conversations(conversations, workload, seed)
     return assemble(conversations, schedule, workload, source, endpoint, seed)
 
 
 def _read_entries(
     file: RowFile, roles: Roles, columns: dict[str, str], workload: DatasetConfig
-) -> tuple[list[_Entry], list[str]]:
+) -> tuple[list[_Entry], list[str], dict[str, str]]:
     numbers, rows = [], []
     for number, raw in islice(file.numbered_rows(), MAX_REQUESTS + 1):
         numbers.append(number)
@@ -134,7 +134,7 @@ def _read_entries(
         notes.append(f"Fields that are not used: {', '.join(unused[:20])[:500]}.")
     if workload.output_len == "answers":
         notes += _answer_notes(file, entries)
-    return entries, notes
+    return entries, notes, left_out.warnings(len(numbers))
 
 
 def _consumed(rows: list[Row]) -> Iterator[Row]:

@@ -31,12 +31,15 @@ FIELD_SAMPLE_ROWS = 1_000
 MAX_HEADER_LINE = 100
 PLACES_NAMED = 5
 REASONS_NAMED = 20
+MAX_LEFT_OUT_SHARE = 0.1
+NOT_A_REQUEST = "are not calls of a model"
+REPEATED = "repeat an earlier row's id"
 SEPARATORS = ",;\t|"
 # JSON under a comment is still JSON, and its reader then names the line that is not.
 JSON_START = re.compile(rb"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
 # JSON Lines has a whole object on its first line. Indented JSON has only the opening of one.
 INDENTED_OBJECT = re.compile(rb"\{\s*\n|\{.*[,\[{]\s*\n\s+[\"{]")
-TOTAL_LABEL = r"(?i)^\W*(grand |sub)?(totals?|sum)\b[\W\d]*(rows?|prompts?|requests?)?\W*$"
+TOTAL_LABEL = r"(?i)^\W*(grand |sub)?(totals?|sum)[ :(]*([\d,]+ ?(rows?|prompts?|requests?)?)?[)*: ]*$"
 NOT_SPACE = re.compile(r"\S")
 CODE_FENCE = "```"
 WRAPPER_FIELDS = ("resourceSpans", "data", "rows")
@@ -68,6 +71,15 @@ class LeftOut:
         if self._counts[reason] <= PLACES_NAMED:
             self._places.setdefault(reason, []).append(place)
 
+    def warnings(self, total: int) -> dict[str, str]:
+        """A replay that lacks many of the requests puts less load on the server than the traffic did."""
+        others = sum(self._counts[reason] for reason in (NOT_A_REQUEST, REPEATED))
+        lost, requests = self._counts.total() - others, total - others
+        if lost <= MAX_LEFT_OUT_SHARE * requests:
+            return {}
+        message = f"{lost:,} of the file's {requests:,} requests are not replayed, so this is only a part of its load."
+        return {"rows_left_out": f"{message} The notes on the data say which, and why."}
+
     def notes(self, total: int) -> list[str]:
         return [
             f"Left out {count:,} of {total:,} rows that {reason} "
@@ -96,6 +108,8 @@ class RowFile:
     """As the file spells them."""
     separator: str = ","
     header_line: int = 0
+    spaced: bool = False
+    """Whether a space follows each separator."""
     fenced: bool = False
     """Whether the table is inside a Markdown code fence."""
     wrapper: str | None = None
@@ -247,6 +261,7 @@ def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile
             f"{path} has no header with a known column name; it starts with {head.strip()[:80]!r}. "
             "Add a header, or name its columns in workload.columns"
         )
+    best.spaced = lines[best.header_line - 1].count(f"{best.separator} ") >= len(best.fields) - 1 > 0
     best.fenced = sum(line.lstrip().startswith(CODE_FENCE) for line in lines[: best.header_line - 1]) % 2 == 1
     return best
 
@@ -271,7 +286,7 @@ def _csv_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
 def _csv_records(file: RowFile) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = (line for _, line in islice(numbered_lines(file.path), file.header_line, None))
-    reader = csv.reader(lines, delimiter=file.separator, strict=True)
+    reader = csv.reader(lines, delimiter=file.separator, skipinitialspace=file.spaced, strict=True)
     number, header = file.header_line + 1, [name.strip() for name in file.fields]
     try:
         for cells in reader:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbench.plan import Message
-from llmbench.workloads.files import Row, RowFile, UnusableRowError, plain_name
+from llmbench.workloads.files import NOT_A_REQUEST, Row, RowFile, UnusableRowError, plain_name
 from llmbench.workloads.nested import dig, parse_cell
 from llmbench.workloads.transcripts import as_text
 
@@ -122,7 +122,7 @@ def _langfuse(raw: Row) -> LogEntry:
     row = _plain(raw)
     kind = str(row.get("type")).upper()
     if kind not in ("GENERATION", "EMBEDDING"):
-        raise UnusableRowError("are not calls of a model")
+        raise UnusableRowError(NOT_A_REQUEST)
     if str(row.get("level")).upper() == "ERROR":
         raise UnusableRowError(FAILED)
     parameters, prompt = _mapping(row.get("modelparameters")), parse_cell(row.get("input"))
@@ -133,7 +133,8 @@ def _langfuse(raw: Row) -> LogEntry:
             parameters | prompt,
             prompt.get("messages") or prompt.get("input") or prompt.get("prompt"),
         )
-    if "@@@langfuseMedia:" in as_text(prompt) or not isinstance(prompt, str | list):
+    is_cut_json = isinstance(prompt, str) and re.match(r'\[?\s*\{\s*"', prompt)
+    if is_cut_json or "@@@langfuseMedia:" in as_text(prompt) or not isinstance(prompt, str | list):
         prompt = None
     items = prompt if isinstance(prompt, list) else []
     is_responses = any(isinstance(item, dict) and "role" not in item and "type" in item for item in items)
@@ -200,7 +201,7 @@ def _span(raw: Row) -> LogEntry:
     genai = {name.removeprefix("gen_ai."): each for name, each in attributes.items() if "gen_ai." in name}
     operation = genai.get("operation.name") or ("chat" if "request.model" in genai else None)
     if (endpoint := SPAN_OPERATIONS.get(str(operation))) is None:
-        raise UnusableRowError("are not calls of a model")
+        raise UnusableRowError(NOT_A_REQUEST)
     status = _plain(_mapping(row.get("status")))
     code = str(status.get("code") or status.get("statuscode") or row.get("statuscode"))
     if "error.type" in attributes or code == "2" or code.upper().endswith("ERROR"):

@@ -16,7 +16,7 @@ from llmbench.endpoints import ENDPOINTS, Asked
 from llmbench.errors import UserError
 from llmbench.plan import Plan, Recorded, Source, Synthetic, Turn
 from llmbench.workloads.conversations import assemble, schedule_conversations
-from llmbench.workloads.files import FieldError, LeftOut, RowFile, UnusableRowError, file_digest
+from llmbench.workloads.files import REPEATED, FieldError, LeftOut, RowFile, UnusableRowError, file_digest
 from llmbench.workloads.gateways import Gateway, LogEntry
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_sampling import (
@@ -42,7 +42,7 @@ SENT_FIELDS = (
 )
 PROMPT_FIELDS = ("messages", "input", "prompt", "query")
 CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-NO_TEXT = "have no prompt text, or only a part of it (workload=trace replays their lengths)"
+NO_TEXT = "have no prompt text that can be read whole (workload=trace replays their lengths)"
 
 
 def is_read_as_log(workload: RecordingConfig) -> bool:
@@ -75,7 +75,7 @@ def load_log(
     tool_delay_s = workload.tool_delay_s if isinstance(workload, DatasetConfig) else None
     joined, endpoint = with_common_endpoint(join_requests(requests, tool_delay_s))
     rows = resized(joined, workload) if isinstance(workload, TraceConfig) else joined
-    source = Source(file.path.name, gateway.name, file_digest(file.path), str(file.path), unit, tuple(notes))
+    source = Source(file.path.name, gateway.name, file_digest(file.path), str(file.path), unit, tuple(notes), left_out.warnings(total))
     return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, endpoint, seed)
 
 
@@ -91,7 +91,7 @@ class _Reader:
         if entry.start is None:
             raise UnusableRowError("have no start time")
         if entry.id is not None and str(entry.id) in self._ids:  # exports of neighbouring periods overlap
-            raise UnusableRowError("repeat an earlier row's id")
+            raise UnusableRowError(REPEATED)
         require_one_answer(entry.parameters)
         counts: dict[str, Any] = {name: _count(value) for name, value in entry.counts.items()}
         ttft_s = parse_cell(entry.ttft_s)

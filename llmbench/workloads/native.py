@@ -256,7 +256,7 @@ def _check_content(turn: Turn) -> None:
 
 
 def _has_roles(messages: object) -> bool:
-    return not isinstance(messages, list) or all("role" in each for each in messages)
+    return not isinstance(messages, list) or all(isinstance(each.get("role"), str) for each in messages)
 
 
 def _check_load(part: Header | Tenant) -> None:

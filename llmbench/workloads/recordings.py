@@ -61,7 +61,7 @@ def read_requests(
             request.added_tokens = _added_tokens(earlier.turn, turn) if row.carries_answer else None
         requests[row.id] = request
 
-    notes, warnings = left_out.notes(total), {}
+    notes, warnings = left_out.notes(total), left_out.warnings(total)
     if estimated := sum(_has_hashes(row) for row in kept) - len(counted):
         message = (
             f"{estimated:,} of {len(kept):,} recorded replies had no token counts, so their prompts' lengths "

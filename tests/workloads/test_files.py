@@ -62,9 +62,14 @@ def test_lines_that_are_not_data_are_left_out_with_a_note(write, text, note):
     assert note in notes
 
 
+def test_a_space_after_each_separator_is_no_part_of_a_prompt(write):
+    assert prompts(write('category, prompt\nx, A\ny, "B, C"\n'))[0] == ["A", "B, C"]
+    assert prompts(write("category,prompt\nx, A\n"))[0] == [" A"]
+
+
 def test_prompts_that_only_look_like_such_lines_are_kept(write):
-    text = 'prompt\nTotal\n"Fix:\n```\nx\n```"\nTotal these numbers: 1 2\n'
-    assert prompts(write(text))[0] == ["Total", "Fix:\n```\nx\n```", "Total these numbers: 1 2"]
+    text = 'prompt\nTotal\n"Fix:\n```\nx\n```"\nSum 12 + 30\n'
+    assert prompts(write(text))[0] == ["Total", "Fix:\n```\nx\n```", "Sum 12 + 30"]
 
 
 @pytest.mark.parametrize("more", ["Total,30,3\n", "name,isl,osl\n"])

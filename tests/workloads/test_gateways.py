@@ -104,6 +104,7 @@ def test_litellms_spend_logs_name_each_row_that_cannot_be_replayed(write, spell)
     assert [each.category for each in plan.conversations] == ["team0", "team2"]
     notes = " ".join(plan.source.notes)
     assert all(part in notes for part in ("2 of 6 rows that have no prompt text", "own cache", "'aspeech'"))
+    assert "4 of the file's 6 requests are not replayed" in plan.source.warnings["rows_left_out"]
     assert as_lengths(path).num_requests == 4
     with pytest.raises(UserError, match=r"no request to replay.*workload=trace"):
         with_text(write(spell([spend_row(0, **odd[2])])))
@@ -164,6 +165,13 @@ def test_langfuses_generations_replay_with_their_parallel_steps_and_joins(write,
         "langfuse",
         3,
     )
+
+
+def test_an_input_that_langfuse_cut_short_is_not_sent_as_a_prompt(write):
+    spans = [observation(str(at), 0, 1, type="SPAN") for at in range(9)]
+    assert with_text(write([observation("a", 0, 1), *spans])).source.warnings == {}
+    plan = with_text(write([observation("a", 0, 1), observation("b", 2, 3, input=json.dumps(HELLO)[:-9])]))
+    assert (plan.num_requests, "no prompt text" in plan.source.notes[0]) == (1, True)
 
 
 @pytest.mark.parametrize("name", ["otel_console.json", "otel_otlp.jsonl"])
