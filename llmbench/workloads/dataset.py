@@ -130,7 +130,10 @@ def _read_entries(
     if not entries:
         raise UserError(f"{file.path} is empty: it has no row to send. {' '.join(notes)}".strip())
     used = known_names(roles, workload) | SAMPLING_FIELDS.keys() | BODY_FIELDS.keys() | OTHER_KNOWN_FIELDS
-    if unused := sorted(seen - used - ({"context"} if "instruction" in seen else set())):
+    used |= {"context"} if "instruction" in seen else set()
+    if not any(entry.conversation.turns[0].inputs for entry in entries):
+        used -= {*roles["documents"]}
+    if unused := sorted(seen - used):
         notes.append(f"Fields that are not used: {', '.join(unused[:20])[:500]}.")
     if workload.output_len == "answers":
         notes += _answer_notes(file, entries)

@@ -140,7 +140,8 @@ def _endpoint(row: DatasetRow, body: dict[str, Any] | None, workload: DatasetCon
     if named and (body is not None or named.startswith("/v1/")):
         raise UnusableRowError(f"go to {named.partition('?')[0][:60]}, which llmbench doesn't send to")
     if body is None:
-        return None
+        is_ranking = {"query", "documents"} <= row.names.keys() and not {"prompt", "messages"} & {*row.names}
+        return "rerank" if is_ranking and workload.endpoint in (None, "rerank") else None
     for name, endpoint in (("messages", "chat"), ("prompt", "completions"), ("documents", "rerank")):
         if name in body:
             return endpoint
@@ -184,7 +185,7 @@ def _inputs(row: DatasetRow, endpoint: str | None) -> tuple[str, ...] | None:
     texts = parse_cell(row.get(role or ""))
     if isinstance(texts, list) and texts and all(isinstance(each, str) for each in texts):
         return tuple(texts)
-    if role == "documents":
+    if role == "documents" and {"documents", "endpoint"} & {*row.names}:
         raise FieldError(row.names.get(role, role), "must be a list of texts to rank")
     return None
 

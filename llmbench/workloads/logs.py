@@ -75,7 +75,15 @@ def load_log(
     tool_delay_s = workload.tool_delay_s if isinstance(workload, DatasetConfig) else None
     joined, endpoint = with_common_endpoint(join_requests(requests, tool_delay_s))
     rows = resized(joined, workload) if isinstance(workload, TraceConfig) else joined
-    source = Source(file.path.name, gateway.name, file_digest(file.path), str(file.path), unit, tuple(notes), left_out.warnings(total))
+    source = Source(
+        file.path.name,
+        gateway.name,
+        file_digest(file.path),
+        str(file.path),
+        unit,
+        tuple(notes),
+        left_out.warnings(total),
+    )
     return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, endpoint, seed)
 
 

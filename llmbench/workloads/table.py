@@ -30,7 +30,11 @@ def read_table(file: RowFile, columns: dict[str, str]) -> tuple[dict[str, Column
     names = set(columns.values())
     if file.container == "parquet" and not file.paths:
         return _collect(file, columns, _parquet_batches(file, names))
-    if file.container == "csv" and file.path.suffix != ".xz" and not (file.paths or file.fenced or file.spaced):
+    if (
+        file.container == "csv"
+        and file.path.suffix != ".xz"
+        and not (file.paths or file.fenced or file.spaced)
+    ):
         # Arrow is fast, but knows only clean tables. The row reader takes the rest, or names the bad line.
         with contextlib.suppress(pa.ArrowInvalid, OSError):
             return _collect(file, columns, _csv_batches(file, names))

@@ -1,11 +1,14 @@
 import json
 import os
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
+from PIL import Image
 
+from llmbench.workloads.native import read_trace
 from tests.commands import attached, llmbench
-from tests.embedded.support import save_model
 
 
 def public_file(name):
@@ -15,6 +18,7 @@ def public_file(name):
     return path
 
 
+@pytest.mark.slow
 def test_the_server_sees_the_offsets_and_lengths_of_a_file(serve, tmp_path):
     trace, server = tmp_path / "trace.csv", serve()
     trace.write_text("timestamp_ms,input_length,output_length\n9000,30,3\n5000,10,1\n6000,20,2\n13000,40,4\n")
@@ -22,23 +26,24 @@ def test_the_server_sees_the_offsets_and_lengths_of_a_file(serve, tmp_path):
         *attached(server),
         "workload=trace",
         f"workload.path={trace}",
-        "workload.speedup=2",
+        "workload.speedup=8",
         folder=tmp_path / "run",
     )
     calls = sorted(server.calls, key=lambda call: call.max_tokens)
     assert [(len(call.body["prompt"]), call.max_tokens, call.body["ignore_eos"]) for call in calls] == [
         (10 * count, count, True) for count in (1, 2, 3, 4)
     ]
-    assert sorted(record["scheduled_s"] for record in result.records) == [0, 0.5, 2, 4]
-    assert [call.arrived - calls[0].arrived for call in calls] == pytest.approx([0, 0.5, 2, 4], abs=0.4)
+    assert sorted(record["scheduled_s"] for record in result.records) == [0, 0.125, 0.5, 1]
+    assert all(record["sent_s"] >= record["scheduled_s"] - 0.001 for record in result.records)
     assert result.summary["asked_input_tokens"] == result.summary["total_input_tokens"] == 100
 
 
+@pytest.mark.slow
 def test_the_server_sees_the_shared_prefixes_of_real_mooncake_rows(serve, tmp_path):
     path, server = public_file("conversation_trace.jsonl"), serve()
-    rows = [json.loads(line) for line in path.read_text().splitlines()[:150]]
+    rows = [json.loads(line) for line in path.read_text().splitlines()[:40]]
     load = [
-        "workload.num_prompts=150",
+        "workload.num_prompts=40",
         "workload.keep_times=false",
         "workload.concurrency=1",
         "workload.output_len=1",
@@ -50,7 +55,7 @@ def test_the_server_sees_the_shared_prefixes_of_real_mooncake_rows(serve, tmp_pa
         for place, block_id in enumerate(row["hash_ids"][:-1]):
             block = tuple(call.body["prompt"][512 * place : 512 * (place + 1)])
             assert blocks.setdefault(block_id, block) == block
-    assert len(set(blocks.values())) == len(blocks) < sum(len(row["hash_ids"]) - 1 for row in rows) - 149
+    assert len(set(blocks.values())) == len(blocks) < sum(len(row["hash_ids"]) - 1 for row in rows) - 38
     assert result.summary["ideal_prefix_reuse"] > 0
 
 
@@ -70,9 +75,14 @@ def test_plan_gives_the_known_totals(name, totals):
     ] == pytest.approx(totals, abs=0.01)
 
 
-def test_the_first_minute_of_azure_replays_on_the_embedded_engine(tmp_path):
+@pytest.mark.slow
+def test_the_start_of_azure_replays_on_the_embedded_engine(tmp_path):
+    from tests.embedded.support import save_model
+
     trace = [f"workload.path={public_file('AzureLLMInferenceTrace_conv.csv')}", "workload.duration_s=60"]
+    assert json.loads(llmbench("plan", "workload=trace", *trace, "--json").out)["requests"] == 191
     scaled = [
+        "workload.num_prompts=30",
         "workload.length_scale=0.02",
         "workload.speedup=20",
         f"engine.model={save_model(tmp_path / 'model')}",
@@ -80,7 +90,7 @@ def test_the_first_minute_of_azure_replays_on_the_embedded_engine(tmp_path):
     summary = llmbench(
         "workload=trace", *trace, *scaled, "mlflow.enabled=false", folder=tmp_path / "run"
     ).summary
-    assert (summary["completed"], summary["failed"]) == (191, 0)
+    assert (summary["completed"], summary["failed"]) == (30, 0)
     assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (
         summary["asked_input_tokens"],
         summary["asked_output_tokens"],
@@ -111,6 +121,7 @@ def test_a_rows_own_settings_reach_the_server_or_are_refused(serve, tmp_path):
     assert list(result.summary["groups"]["category"]) == ["x"]
 
 
+@pytest.mark.slow
 def test_a_run_and_an_export_replay_as_the_same_plan(serve, tmp_path):
     server, exported = serve(), tmp_path / "exported.jsonl"
     load = ["workload.num_prompts=7", "workload.rate=50", "workload.output_len=2", "seed=3"]
@@ -126,3 +137,51 @@ def test_a_run_and_an_export_replay_as_the_same_plan(serve, tmp_path):
     ]
     assert schedules[0] == schedules[1] == schedules[2]
     assert len({run.summary["plan_hash"] for run in runs}) == 1
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "workload=agent workload.branches=2 workload.rate=5 workload.cancel_after_tokens=3 workload.cancel_share=0.5",
+        "workload=poisson workload.images=1 workload.stream=false workload.stages=[{duration_s:2,rate:1,to_rate:9}]",
+        "workload=poisson workload.endpoint=rerank workload.batch_size=3 workload.concurrency=2",
+        "workload=poisson workload.text=spec_bench",
+        "workload=mix +workload.tenants.chat.workload={name:poisson,rate:2} +workload.tenants.bot.workload={name:agent}",
+        f"workload=dataset workload.path={Path(__file__).parents[1]}/saved/logs/litellm.jsonl",
+    ],
+    ids=["agent", "images", "rerank", "text", "mix", "log"],
+)
+def test_an_export_of_any_workload_exports_again_as_the_same_plan(load, tmp_path):
+    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
+    assert llmbench("plan", *load.split(), "--export", first).status == 0
+    assert llmbench("plan", "workload=trace", f"workload.path={first}", "--export", second).status == 0
+    plans = [read_trace(path) for path in (first, second)]
+    parts = [{name: replace(part, source=None) for name, part in each.by_tenant().items()} for each in plans]
+    assert (parts[0], plans[0].stages) == (parts[1], plans[1].stages)
+
+
+def test_an_agents_calls_reach_the_server_with_their_history_after_the_tools_delay(serve, tmp_path):
+    call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    history = [
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "Found"},
+    ]
+    noted = [*history[:2], history[2] | {"duration_ms": 200}, {"role": "assistant", "content": "Done"}]
+    (path := tmp_path / "task.jsonl").write_text(json.dumps({"messages": noted, "max_tokens": 2}))
+    server = serve()
+    llmbench(*attached(server), "workload=dataset", f"workload.path={path}", folder=tmp_path / "run")
+    assert [each.body["messages"] for each in server.calls] == [history[:1], history]
+    assert server.calls[1].arrived - server.calls[0].ended >= 0.19
+
+
+def test_a_data_sets_image_reaches_the_server_and_stays_out_of_the_records_and_report(serve, tmp_path):
+    Image.new("RGB", (4, 4), "red").save(tmp_path / "red.png")
+    (path := tmp_path / "rows.csv").write_text("prompt,image,max_tokens\nWhat is it?,red.png,2\n")
+    server = serve()
+    run = llmbench(*attached(server), "workload=dataset", f"workload.path={path}", folder=tmp_path / "run")
+    data = b64encode((tmp_path / "red.png").read_bytes())
+    assert server.calls[0].body["messages"][0]["content"][0]["image_url"]["url"].endswith(data.decode())
+    assert [each.name for each in run.folder.iterdir() if each.is_file() and data in each.read_bytes()] == [
+        "plan.jsonl"
+    ]

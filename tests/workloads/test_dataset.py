@@ -61,7 +61,7 @@ def test_a_flat_row_can_name_its_endpoint_and_a_web_address_is_no_endpoint(write
     rows = [
         {"prompt": "A", "url": "https://example.com/a"},
         {"input": ["a", "b"], "endpoint": "embeddings"},
-        {"query": "q", "documents": ["a", "b"], "endpoint": "rerank"},
+        {"query": "q", "documents": ["a", "b"]},
     ]
     assert [(turn.endpoint, turn.prompt, turn.inputs) for turn in plan_of(write(rows)).turns()] == [
         (None, "A", None),
