@@ -29,8 +29,7 @@ from llmbench.workloads.logs import is_read_as_log, load_log
 from llmbench.workloads.native import is_trace
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_images import ImageReader
-from llmbench.workloads.seeds import random_stream
-from llmbench.workloads.sessions import with_common_endpoint
+from llmbench.workloads.sessions import require_tool_results, shuffled, with_common_endpoint
 from llmbench.workloads.times import read_times
 
 ROLES = (
@@ -78,9 +77,9 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     if workload.keep_times and any(entry.time is not None for entry in entries):
         unit = _set_times(file, columns.get("time", "time"), entries, workload)
     conversations, endpoint = with_common_endpoint(_join_sessions(file, entries))
+    require_tool_results(conversations, workload)
     if workload.shuffle and unit is None:
-        order = random_stream(seed, "subset").permutation(len(conversations))
-        conversations = [conversations[at] for at in order]
+        conversations = shuffled(conversations, seed)
     layout = "sharegpt" if columns.get("messages") == "conversations" else "prompts"
     if columns.get("body") == "body" and columns.get("endpoint") == "url":
         layout = "openai_batch"

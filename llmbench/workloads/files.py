@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -184,12 +184,12 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
         return _find_header(path, head.decode(errors="replace"), known_names)
     is_lines = opening[1] == b"{" and not INDENTED_OBJECT.match(start)
     file = RowFile(path, "jsonl" if is_lines else "json", [])
-    _, first = next(file.numbered_rows(), (0, {}))
+    rows = (row for _, row in file.numbered_rows())
+    first = next(rows, {})
     if not any(plain_name(key) in known_names for key in first):
         file.wrapper = next((name for name in WRAPPER_FIELDS if _unwrap(first, name)), None)
-    file.fields = list(
-        {key: None for _, row in islice(file.numbered_rows(), FIELD_SAMPLE_ROWS) for key in row}
-    )
+    sample = (row for _, row in file.numbered_rows()) if file.wrapper else chain([first], rows)
+    file.fields = list({key: None for row in islice(sample, FIELD_SAMPLE_ROWS) for key in row})
     if not file.fields:
         raise UserError(f"{path} is empty: it has no rows")
     return file

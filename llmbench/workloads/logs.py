@@ -14,7 +14,7 @@ from llmbench.config.workload import (
 )
 from llmbench.endpoints import ENDPOINTS, Asked
 from llmbench.errors import UserError
-from llmbench.plan import Plan, Recorded, Source, Synthetic, Turn
+from llmbench.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import REPEATED, FieldError, LeftOut, RowFile, UnusableRowError, file_digest
 from llmbench.workloads.gateways import Gateway, LogEntry
@@ -28,7 +28,15 @@ from llmbench.workloads.row_sampling import (
     with_outcome,
     without_text,
 )
-from llmbench.workloads.sessions import LoggedRequest, in_window, join_requests, resized, with_common_endpoint
+from llmbench.workloads.sessions import (
+    LoggedRequest,
+    in_window,
+    join_requests,
+    require_tool_results,
+    resized,
+    shuffled,
+    with_common_endpoint,
+)
 from llmbench.workloads.times import read_times
 from llmbench.workloads.tokenizer import message_text
 from llmbench.workloads.transcripts import is_tool_result, read_messages, sendable
@@ -74,7 +82,9 @@ def load_log(
         notes.append(f"The window holds {len(requests):,} of {len(reader.requests):,} requests.")
     tool_delay_s = workload.tool_delay_s if isinstance(workload, DatasetConfig) else None
     joined, endpoint = with_common_endpoint(join_requests(requests, tool_delay_s))
-    rows = resized(joined, workload) if isinstance(workload, TraceConfig) else joined
+    rows = (
+        resized(joined, workload) if isinstance(workload, TraceConfig) else _arranged(joined, workload, seed)
+    )
     source = Source(
         file.path.name,
         gateway.name,
@@ -85,6 +95,13 @@ def load_log(
         left_out.warnings(total),
     )
     return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, endpoint, seed)
+
+
+def _arranged(rows: list[Conversation], workload: DatasetConfig, seed: int) -> list[Conversation]:
+    if workload.split_turns:
+        raise UserError("workload.split_turns is for transcripts. Each row of a gateway's log is one request")
+    require_tool_results(rows, workload)
+    return shuffled(rows, seed) if workload.shuffle and not workload.keep_times else rows
 
 
 @dataclass

@@ -8,9 +8,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, RecordingConfig, TraceConfig
+from llmbench.config.workload import (
+    MAX_INPUT_TOKENS,
+    MAX_OUTPUT_TOKENS,
+    DatasetConfig,
+    RecordingConfig,
+    TraceConfig,
+)
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Synthetic, Turn
+from llmbench.workloads.seeds import random_stream
+from llmbench.workloads.transcripts import is_tool_result
 
 MAX_JOINED = 64
 """A request waits for at most this many others: those that ended last."""
@@ -116,6 +124,23 @@ def with_common_endpoint(conversations: Sequence[Conversation]) -> tuple[list[Co
         return turn if endpoint == turn.endpoint else replace(turn, endpoint=endpoint)
 
     return [replace(each, turns=tuple(map(own, each.turns))) for each in conversations], common
+
+
+def shuffled(conversations: Sequence[Conversation], seed: int) -> list[Conversation]:
+    """In a seeded order, and so without their times."""
+    order = random_stream(seed, "subset").permutation(len(conversations))
+    chosen = (conversations[at] for at in order)
+    return [replace(each, turns=(replace(each.turns[0], at_s=None), *each.turns[1:])) for each in chosen]
+
+
+def require_tool_results(conversations: Sequence[Conversation], workload: DatasetConfig) -> None:
+    prompts = (turn.prompt for each in conversations for turn in each.turns[1:])
+    has_results = (isinstance(prompt, list) and is_tool_result(prompt[-1]) for prompt in prompts)
+    if workload.tool_delay_s is not None and not any(has_results):
+        raise UserError(
+            "workload.tool_delay_s is the pause between a call of a tool and the request with its result, "
+            f"and {workload.path} has no such pair. For the pause between turns, set workload.think_s"
+        )
 
 
 def resized(conversations: Sequence[Conversation], workload: TraceConfig) -> Sequence[Conversation]:

@@ -146,7 +146,7 @@ def test_a_run_and_an_export_replay_as_the_same_plan(serve, tmp_path):
         "workload=poisson workload.images=1 workload.stream=false workload.stages=[{duration_s:2,rate:1,to_rate:9}]",
         "workload=poisson workload.endpoint=rerank workload.batch_size=3 workload.concurrency=2",
         "workload=poisson workload.text=spec_bench",
-        "workload=mix +workload.tenants.chat.workload={name:poisson,rate:2} +workload.tenants.bot.workload={name:agent}",
+        "workload=mix +workload.tenants.a.workload={name:poisson,rate:2} +workload.tenants.b.workload={name:agent}",
         f"workload=dataset workload.path={Path(__file__).parents[1]}/saved/logs/litellm.jsonl",
     ],
     ids=["agent", "images", "rerank", "text", "mix", "log"],

@@ -74,6 +74,15 @@ def test_the_same_log_replays_as_lengths_and_can_be_cut_and_scaled():
     assert (scaled.prompt.length, scaled.max_tokens, scaled.recorded) == (42, 12, None)
 
 
+def test_a_data_sets_keys_apply_to_a_log_or_are_refused():
+    path = LOGS / "litellm.jsonl"
+    order = [each.id for each in with_text(path, keep_times=False, shuffle=True).conversations]
+    assert order != sorted(order) == list("0123456")
+    for key in ("split_turns", "tool_delay_s"):
+        with pytest.raises(UserError, match=key):
+            with_text(path, **{key: 1})
+
+
 def spend_row(second, **more):
     times = {"startTime": f"2025-03-01 10:00:0{second}.25", "endTime": f"2025-03-01 10:00:0{second}.75"}
     counts = {"prompt_tokens": 9, "completion_tokens": 4}
