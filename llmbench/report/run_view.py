@@ -58,6 +58,7 @@ RESULTS = {
         "{sent_request_rate} req/s sent",
         "up to {max_concurrent_requests} in flight",
     ],
+    "Connections": ["{resent?} requests were sent again because the server had closed an idle connection"],
     "Input tokens": ["{total_input_tokens} served", "{asked_input_tokens} asked for"],
     "Output tokens": ["{total_output_tokens} served", "{asked_output_tokens} asked for"],
     "Prefix cache": [

@@ -2,6 +2,8 @@
 
 from dataclasses import asdict
 
+import pytest
+
 from llmbench.analysis.measurement import measure_records
 from llmbench.analysis.summary import summarise
 from llmbench.config.slo import SloConfig
@@ -43,3 +45,7 @@ def measurement_of(records, slo=None, samples=(), config=None, **facts):
     }
     config = {"slo": asdict(slo or SloConfig())} | (config or {})
     return measure_records(records, config, Provenance(**plain | facts), samples)
+
+
+def assert_metrics(summary, **expected):
+    assert {key: summary[key] for key in expected} == pytest.approx(expected)

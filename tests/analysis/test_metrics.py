@@ -11,11 +11,7 @@ from llmbench.analysis.tally import Tally
 from llmbench.config.slo import SloConfig
 from llmbench.metrics import has_enough_samples
 from llmbench.records import Acceptance, Record, Sample
-from tests.analysis.made_records import served, summary_of
-
-
-def assert_metrics(summary, **expected):
-    assert {key: summary[key] for key in expected} == pytest.approx(expected)
+from tests.analysis.made_records import assert_metrics, served, summary_of
 
 
 def test_the_metrics_equal_hand_computed_values():

@@ -30,6 +30,8 @@ def client_limit(m: Measurement, provenance: Provenance) -> str | None:
             f"{evidence} The workers were mostly idle, so more of them would not help. The machine itself may have "
             "paused, as a shared virtual machine does. Run again, or use a quieter machine."
         )
+    if any(len(provenance.workers) >= (each.host_cores or np.inf) for each in provenance.workers):
+        return f"{evidence} Every core has a worker already. Use a larger machine, or several with client.ray_address."
     return (
         f"{evidence} Spread the load over more processes with client.workers={2 * max(len(provenance.workers), 1)} "
         "if there are free cores, or over more machines with client.ray_address."
