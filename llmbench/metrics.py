@@ -164,7 +164,9 @@ def _counts() -> Iterator[Metric]:
     yield Metric("rate_limited", "Requests refused with HTTP 429", "", "lower", refusals)
     yield Metric("max_retry_after_s", "Longest Retry-After", "s", "lower", longest_retry_after_s, refusals)
     yield Metric("gave_up", "Requests given up by their users", "", "lower", lambda m: m.count("gave_up"))
-    yield Metric("resent", "Requests sent twice", "", "lower", lambda m: int((m.requests["resends"] > 0).sum()))
+    yield Metric(
+        "resent", "Requests sent twice", "", "lower", lambda m: int((m.requests["resends"] > 0).sum())
+    )
     yield Metric("valid_share", "Valid answers", SHARE, "higher", lambda m: m.mean("valid"), _has("valid"))
 
 

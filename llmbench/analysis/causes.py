@@ -178,13 +178,23 @@ def _kv_cache_evidence(scene: Scene, _: Mask) -> str:
 
 
 def _had_long_prompt(scene: Scene) -> Mask:
-    """The wait grows with the prompt, or every prompt is long and the wait is the same at any load."""
+    """Its own prefill was much of its wait.
+
+    The quickest of the short prompts and the quickest of the long ones give the time that a token adds, free
+    of queueing. Where all prompts are alike, they must be long and the wait must be the same at any load.
+    """
     tokens, server_ms = scene.new_prompt_tokens, scene.server_ms
-    if _correlation(tokens, server_ms) > STRONG_CORRELATION and np.nanmax(tokens) > 2 * _least(tokens):
-        per_token_ms = server_ms / np.maximum(tokens, 1)
-        return (
-            scene.started_late & (tokens > 1.5 * _least(tokens)) & (per_token_ms < 3 * _least(per_token_ms))
+    if len(known := np.flatnonzero(np.isfinite(tokens + server_ms))):
+        low, high = np.percentile(tokens[known], [10, 95])
+        short, long = (
+            rows[np.argmin(server_ms[rows])]
+            for rows in (known[tokens[known] <= low], known[tokens[known] >= high])
         )
+        if tokens[long] > 1.5 * tokens[short]:
+            per_token_ms = (server_ms[long] - server_ms[short]) / (tokens[long] - tokens[short])
+            return np.asarray(
+                scene.started_late & (tokens > 1.5 * low) & (tokens * per_token_ms > 0.4 * server_ms)
+            )
     return scene.started_late & (tokens >= LONG_PROMPT_TOKENS) & ~scene.was_held
 
 

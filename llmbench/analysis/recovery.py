@@ -50,7 +50,11 @@ def _recovery(run: Run, index: int, slow: Mask) -> Recovery:
     first_normal = int(np.argmax(np.r_[0, np.cumsum(slow[rows] - 0.5)]))
     if len(rows) - first_normal < MIN_REQUESTS:
         return Recovery(None)
-    return Recovery(float(scheduled_s[rows[first_normal]] - start_s) if first_normal else 0.0)
+    if not first_normal:
+        return Recovery(0.0)
+    # The backlog was gone when the last slow request's reply began, or when the next request came, if sooner.
+    last_slow, next_s = rows[first_normal - 1], scheduled_s[rows[first_normal]]
+    return Recovery(float(np.fmin(scheduled_s[last_slow] + run.wait_ms[last_slow] / 1000, next_s) - start_s))
 
 
 def _much_slower_than_at_best(run: Run) -> Mask:

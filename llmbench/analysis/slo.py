@@ -61,7 +61,9 @@ def is_met(good: int, bad: int, unjudged: int, slo: SloConfig) -> bool | None:
 
 
 def _limits_ms(table: RequestTable, slos: Slos) -> dict[str, Floats]:
-    limits_ms = {name: np.full(len(table), slos.run.limits_ms.get(name, np.nan)) for name in JUDGED_LATENCY}
+    limits_ms = {
+        name: np.full(len(table), slos.run.limits_ms.get(name, np.nan), float) for name in JUDGED_LATENCY
+    }
     for tenant, slo in slos.tenants.items():
         rows = table.has("tenant", tenant)
         for name, column in limits_ms.items():

@@ -7,7 +7,6 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.summary import Analysis
 from llmbench.analysis.variants import flatten
@@ -61,22 +60,18 @@ def write_run_report(analysis: Analysis) -> None:
     )
 
 
-def write_sweep_report(path: Path, comparison: Comparison, capacity: Capacity | None = None) -> None:
-    """A search's probes are no rivals, so with `capacity` the verdicts are left out."""
-    if capacity:
-        lead, grids = sweep_view.capacity_lead(capacity), [sweep_view.probes_grid(capacity)]
-    else:
-        lead, grids = sweep_view.comparison_lead(comparison), list(sweep_view.comparison_grids(comparison))
+def write_sweep_report(path: Path, comparison: Comparison, capacity: None = None) -> None:
+    lead, grids = sweep_view.comparison_lead(comparison), list(sweep_view.comparison_grids(comparison))
     write_page(
         path,
         "sweep.html",
-        title="Capacity search" if capacity else "Comparison",
+        title="Comparison",
         axes=list(comparison.variants[0].axes),
         subject=comparison.subject,
         lead=lead,
-        warnings=(capacity.caveats if capacity else []) + comparison.warnings,
+        warnings=comparison.warnings,
         grids=grids,
-        capacity_charts=sweep_charts.capacity_charts(capacity) if capacity else [],
+        capacity_charts=[],
         means_grid=sweep_view.means_grid(comparison),
         metric_charts=sweep_charts.metric_charts(comparison),
         tradeoff_charts=sweep_charts.tradeoff_charts(comparison),

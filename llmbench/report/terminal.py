@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.summary import Analysis
 from llmbench.records import Record
@@ -49,7 +48,7 @@ def print_comparison(comparison: Comparison) -> None:
     print_warnings(console, [f"({each.name}) {each.message}" for each in comparison.warnings])
 
 
-def print_capacity(result: Capacity) -> None:
+def print_capacity(result: Any) -> None:
     console = open_console()
     print_grids(console, [sweep_view.probes_grid(result)])
     console.print("\n" + "\n".join(sweep_view.capacity_lead(result)), style="bold", soft_wrap=True)

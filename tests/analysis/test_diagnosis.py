@@ -38,7 +38,9 @@ def simulate(model, arrivals, slo, with_samples=True, **facts):
 @pytest.mark.parametrize(("cause", "model", "rate", "lengths", "slo"), SIMULATED)
 def test_a_simulated_cause_is_named_with_any_seed(cause, model, rate, lengths, slo):
     misses = [
-        simulate(model | {"wander": 0.03, "seed": seed}, poisson(rate, 150 / rate, seed, **lengths), slo)["slo_miss"]
+        simulate(model | {"wander": 0.03, "seed": seed}, poisson(rate, 150 / rate, seed, **lengths), slo)[
+            "slo_miss"
+        ]
         for seed in range(5)
     ]
     assert [each["cause"] for each in misses] == [cause] * 5, misses
@@ -103,16 +105,30 @@ def test_failures_are_a_cause_even_when_nothing_was_sent():
 
 
 def run_against(server, tmp_path, *settings):
-    return llmbench(*attached(server), "workload=poisson", "workload.input_len=32", *settings, folder=tmp_path)
+    return llmbench(
+        *attached(server), "workload=poisson", "workload.input_len=32", *settings, folder=tmp_path
+    )
 
 
 OVER_HTTP = {
     "queue": (Model(slots=2, step_s=0.02), "rate=30 num_prompts=36 output_len=8", "slo.ttft_ms=700"),
-    "kv_cache": (Model(slots=64, step_s=0.01, kv_tokens=200), "rate=30 num_prompts=30 output_len=30", "slo.ttft_ms=700"),
-    "long_prompts": (Model(slots=64, step_s=0.01), "rate=null concurrency=1 num_prompts=3 input_len=9000 output_len=2", "slo.ttft_ms=500"),
-    "batch_size": (Model(slots=64, step_s=0.01, per_sequence_s=0.015), "rate=14 num_prompts=24 output_len=8", "slo.tpot_ms=130"),
+    "kv_cache": (
+        Model(slots=64, step_s=0.01, kv_tokens=200),
+        "rate=30 num_prompts=30 output_len=30",
+        "slo.ttft_ms=700",
+    ),
+    "long_prompts": (
+        Model(slots=64, step_s=0.01),
+        "rate=null concurrency=1 num_prompts=3 input_len=9000 output_len=2",
+        "slo.ttft_ms=500",
+    ),
+    "batch_size": (
+        Model(slots=64, step_s=0.01, per_sequence_s=0.015),
+        "rate=14 num_prompts=24 output_len=8",
+        "slo.tpot_ms=130",
+    ),
     "client": (Model(step_s=0.02), "rate=50 concurrency=1 num_prompts=14 output_len=6", "slo.ttft_ms=700"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.slow

@@ -1,10 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from llmbench.analysis.capacity import Probe, conclude
 from llmbench.analysis.comparison import compare
-from llmbench.config.run import SearchConfig
-from llmbench.config.slo import SloConfig
 from llmbench.records import Acceptance, Check, Sample
 from llmbench.report.grid import plain
 from llmbench.report.html import write_run_report, write_sweep_report
@@ -77,17 +74,6 @@ def test_a_sweep_report_draws_each_metric_along_the_swept_number(tmp_path):
     assert "stop=a" in charts["Median end-to-end"]
     assert "Output throughput (tok/s)" in charts["Median TPOT against throughput"]
     assert '<td class="worse">' in (tmp_path / "report.html").read_text()
-
-
-def test_a_search_report_leads_with_the_bracket(tmp_path):
-    comparison = compare(save_sweep(tmp_path, [({"workload.rate": rate}, rate) for rate in (1, 4)]))
-    capacity = conclude(
-        SearchConfig("rate"), SloConfig(200), [Probe(1, True, 4, 1.0), Probe(4, False, 4, 0.0)]
-    )
-    write_sweep_report(tmp_path / "report.html", comparison, capacity)
-    page = (tmp_path / "report.html").read_text()
-    assert page.index("1 req/s met the SLO, and 4 missed it") < page.index("too few requests")
-    assert "needs repeats" not in page
 
 
 @pytest.mark.parametrize("records", [[], [failure(0, sent_s=None, category="a"), failure(1, category="b")]])

@@ -2,15 +2,11 @@ import re
 
 import pytest
 
-from llmbench.analysis.capacity import Probe, conclude
 from llmbench.analysis.comparison import compare
-from llmbench.config.run import SearchConfig
-from llmbench.config.slo import SloConfig
 from llmbench.records import Acceptance, Check, PreflightFinding, Sample
 from llmbench.report.grid import number, percent
 from llmbench.report.terminal import (
     plain,
-    print_capacity,
     print_comparison,
     print_outputs,
     print_plan,
@@ -140,12 +136,3 @@ def test_a_comparison_shows_each_change_and_how_to_get_a_verdict(tmp_path, capsy
     assert "needs repeats" in output
     assert "-m repeat=0,1,2,3,4" in output
     assert "\x1b" not in output
-
-
-def test_a_search_shows_its_bracket_and_caveats(capsys):
-    probes = [Probe(4, True, 10, 1.0, 3.9), Probe(4.25, False, 100, 0.5, 2.0, queue_growing=True)]
-    print_capacity(conclude(SearchConfig("rate"), SloConfig(ttft_ms=500), probes))
-    output = capsys.readouterr().out
-    assert "4 req/s met the SLO, and 4.25 missed it" in output
-    assert row(output, "1 ") == ["4.25", "100", "50.0%", "2.00", "missed", "queue", "growing"]
-    assert "WARNING (too_few_requests) The probe at rate 4 had 10 requests" in output

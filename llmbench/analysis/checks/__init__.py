@@ -17,6 +17,7 @@ CHECKS: dict[str, Callable[[Measurement, Provenance], str | None]] = {
     "large_first_chunk": stream.large_first_chunk,
     "slow_upload": stream.slow_upload,
     "client_limit": load.client_limit,
+    "busy_host": server.busy_host,
     "concurrency_cap": load.concurrency_cap,
     "queue_growing": load.queue_growing,
     "short_steady_state": load.short_steady_state,

@@ -3,10 +3,13 @@
 import numpy as np
 
 from llmbench.analysis.measurement import Measurement
+from llmbench.analysis.telemetry import Telemetry
 from llmbench.records import Provenance
 
 TEMPLATE_TOKENS = 64  # a chat template's preamble, which every prompt shares and any cache serves
 UNPLANNED_HIT_SHARE = 0.1
+BUSY_OTHER_CORES = 0.5
+BUSY_HOST_SHARE = 0.85
 RUNNING_TOTALS = ("preemptions", "prefix_cache_hits", "prefix_cache_queries", "gpu_energy_j")
 
 
@@ -20,6 +23,19 @@ def unplanned_cache_hits(m: Measurement, provenance: Provenance) -> str | None:
         f"The server's prefix cache served {hits / max(prompt_tokens, hits):.0%} of the first turns' input, though "
         "the workload shares no prefixes, so TTFT is lower than new prompts would see. Either prompts repeat, or an "
         "earlier run's cache is still warm. Use more distinct prompts, or restart the server."
+    )
+
+
+def busy_host(m: Measurement, _: Provenance) -> str | None:
+    """These gauges are sampled once, at the end of the load, and only for a launched engine."""
+    whole_load = Telemetry(m.run.series)
+    other_cores, busy_share = (whole_load.mean(name) or 0 for name in ("other_cpu_cores", "host_busy_share"))
+    if other_cores < BUSY_OTHER_CORES or busy_share < BUSY_HOST_SHARE:
+        return None
+    return (
+        f"The host was busy: its cores were {busy_share:.0%} in use, and other programs took {other_cores:.1f} "
+        "of them. The engine was slower than it would be alone. Stop the other work, or compare variants with "
+        "verdict=paired."
     )
 
 

@@ -6,7 +6,7 @@ from llmbench.analysis.latencies import upload_ms
 from llmbench.analysis.measurement import Measurement
 from llmbench.records import Provenance
 
-MIN_FIRST_CHUNK_TOKENS = 4
+LARGE_FIRST_CHUNK_TOKENS = (4, 12)  # between these, a first chunk is large if it is twice the later ones
 MATERIAL_TPOT_SHARE = 0.1
 MATERIAL_UPLOAD_SHARE = 0.25
 NEGLIGIBLE_UPLOAD_MS = 50.0  # a delayed TCP acknowledgement alone can take 40 ms
@@ -38,9 +38,8 @@ def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
     later_tokens = (
         requests["output_tokens"] - first_tokens - np.nan_to_num(requests["hidden_reasoning_tokens"])
     )
-    large = first_tokens >= np.fmax(
-        MIN_FIRST_CHUNK_TOKENS, 2 * later_tokens / np.maximum(requests["chunks"] - 1, 1)
-    )
+    later_chunk_tokens = later_tokens / np.maximum(requests["chunks"] - 1, 1)
+    large = first_tokens >= np.clip(2 * later_chunk_tokens, *LARGE_FIRST_CHUNK_TOKENS)
     # Many tokens early make TPOT too low. In a long reply they hardly do, but TTFT still holds their time.
     large &= (later_tpot_ms > (1 + MATERIAL_TPOT_SHARE) * tpot_ms) | (
         (first_tokens - 1) * later_tpot_ms > 0.25 * requests["ttft_ms"]
