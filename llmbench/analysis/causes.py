@@ -152,7 +152,7 @@ def _client_evidence(scene: Scene, rows: Mask) -> str:
 
 
 def _network_evidence(scene: Scene, rows: Mask) -> str:
-    if scene.run.buffered[rows].mean() > 0.5:
+    if scene.run.delivery.buffered[rows].mean() > 0.5:
         return "Their replies were buffered on the way, so the first token came only with many later ones."
     return (
         f"At the median, connecting took {_median(scene.run.latencies_ms['connect'], rows):,.0f} ms and "
@@ -302,7 +302,9 @@ CAUSES = {
     "client": Cause("the client", lambda scene: scene.is_due_to(scene.client_ms), _client_evidence),
     "network": Cause(
         "the network",
-        lambda scene: scene.is_due_to(scene.network_ms) | (scene.run.buffered & (scene.limit == "ttft")),
+        lambda scene: (
+            scene.is_due_to(scene.network_ms) | (scene.run.delivery.buffered & (scene.limit == "ttft"))
+        ),
         _network_evidence,
     ),
     "kv_cache": Cause("a full KV cache", _lacked_kv_cache, _kv_cache_evidence),

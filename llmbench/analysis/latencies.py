@@ -1,6 +1,7 @@
 """Each request's latencies, from its record. A latency is NaN where the request failed or cannot tell it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,42 +11,62 @@ from llmbench.records import Provenance, WorkerStats
 MIN_BUFFERED_SHARE = 0.1
 MIN_BUFFERED_WAIT_MS = 50.0  # a shorter wait hides little, and an instant mock server looks the same
 MIN_TOKENS_AT_ONCE = 4
-MIN_BURST_CHUNKS = 8  # more than one step of speculative decoding usually yields
+MIN_FIRST_BURST_CHUNKS = 6
+MIN_MEAN_BURST_CHUNKS = 4
 
 
-def find_buffered(table: RequestTable, workers: Sequence[WorkerStats]) -> Mask:
-    """Which replies were held back on their way, so that their chunks' times are not the model's.
+@dataclass(frozen=True)
+class Delivery:
+    """How each reply of a run reached the client."""
 
-    Such a reply arrives all at once, or in large bursts from its very first read. Speculative decoding also
-    sends bursts, but its first token comes alone, from prefill.
+    buffered: Mask
+    """It was held back on its way, so its chunks' times are not the model's."""
+    first_tokens: Floats
+    """How many of its visible tokens arrived at the moment of TTFT."""
+
+
+def find_delivery(table: RequestTable, workers: Sequence[WorkerStats]) -> Delivery:
+    """A buffered reply arrives all at once, or in large bursts from its very first read.
+
+    Speculative decoding also sends bursts, but its first token comes alone, from prefill.
     """
-    visible_tokens = table["output_tokens"] - np.nan_to_num(table["hidden_reasoning_tokens"])
-    at_once = (table["bursts"] == 1) & (visible_tokens >= MIN_TOKENS_AT_ONCE)
-    at_once &= (
-        table["e2el_ms"] - table["ttft_ms"] < 0.1 * table["ttft_ms"]
-    )  # textless tokens may have followed
-    in_bursts = np.minimum(table["first_burst_chunks"], table["chunks"] / table["bursts"]) >= MIN_BURST_CHUNKS
+    tokens, chunks, ttft_ms = visible_tokens(table), table["chunks"], table["ttft_ms"]
+    streams = np.count_nonzero(table.ok & (chunks > 0) & (tokens >= MIN_TOKENS_AT_ONCE))
+    at_once = (table["bursts"] == 1) & (tokens >= MIN_TOKENS_AT_ONCE)
+    at_once &= table["e2el_ms"] - ttft_ms < 0.1 * ttft_ms  # or tokens without text came later
+    in_bursts = table["first_burst_chunks"] >= MIN_FIRST_BURST_CHUNKS
+    in_bursts &= chunks / table["bursts"] >= MIN_MEAN_BURST_CHUNKS
+
     # A client that reads late sees bursts too. That is its own fault, which `client_limit` reports.
-    usual_delay_ms = max((worker.p99_loop_delay_ms for worker in workers), default=0)
-    longest_stall_ms = max((worker.max_loop_delay_ms for worker in workers), default=0)
-    held = table.ok & (at_once | in_bursts) & (table["ttft_ms"] >= MIN_BUFFERED_WAIT_MS)
-    streams = np.count_nonzero(table.ok & (table["chunks"] > 0) & (visible_tokens >= MIN_TOKENS_AT_ONCE))
-    if held.sum() < 0.9 * streams:
-        held &= table["ttft_ms"] > longest_stall_ms
-    held &= (table["ttft_ms"] > 2 * usual_delay_ms) | (table["chunks"] == 1)
-    return np.asarray(held & (held.sum() >= MIN_BUFFERED_SHARE * streams))
+    delay_ms = 2 * max((worker.p99_loop_delay_ms for worker in workers), default=0)
+    if (
+        np.count_nonzero(at_once | (table["first_burst_chunks"] > 1)) < 0.9 * streams
+    ):  # one stall may explain them
+        delay_ms = max([delay_ms, *(worker.max_loop_delay_ms for worker in workers)])
+    was_held = table.ok & (ttft_ms >= MIN_BUFFERED_WAIT_MS) & ((ttft_ms > delay_ms) | (chunks == 1))
+
+    buffered = was_held & (at_once | in_bursts)
+    first_chunk = np.fmax(table["first_chunk_tokens"], 1)
+    rest_of_burst = (table["first_burst_chunks"] - 1) * (tokens - first_chunk) / np.maximum(chunks - 1, 1)
+    return Delivery(
+        buffered & (buffered.sum() >= MIN_BUFFERED_SHARE * streams),
+        first_chunk + np.where(was_held, rest_of_burst, 0),
+    )
 
 
-def latencies_ms(table: RequestTable, buffered: Mask) -> dict[str, Floats]:
+def visible_tokens(table: RequestTable) -> Floats:
+    """Hidden reasoning is generated before the first chunk, so TTFT holds its time."""
+    return table["output_tokens"] - np.nan_to_num(table["hidden_reasoning_tokens"])
+
+
+def latencies_ms(table: RequestTable, delivery: Delivery) -> dict[str, Floats]:
     """By their names in the summary."""
     waited_ms = (table["sent_s"] - table["scheduled_s"]) * 1000
-    decoding_ms = np.where(buffered, np.nan, table["e2el_ms"] - table["ttft_ms"])
-    # These tokens were generated before the first chunk arrived, so TTFT holds their time.
-    early_tokens = np.fmax(table["first_chunk_tokens"], 1) + np.nan_to_num(table["hidden_reasoning_tokens"])
+    decoding_ms = np.where(delivery.buffered, np.nan, table["e2el_ms"] - table["ttft_ms"])
     of_completed = {
         "ttft": table["ttft_ms"],
         "tpot": decoding_ms / _positive(table["output_tokens"] - 1),
-        "decode_tpot": decoding_ms / _positive(table["output_tokens"] - early_tokens),
+        "decode_tpot": decoding_ms / _positive(visible_tokens(table) - delivery.first_tokens),
         "e2el": table["e2el_ms"],
         "scheduled_ttft": table["ttft_ms"] + waited_ms,
         "scheduled_e2el": table["e2el_ms"] + waited_ms,
@@ -96,4 +117,4 @@ def task_times_ms(table: RequestTable, measured: Mask) -> Floats:
 
 
 def _positive(counts: Floats) -> Floats:
-    return np.where(counts > 0, counts, np.nan)
+    return np.where(counts > 0.5, counts, np.nan)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from llmbench.analysis.cost import Prices
-from llmbench.analysis.latencies import MIN_BUFFERED_SHARE, find_buffered, latencies_ms, task_times_ms
+from llmbench.analysis.latencies import MIN_BUFFERED_SHARE, find_delivery, latencies_ms, task_times_ms
 from llmbench.analysis.recovery import Recovery, recovery_in
 from llmbench.analysis.run import Run
 from llmbench.analysis.slo import is_met, judge
@@ -34,11 +34,11 @@ def measure_records(
     measured = ~table.has("skipped", True)
     if provenance and provenance.blocks:  # a round that a kill cut short has records and no block
         measured &= np.isin(table["round"], [block.round for block in provenance.blocks])
-    buffered = find_buffered(table, provenance.workers if provenance else [])
-    latencies = latencies_ms(table, buffered) | {"task": task_times_ms(table, measured)}
-    judgement = judge(table, latencies, buffered, slos)
+    delivery = find_delivery(table, provenance.workers if provenance else [])
+    latencies = latencies_ms(table, delivery) | {"task": task_times_ms(table, measured)}
+    judgement = judge(table, latencies, delivery.buffered, slos)
     run = Run(
-        table, slos, provenance, series_by_name(samples), skip_s, measured, buffered, latencies, judgement
+        table, slos, provenance, series_by_name(samples), skip_s, measured, delivery, latencies, judgement
     )
     windows, shares = _measured_time(run)
     return Measurement(
@@ -229,7 +229,7 @@ class Measurement:
 
     @cached_property
     def is_buffered(self) -> bool:
-        buffered = np.count_nonzero(self.run.buffered[self.requests.rows])
+        buffered = np.count_nonzero(self.run.delivery.buffered[self.requests.rows])
         return bool(buffered and buffered >= MIN_BUFFERED_SHARE * self.statistics_ms("tpot")["samples"])
 
     @cached_property

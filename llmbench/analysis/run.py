@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from llmbench.analysis.latencies import Delivery
 from llmbench.analysis.slo import Judgement
 from llmbench.analysis.table import Floats, Mask, RequestTable
 from llmbench.analysis.telemetry import Series
@@ -21,7 +22,7 @@ class Run:
     series: dict[str, Series]
     skip_s: float | None
     measured: Mask
-    buffered: Mask
+    delivery: Delivery
     latencies_ms: dict[str, Floats]
     judgement: Judgement
 

@@ -46,7 +46,7 @@ def test_default_buffering_is_flagged_and_meets_no_tpot_limit_and_proxy_bufferin
         "workload.concurrency=2",
         "workload.output_len=16",
     ]
-    with running_server("--model", REAL_MODEL) as (_, upstream), nginx(tmp_path, upstream) as urls:
+    with running_server("--model", REAL_MODEL) as (upstream, _), nginx(tmp_path, upstream) as urls:
         buffered, direct = (
             llmbench(*settings, f"engine.url={url}", folder=tmp_path / str(place))
             for place, url in enumerate(urls)

@@ -42,6 +42,8 @@ def raised(record=None, **facts):
             {"chunk_ms": bursts(90, 90, 9, 9), "merged_chunks": 16},
             {"workers": worker(delay_ms=90)},
         ),
+        ("buffering", {"chunk_ms": bursts(440, 100, 9, 3)}, {}),
+        ("large_first_chunk", {"chunk_ms": bursts(440, 20, 20, *[1] * 11)}, {}),
         ("large_first_chunk", {"output_tokens": 22, "first_chunk_tokens": 20}, {}),
         ("large_first_chunk", {"chunk_ms": [900, 1500], "output_tokens": 70, "first_chunk_tokens": 40}, {}),
         ("slow_upload", {"chunk_ms": [2990, 3000], "upload_ms": 2950, "request_bytes": 200_000}, {}),

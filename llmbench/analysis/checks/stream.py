@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llmbench.analysis.latencies import upload_ms
+from llmbench.analysis.latencies import upload_ms, visible_tokens
 from llmbench.analysis.measurement import Measurement
 from llmbench.records import Provenance
 
@@ -13,7 +13,7 @@ NEGLIGIBLE_UPLOAD_MS = 50.0  # a delayed TCP acknowledgement alone can take 40 m
 
 
 def buffering(m: Measurement, _: Provenance) -> str | None:
-    buffered = m.requests.select(m.run.buffered[m.requests.rows])
+    buffered = m.requests.select(m.run.delivery.buffered[m.requests.rows])
     if not len(buffered):
         return None
     tokens, bursts = buffered["output_tokens"], buffered["bursts"]
@@ -34,12 +34,9 @@ def buffering(m: Measurement, _: Provenance) -> str | None:
 def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
     """A server that sends several tokens in every chunk is healthy. One that holds back only the first is not."""
     requests, tpot_ms, later_tpot_ms = m.requests, m.latency_ms("tpot"), m.latency_ms("decode_tpot")
-    first_tokens = requests["first_chunk_tokens"]
-    later_tokens = (
-        requests["output_tokens"] - first_tokens - np.nan_to_num(requests["hidden_reasoning_tokens"])
-    )
-    later_chunk_tokens = later_tokens / np.maximum(requests["chunks"] - 1, 1)
-    large = first_tokens >= np.clip(2 * later_chunk_tokens, *LARGE_FIRST_CHUNK_TOKENS)
+    first_tokens = m.run.delivery.first_tokens[requests.rows]
+    later_burst_tokens = (visible_tokens(requests) - first_tokens) / np.maximum(requests["bursts"] - 1, 1)
+    large = first_tokens >= np.clip(2 * later_burst_tokens, *LARGE_FIRST_CHUNK_TOKENS)
     # Many tokens early make TPOT too low. In a long reply they hardly do, but TTFT still holds their time.
     large &= (later_tpot_ms > (1 + MATERIAL_TPOT_SHARE) * tpot_ms) | (
         (first_tokens - 1) * later_tpot_ms > 0.25 * requests["ttft_ms"]
@@ -47,9 +44,9 @@ def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
     if large.sum() <= 0.25 * m.count("ok"):
         return None
     return (
-        f"The first chunk of {large.sum():,} replies held about {np.median(first_tokens[large]):.0f} tokens, so their "
+        f"The first output of {large.sum():,} replies held about {np.median(first_tokens[large]):.0f} tokens, so their "
         f"TTFT includes decoding and their TPOT is too low: {np.median(tpot_ms[large]):.3g} ms, against "
-        f"{np.median(later_tpot_ms[large]):.3g} ms for the tokens after that chunk. Read median_decode_tpot_ms, which "
+        f"{np.median(later_tpot_ms[large]):.3g} ms for the tokens after it. Read median_decode_tpot_ms, which "
         "the SLO uses, or have the server stream every token (its stream interval, or an output parser or filter)."
     )
 
