@@ -1,26 +1,34 @@
-"""Compares variants with the first: each main metric's change, its interval from repeats, and a verdict."""
+"""Compares variants: each metric's change from the baseline, its interval, a verdict and a decision."""
 
-import math
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
-from typing import Any, Literal
 
 from msgspec import Struct
 
-from llmbench.analysis.intervals import ALPHA, mean_half_width, ratio_interval
+from llmbench.analysis.changes import Change, judge
+from llmbench.analysis.intervals import ALPHA, mean_half_width
 from llmbench.analysis.likeness import find_unlikeness
+from llmbench.analysis.matchups import DEFAULT_DRIFT_PCT, Lineup, Matchup, line_up
 from llmbench.analysis.speedup import Speedup, find_speedups
-from llmbench.analysis.variants import Repeats, SavedRun, differing_settings, sort_into_variants
+from llmbench.analysis.variants import Repeats, SavedRun, differing_settings, read_runs
 from llmbench.errors import UserError
+from llmbench.metrics import find_metric
 from llmbench.records import Check
-from llmbench.run_folder import FORMAT, RunFolder, read_json
+from llmbench.run_folder import FORMAT, RunFolder
+from llmbench.sweep_folder import SweepFolder, find_runs
+
+__all__ = [
+    "MAIN_METRICS",
+    "Change",
+    "Comparison",
+    "Estimate",
+    "Variant",
+    "compare",
+    "find_runs",
+    "regressions",
+]
 
 MAIN_METRICS = ("output_throughput", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "request_goodput")
-HIGHER_IS_BETTER = ("output_throughput", "request_goodput")
-ROUNDING = 1e-9  # a ratio this near 1 is 1
-
-Outcome = Literal["better", "worse", "no_clear_difference", "needs_repeats"]
 
 
 class Estimate(Struct):
@@ -37,19 +45,14 @@ class Variant(Struct):
     metrics: dict[str, Estimate]
 
 
-class Change(Struct, kw_only=True):
-    variant: str
-    metric: str
-    baseline: float
-    value: float
-    change_pct: float | None
-    """None from a baseline of zero."""
-    low_pct: float | None = None
-    high_pct: float | None = None
-    """None without repeats, or where the baseline is too uncertain to bound the change."""
-    verdict: Outcome = "needs_repeats"
-    caveat: str | None = None
-    """Why the verdict is not what the figures alone would give."""
+class Rounds(Struct):
+    """What a paired comparison rests on."""
+
+    count: int
+    load_s: float
+    budget_s: float
+    launches: int
+    """Of each variant's engine. It is 0 where the variants were attached to running servers."""
 
 
 class Comparison(Struct, kw_only=True):
@@ -63,109 +66,160 @@ class Comparison(Struct, kw_only=True):
     comparisons: list[Change]
     speedups: list[Speedup]
     warnings: list[Check]
+    deciding: list[str] = []
+    """The metrics that the answer is about. The others are shown for context."""
+    rounds: Rounds | None = None
+    uncompared: list[str] = []
+    """For each variant or deciding metric that could not be compared, a sentence that says why."""
+    failing: list[str] = []
+    """For each variant that clearly fails more often than its baseline, a sentence with the counts."""
 
 
-def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
-    """Each path is a run's folder or a sweep's."""
-    runs = []
-    for path in paths:
-        found = [each for each in (RunFolder(path), *_jobs(path)) if each.holds_run()]
-        if not found:
-            raise UserError(
-                f"{path} holds no run: name a run's folder, or a sweep's with jobs in 0, 1, 2, ..."
-            )
-        runs += [RunFolder.open(each.path) for each in found]
-    return runs
+def compare(
+    runs: Sequence[RunFolder],
+    swept: Collection[str] | None = None,
+    *,
+    margins_pct: Mapping[str, float | None] | None = None,
+    nights: Sequence[RunFolder] = (),
+    drift_pct: float = DEFAULT_DRIFT_PCT,
+    only_deciding: bool = False,
+) -> Comparison:
+    """`swept` defaults to what the runs' sweep folders say.
 
-
-def compare(runs: Sequence[RunFolder], swept: Collection[str] | None = None) -> Comparison:
-    """`swept` defaults to what the runs' sweep folders say."""
+    `margins_pct` names the metrics to compare, each with its own margin or None for the runs' own. `nights` are
+    earlier runs of the same command, which become the baseline and show how much results drift over time.
+    `only_deciding` leaves out the other metrics and the speed-ups, for a quick look at a sweep that is running.
+    """
     if not runs:
         raise UserError("There is no run to compare")
-    sweeps = [
-        path for path in dict.fromkeys(run.path.parent for run in runs) if (path / "sweep.json").is_file()
-    ]
+    folders = map(SweepFolder, dict.fromkeys(run.path.parent for run in runs))
+    sweeps = [folder for folder in folders if folder.holds_sweep()]
     if swept is None:
-        swept = [key for path in sweeps for key in read_json(path / "sweep.json", dict[str, Any])["swept"]]
+        swept = [key for folder in sweeps for key in folder.read_listing().swept]
     swept = [key.lstrip("+~") for key in swept]
-    # A run that is named twice, or by a copy, is no repeat.
-    saved = {
-        repr((run.provenance, run.settings, run.config["repeat"], run.summary)): run
-        for run in map(SavedRun.read, runs)
-    }
-    variants = sort_into_variants(list(saved.values()), swept)
-    baseline, *others = variants
-    pairs = [
-        (each, name)
-        for each in others
-        for name in MAIN_METRICS
-        if baseline.values(name) and each.values(name)
-    ]
-    lost = ", ".join(str(job.path) for path in sweeps for job in _jobs(path) if not job.holds_run())
-    warnings = [Check("lost_jobs", f"These jobs left no run, and are not compared: {lost}.")] if lost else []
-    data, engine = baseline.runs[0].summary["data"], baseline.runs[0].provenance.engine
-    return Comparison(
-        subject=f"{data} on {engine.get('model')} ({engine.get('name')})",
-        variants=[_described(variant) for variant in variants],
-        differing=differing_settings([variant.runs[0] for variant in variants]),
-        # Bonferroni: all the intervals hold together with 95% confidence.
-        comparisons=[_change(baseline, variant, metric, ALPHA / len(pairs)) for variant, metric in pairs],
-        speedups=find_speedups(variants),
-        warnings=warnings + find_unlikeness(variants, swept),
+    saved, is_compared = read_runs([*nights, *runs]), {id(run) for run in runs}
+    latest, earlier = (
+        [run for run in saved if (id(run.folder) in is_compared) == side] for side in (True, False)
     )
+    lineup = line_up(latest, earlier, swept, drift_pct)
+    first = lineup.variants[0].runs[0]
+    deciding = list(margins_pct or deciding_metrics(latest[0]))
+    keys = deciding if margins_pct or only_deciding else _shown_metrics(first, deciding)
+    margins = {key: (margins_pct or {}).get(key) for key in keys}
+    changes = find_changes(lineup.matchups, margins, deciding)
+    lost = ", ".join(str(job.path) for folder in sweeps for job in folder.jobs() if not job.holds_run())
+    warnings = [Check("lost_jobs", f"These jobs left no run, and are not compared: {lost}.")] if lost else []
+    uncompared = _uncompared(lineup, changes, deciding)
+    engine = first.provenance.engine
+    return Comparison(
+        subject=f"{first.summary['data']} on {engine.get('model')} ({engine.get('name')})",
+        variants=[_described(variant, [*MAIN_METRICS, *keys]) for variant in lineup.variants],
+        differing=differing_settings([variant.runs[0] for variant in lineup.variants]),
+        comparisons=changes,
+        speedups=[] if only_deciding else find_speedups(lineup.matchups),
+        warnings=warnings + find_unlikeness(lineup, swept),
+        deciding=deciding,
+        rounds=_rounds(lineup.matchups),
+        failing=[
+            f"{each.variant.label}: {each.failures}."
+            for each in lineup.matchups
+            if each.failures.are_clearly_more
+        ],
+        uncompared=uncompared + [each.message for each in warnings],
+    )
+
+
+def deciding_metrics(run: SavedRun) -> list[str]:
+    """An open loop's throughput is only its offered rate, so a change shows in its latency."""
+    if run.verdict.metrics:
+        return list(run.verdict.metrics)
+    if run.provenance.open_loop or run.summary.get("groups", {}).get("tenant"):
+        return ["median_e2el_ms"]
+    return [_throughput_key(run)]
+
+
+def find_changes(
+    matchups: Sequence[Matchup], margins_pct: Mapping[str, float | None], deciding: Collection[str]
+) -> list[Change]:
+    # Bonferroni's rule makes a family of intervals hold together. A paired sweep's family is what stops it.
+    family = sum(
+        key in deciding if each.pairing else bool(each.baseline.values(key) and each.variant.values(key))
+        for each in matchups
+        for key in margins_pct
+    )
+    changes = []
+    for matchup in matchups:
+        variant = matchup.variant
+        for key, margin_pct in margins_pct.items():
+            metric = find_metric(key)
+            if evidence := matchup.evidence(metric, ALPHA / max(family, 1)):
+                change = judge(
+                    evidence,
+                    metric,
+                    variant.runs[0].verdict.margin_pct if margin_pct is None else margin_pct,
+                    matchup.failures,
+                    names=(matchup.baseline.label, variant.label),
+                    has_unfinished_run=len(variant.counted) < len(variant.runs),
+                )
+                if matchup.has_partial_side:
+                    change.caveat = "one side has only partial runs"
+                changes.append(change)
+    return changes
 
 
 def regressions(comparison: Comparison, threshold_pct: float) -> list[Change]:
-    """Changes for the worse past the threshold. One that lacks repeats counts, since nothing clears it."""
+    """Changes for the worse past the threshold. One that lacks repeats counts, since nothing clears it.
+
+    So does every change of a variant that clearly fails more often.
+    """
+    signs = {"higher": -1, "lower": 1, None: 0}
     return [
         change
         for change in comparison.comparisons
-        if change.verdict in ("worse", "needs_repeats")
-        and (change.change_pct or 0) * (-1 if change.metric in HIGHER_IS_BETTER else 1) > threshold_pct
+        if change.fails_more
+        or (
+            change.verdict in ("worse", "needs_repeats")
+            and (change.change_pct or 0) * signs[find_metric(change.metric).better] > threshold_pct
+        )
     ]
 
 
-def _jobs(path: Path) -> list[RunFolder]:
-    numbered = [each for each in path.glob("[0-9]*") if each.name.isdecimal() and each.is_dir()]
-    return [RunFolder(each) for each in sorted(numbered, key=lambda each: int(each.name))]
+def _throughput_key(run: SavedRun) -> str:
+    """Embeddings and reranking generate no tokens."""
+    return (
+        "request_throughput" if run.value(find_metric("output_throughput")) is None else "output_throughput"
+    )
 
 
-def _described(variant: Repeats) -> Variant:
-    measured = {metric: values for metric in MAIN_METRICS if (values := variant.values(metric))}
-    metrics = {name: Estimate(fmean(each), mean_half_width(each), each) for name, each in measured.items()}
+def _shown_metrics(run: SavedRun, deciding: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([_throughput_key(run), *MAIN_METRICS[1:], *deciding]))
+
+
+def _described(variant: Repeats, keys: Sequence[str]) -> Variant:
+    measured = {key: values for key in keys if (values := variant.values(key))}
+    metrics = {key: Estimate(fmean(each), mean_half_width(each), each) for key, each in measured.items()}
     return Variant(variant.label, variant.axes, [str(run.folder.path) for run in variant.runs], metrics)
 
 
-def _change(baseline: Repeats, variant: Repeats, metric: str, alpha: float) -> Change:
-    before, after = baseline.values(metric), variant.values(metric)
-    change = Change(
-        variant=variant.label,
-        metric=metric,
-        baseline=fmean(before),
-        value=fmean(after),
-        change_pct=_pct(fmean(after) / fmean(before)) if any(before) else None,
+def _uncompared(lineup: Lineup, changes: Sequence[Change], deciding: Sequence[str]) -> list[str]:
+    found = [f"Only one side ran {label}, so it is not compared." for label in lineup.unmatched]
+    compared = {(change.variant, change.metric) for change in changes}
+    for matchup in lineup.matchups:
+        for metric in (find_metric(key) for key in deciding if (matchup.variant.label, key) not in compared):
+            side = matchup.baseline if matchup.variant.values(metric.key) else matchup.variant
+            why = metric.why_unknown(side.counted[0].summary) or ""
+            found.append(
+                f"{side.label} has no value for {metric.key}, so that is not compared. {why}".strip()
+            )
+    return list(dict.fromkeys(found))
+
+
+def _rounds(matchups: Sequence[Matchup]) -> Rounds | None:
+    pairings = [each.pairing for each in matchups if each.pairing]
+    if not pairings:
+        return None
+    runs = [each.variant.runs[0] for each in matchups]
+    launches = min(0 if run.config["engine"].get("url") else run.provenance.launches for run in runs)
+    return Rounds(
+        min(len(each.rounds) for each in pairings), pairings[0].load_s, pairings[0].budget_s, launches
     )
-    if any(side.counted[0].summary["partial"] for side in (baseline, variant)):
-        change.caveat = "one side has only partial runs"
-    elif min(len(before), len(after)) > 1:
-        low, high = ratio_interval(before, after, alpha)
-        if any(before):
-            change.low_pct, change.high_pct = _pct(low), _pct(high)
-        change.verdict = "no_clear_difference"
-        if low > 1 + ROUNDING or high < 1 - ROUNDING:
-            change.verdict = "better" if (low > 1) == (metric in HIGHER_IS_BETTER) else "worse"
-        if change.verdict == "better" and (flaw := _flaw(baseline, variant)):
-            change.verdict, change.caveat = "no_clear_difference", f"not called better: {flaw}"
-    return change
-
-
-def _flaw(baseline: Repeats, variant: Repeats) -> str | None:
-    """Whatever is shed makes the rest faster."""
-    if len(variant.counted) < len(variant.runs):
-        return "some of its runs did not finish"
-    before, after = (fmean(side.values("failure_rate") or [1]) for side in (baseline, variant))
-    return "more of its requests failed" if after > before else None
-
-
-def _pct(ratio: float) -> float | None:
-    return 100 * (ratio - 1) if math.isfinite(ratio) else None

@@ -4,11 +4,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatch
 from statistics import fmean
 
+from llmbench.analysis.matchups import Lineup, Matchup
 from llmbench.analysis.variants import Repeats, SavedRun
 from llmbench.records import Check
 
 MOVED_SHARE = 0.02
 MOVED_CACHE_SHARE = 0.05
+MOVED_SETTING_SHARE = 0.05  # the size of a KV cache differs a little between launches
+MISSED_REUSE_SHARE = 0.1
+NOTABLE_SHORTFALL = 1.5
 
 # What should be equal: its name, how to read it, and the swept keys that would explain a difference.
 PROMPT_KEYS = ("workload*", "seed", "engine.model", "engine.tokenizer")
@@ -44,7 +48,8 @@ CONFOUNDERS = {
 }
 
 
-def find_unlikeness(variants: Sequence[Repeats], swept: Collection[str]) -> list[Check]:
+def find_unlikeness(lineup: Lineup, swept: Collection[str]) -> list[Check]:
+    variants, matchups = lineup.variants, lineup.matchups
     dotted = {key.replace("/", ".") for key in swept}
 
     def is_swept(keys: tuple[str, ...]) -> bool:
@@ -59,24 +64,87 @@ def find_unlikeness(variants: Sequence[Repeats], swept: Collection[str]) -> list
                 found.append(Check(name, f"The runs had different {words}: {seen[0]} against {seen[1]}."))
                 break
     for metric, (words, causes) in CONFOUNDERS.items():
-        if not is_swept(causes) and (moves := "; ".join(_moves(variants, metric))):
+        if not is_swept(causes) and (moves := "; ".join(_moves(matchups, metric))):
             found.append(Check(metric, f"The {words} moved too, which may explain a change: {moves}."))
-    return [*found, *_same_offered_rate(variants), *_raised_checks(variants)]
+    if changed := "; ".join(_changed_settings(matchups, dotted)):
+        found.append(Check("server_settings", f"The servers ran with different settings: {changed}."))
+    if (
+        len({bool(each.runs[0].provenance.engine.get("pads_drafts")) for each in variants if _drafts(each)})
+        > 1
+    ):
+        message = (
+            "One engine pads its n-gram drafts to a fixed length and the other does not, so their acceptance "
+            "rates can't be compared. Compare their tokens per step."
+        )
+        found.append(Check("padded_drafts", message))
+    limits = {check.name: check for each in matchups for check in _limits_of_design(each)}
+    return [*limits.values(), *found, *_same_offered_rate(variants), *_raised_checks(variants)]
 
 
-def _moves(variants: Sequence[Repeats], metric: str) -> Iterator[str]:
-    if not (baseline := variants[0].values(metric)):
+def _moves(matchups: Sequence[Matchup], metric: str) -> Iterator[str]:
+    for each in matchups:
+        if (baseline := each.baseline.values(metric)) and (values := each.variant.values(metric)):
+            before, after = fmean(baseline), fmean(values)
+            if abs(after - before) > (
+                MOVED_CACHE_SHARE if metric == "cached_token_share" else MOVED_SHARE * before
+            ):
+                yield f"{before:,.2f} to {after:,.2f} at {each.variant.label}"
+
+
+def _changed_settings(matchups: Sequence[Matchup], swept: Collection[str]) -> Iterator[str]:
+    """A server may change one setting because of another, as SGLang caps its batch under speculation."""
+    for each in matchups:
+        before, after = (
+            side.runs[0].provenance.engine.get("settings", {}) for side in (each.baseline, each.variant)
+        )
+        for key in (key for key in before if key in after and before[key] != after[key]):
+            is_noise = key == "kv_cache_tokens" and abs(after[key] / before[key] - 1) < MOVED_SETTING_SHARE
+            if not is_noise and not any(axis.endswith(f".{key}") for axis in swept):
+                yield f"{key} went from {before[key]} to {after[key]} at {each.variant.label}"
+
+
+def _drafts(variant: Repeats) -> bool:
+    return variant.runs[0].summary.get("spec_decode_draft_tokens") is not None
+
+
+def _limits_of_design(matchup: Matchup) -> Iterator[Check]:
+    """What the way of measuring could not show."""
+    runs = matchup.baseline.runs[0], matchup.variant.runs[0]
+    if matchup.design == "apart" and min(len(matchup.baseline.runs), len(matchup.variant.runs)) > 1:
+        yield Check(
+            "different_times",
+            "The two sides ran at different times, and their repeats say nothing about how the machine drifted "
+            f"in between. The intervals leave that drift out, and the decisions allow {matchup.drift_pct:g}% for it "
+            "(compare --drift-pct). To measure it, give several earlier results with compare --baseline. To cancel "
+            "it, use verdict=paired, or list repeat first in one sweep.",
+        )
+    if not matchup.pairing:
         return
-    before = fmean(baseline)
-    leeway = MOVED_CACHE_SHARE if metric == "cached_token_share" else MOVED_SHARE * before
-    for variant in variants[1:]:
-        if (values := variant.values(metric)) and abs(fmean(values) - before) > leeway:
-            yield f"{before:,.2f} to {fmean(values):,.2f} at {variant.label}"
+    if all(run.config["engine"].get("url") for run in runs) and not matchup.pairing.is_one_server:
+        yield Check(
+            "separate_servers",
+            "The variants ran on separate servers. A lasting difference between their machines or launches can't "
+            "be told from the change under test. Swap the servers' roles and compare again to rule it out.",
+        )
+    if (shortfall := matchup.pairing.shortfall) > NOTABLE_SHORTFALL:
+        yield Check(
+            "short_blocks",
+            f"The server's queue takes about {shortfall:.1f} times longer to settle than the blocks gave it, so a "
+            "long run would show higher latencies and a larger change. The intervals are widened to allow for "
+            "that. A larger verdict.budget_s gives longer blocks.",
+        )
+    ideal, cached = (runs[0].summary.get(key) for key in ("ideal_prefix_reuse", "cached_token_share"))
+    if ideal and cached is not None and ideal - cached > MISSED_REUSE_SHARE:
+        yield Check(
+            "cold_blocks",
+            f"Each block starts with an empty prefix cache, and {cached:.0%} of the input was cached where a long "
+            f"run could reach {ideal:.0%}. If the change concerns the cache, compare whole runs with repeat=0,1,2,3,4.",
+        )
 
 
 def _same_offered_rate(variants: Sequence[Repeats]) -> Iterator[Check]:
-    rates = {variant.runs[0].summary.get("offered_request_rate") for variant in variants}
-    if len(variants) > 1 and len(rates) == 1 and None not in rates:
+    rates = [variant.runs[0].summary.get("offered_request_rate") or 0 for variant in variants]
+    if len(variants) > 1 and 0 < max(rates) <= min(rates) * (1 + MOVED_SHARE):
         yield Check(
             "open_loop",
             "Every variant was offered the same rate, which caps its throughput, so a cost shows in the "

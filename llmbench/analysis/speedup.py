@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from llmbench.analysis.intervals import ALPHA
+from llmbench.analysis.matchups import Matchup
 from llmbench.analysis.variants import Repeats, SavedRun
 from llmbench.config.workload import SPEC_BENCH_GROUPS
 
@@ -18,59 +21,100 @@ class Speedup(Struct):
     acceptance_length: float | None
     equal_output_share: float | None
     """Of the requests that both sides completed. None unless both decoded greedily."""
+    overall_interval: tuple[float, float] | None = None
+    """None without repeats or rounds, or where they vary too much to bound the speed-up."""
+    group_intervals: dict[str, tuple[float, float] | None] = {}
+
+
+class Question(NamedTuple):
+    group: str
+    conversation: str
+    round: int | None
 
 
 @dataclass
 class _Answers:
-    """Of one variant. Questions are by their group and id."""
+    """What one variant answered."""
 
-    speeds: dict[tuple[str, str], list[float]] = field(default_factory=dict)
+    speeds: dict[Question, dict[int, float]] = field(default_factory=dict)
+    """In tokens a second, by the identity of the run."""
     text_hashes: dict[str, list[int]] = field(default_factory=dict)
 
+    def mean_speed(self, questions: Sequence[Question]) -> float:
+        return fmean(fmean(self.speeds[each].values()) for each in questions)
 
-def find_speedups(variants: Sequence[Repeats]) -> list[Speedup]:
-    """Of each variant that ran the baseline's plan, where speculation is among the things that differ."""
-    if len({_speculation(variant.runs[0]) for variant in variants}) < 2:
+    def mean_speed_in(self, run: SavedRun, questions: Sequence[Question]) -> float | None:
+        speeds = [self.speeds[each][id(run)] for each in questions if id(run) in self.speeds[each]]
+        return fmean(speeds) if len(speeds) == len(questions) else None
+
+
+def find_speedups(matchups: Sequence[Matchup]) -> list[Speedup]:
+    """Of each variant that ran its baseline's plan, where speculation is among the things that differ."""
+    if all(_speculation(each.baseline.runs[0]) == _speculation(each.variant.runs[0]) for each in matchups):
         return []
-    first, found = variants[0].runs[0], []
-    baseline = _read_answers(variants[0])
-    for variant in variants[1:]:
-        if variant.runs[0].summary["plan_hash"] != first.summary["plan_hash"]:
-            continue
-        answers = _read_answers(variant)
-        # A question that failed on one side is left out of both.
-        if not (questions := [each for each in baseline.speeds if each in answers.speeds]):
-            continue
-        groups: dict[str, list[tuple[str, str]]] = {group: [] for group in SPEC_BENCH_GROUPS.values()}
-        for question in questions:
-            groups.setdefault(question[0], []).append(question)
-        lengths = variant.values("spec_decode_acceptance_length")
-        is_greedy = not any(run.config["sampling"]["temperature"] for run in (first, variant.runs[0]))
-        found.append(
-            Speedup(
-                variant.label,
-                _ratio(baseline, answers, questions),
-                {name: _ratio(baseline, answers, each) for name, each in groups.items() if name and each},
-                fmean(lengths) if lengths else None,
-                _equal_share(baseline, answers) if is_greedy else None,
-            )
+    found = (_speedup(each, ALPHA / len(matchups)) for each in matchups)
+    return [speedup for speedup in found if speedup is not None]
+
+
+def _speedup(matchup: Matchup, alpha: float) -> Speedup | None:
+    runs = matchup.baseline.runs[0], matchup.variant.runs[0]
+    if runs[0].summary["plan_hash"] != runs[1].summary["plan_hash"]:
+        return None
+    before, after = _read_answers(matchup.baseline), _read_answers(matchup.variant)
+    # A question that failed on one side is left out of both.
+    if not (questions := [each for each in before.speeds if each in after.speeds]):
+        return None
+    groups: dict[str, list[Question]] = {group: [] for group in SPEC_BENCH_GROUPS.values()}
+    for question in questions:
+        groups.setdefault(question.group, []).append(question)
+    groups = {name: members for name, members in groups.items() if name and members}
+    lengths = matchup.variant.values("spec_decode_acceptance_length")
+    is_greedy = not any(run.config["sampling"]["temperature"] for run in runs)
+    return Speedup(
+        matchup.variant.label,
+        after.mean_speed(questions) / before.mean_speed(questions),
+        {name: after.mean_speed(each) / before.mean_speed(each) for name, each in groups.items()},
+        fmean(lengths) if lengths else None,
+        _equal_share(before, after) if is_greedy else None,
+        _interval(matchup, before, after, questions, alpha),
+        {name: _interval(matchup, before, after, each, alpha / len(groups)) for name, each in groups.items()},
+    )
+
+
+def _interval(
+    matchup: Matchup, before: _Answers, after: _Answers, questions: list[Question], alpha: float
+) -> tuple[float, float] | None:
+    def on_rounds(rounds: list[int]) -> tuple[float, float]:
+        wanted = set(rounds)
+        some = [each for each in questions if each.round in wanted]
+        return before.mean_speed(some), after.mean_speed(some)
+
+    if matchup.pairing:
+        rounds = sorted({each.round for each in questions if each.round is not None})
+        interval = matchup.pairing.interval(on_rounds, rounds, alpha)
+    else:
+        evidence = matchup.whole_run_evidence(
+            lambda run: before.mean_speed_in(run, questions) or after.mean_speed_in(run, questions), alpha
         )
-    return found
+        interval = evidence.interval if evidence else None
+    return interval if interval and interval[1] < float("inf") else None
 
 
 def _speculation(run: SavedRun) -> str:
     settings = run.config["engine"]["speculative"]
-    return str(settings) if settings["method"] != "none" else str("spec_decode_draft_tokens" in run.summary)
+    has_drafts = run.summary.get("spec_decode_draft_tokens") is not None
+    return str(settings) if settings["method"] != "none" else str(has_drafts)
 
 
 def _read_answers(variant: Repeats) -> _Answers:
     answers = _Answers()
     for run in variant.counted:
-        tokens, failed = Counter[tuple[str, str]](), set()
-        seconds: dict[tuple[str, str], float] = {}
+        tokens, failed = Counter[Question](), set()
+        seconds: dict[Question, float] = {}
         for record in run.folder.read_records():
             category = record.category or ""
-            question = (SPEC_BENCH_GROUPS.get(category, category), record.conversation or record.id)
+            group = SPEC_BENCH_GROUPS.get(category, category)
+            question = Question(group, record.conversation or record.id, record.round)
             if record.status != "ok" or not record.output_tokens or not record.e2el_ms:
                 failed.add(question)
                 continue
@@ -79,13 +123,8 @@ def _read_answers(variant: Repeats) -> _Answers:
             answers.text_hashes.setdefault(record.id, []).append(hash(record.text))
         for question in tokens:
             if question not in failed:
-                answers.speeds.setdefault(question, []).append(tokens[question] / seconds[question])
+                answers.speeds.setdefault(question, {})[id(run)] = tokens[question] / seconds[question]
     return answers
-
-
-def _ratio(baseline: _Answers, other: _Answers, questions: list[tuple[str, str]]) -> float:
-    before, after = (fmean(fmean(side.speeds[each]) for each in questions) for side in (baseline, other))
-    return after / before
 
 
 def _equal_share(baseline: _Answers, other: _Answers) -> float:

@@ -1,16 +1,26 @@
 """Sorts saved runs into variants, each one config and its repeats, and names them by what differs."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llmbench.analysis.summary import analyse
+from llmbench.analysis.summary import Analysis, analyse
+from llmbench.config.verdict import VerdictConfig
+from llmbench.metrics import Metric, find_metric
 from llmbench.records import Metrics, Provenance
 from llmbench.run_folder import RunFolder
+from llmbench.sweep_folder import SweepFolder
 
-IGNORED_KEYS = ("repeat", "mlflow", "print_output", "hydra")  # they change nothing that is measured
+IGNORED_KEYS = (
+    "repeat",
+    "mlflow",
+    "print_output",
+    "hydra",
+    "verdict",
+)  # they change nothing that is measured
 MAX_SHOWN_BIASES = 3
 UNSET = "unset"
 # Where the config holds the option that was chosen for a group.
@@ -28,12 +38,48 @@ class SavedRun:
     folder: RunFolder
     config: dict[str, Any]
     provenance: Provenance
-    summary: Metrics
+    assumed: dict[str, str] = field(default_factory=dict)
+    """Settings that its saved config lacks."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> "SavedRun":
-        summary = folder.read_summary() or analyse(folder).summary
-        return cls(folder, folder.read_config(), folder.read_provenance(), summary)
+        return cls(folder, folder.read_config(), folder.read_provenance())
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        return analyse(self.folder)
+
+    @cached_property
+    def summary(self) -> Metrics:
+        return self.folder.read_summary() or self.analysis.summary
+
+    def value(self, metric: Metric) -> float | None:
+        value = metric.read(self.summary)
+        has_no_output = metric.key == "output_throughput" and self.summary.get("completed") == 0
+        return 0.0 if value is None and has_no_output else value
+
+    @cached_property
+    def verdict(self) -> VerdictConfig:
+        return VerdictConfig(**self.config.get("verdict", {}))
+
+    @property
+    def is_paired(self) -> bool:
+        return self.verdict.is_paired
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.summary["partial"])
+
+    @property
+    def is_job(self) -> bool:
+        """Whether it is one of a sweep's numbered runs."""
+        return self.folder.path.name.isdecimal()
+
+    @cached_property
+    def sweep_load_s(self) -> float:
+        """The load of all the variants of its paired sweep, whether or not they are being compared."""
+        siblings = SweepFolder(self.folder.path.parent).runs() if self.is_job else [self.folder]
+        return sum(block.load_s for run in siblings for block in run.read_provenance().blocks)
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -42,7 +88,7 @@ class SavedRun:
         if bias and len(config["sampling"]["logit_bias"]) > MAX_SHOWN_BIASES:
             brief = f"{bias['size']} tokens ({bias['digest'][:8]})"
             config = config | {"sampling": config["sampling"] | {"logit_bias": brief}}
-        return {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
+        return self.assumed | {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
 
     @cached_property
     def overrides(self) -> dict[str, str]:
@@ -60,15 +106,50 @@ class Repeats:
     axes: dict[str, str]
     runs: list[SavedRun]
 
+    @classmethod
+    def along(cls, axes: Sequence[str], runs: list[SavedRun], side: str | None = None) -> "Repeats":
+        values = {axis: runs[0].value_of(axis) for axis in axes}
+        label = " ".join(f"{short_name(axis, axes)}={value}" for axis, value in values.items())
+        if side is None:
+            return cls(label or "all runs", values, runs)
+        return cls(f"{side}: {label}" if label else side, {"side": side} | values, runs)
+
     @property
     def counted(self) -> list[SavedRun]:
         """A partial run measured other requests, so it counts only where there is no whole one."""
-        return [run for run in self.runs if not run.summary["partial"]] or self.runs
+        return [run for run in self.runs if not run.is_partial] or self.runs
 
-    def values(self, metric: str) -> list[float]:
-        absent = 0.0 if metric == "output_throughput" else None  # no good request
-        values = (run.summary.get(metric) for run in self.counted)
-        return [known for value in values if (known := absent if value is None else value) is not None]
+    def values(self, key: str) -> list[float]:
+        metric = find_metric(key)
+        return [value for run in self.counted if (value := run.value(metric)) is not None]
+
+
+def read_runs(folders: Iterable[RunFolder]) -> list[SavedRun]:
+    """A run that is named twice, or through a copy, is read once."""
+    runs = list(map(SavedRun.read, folders))
+    # A key that an older llmbench did not have is no difference between runs, unless the user set it.
+    if newer := next((run for run in runs if "verdict" in run.config), None):
+        defaults = {key: value for key, value in newer.settings.items() if key not in newer.overrides}
+        runs = [run if "verdict" in run.config else replace(run, assumed=defaults) for run in runs]
+    distinct = {repr((run.provenance, run.settings, run.config["repeat"], run.summary)): run for run in runs}
+    return _with_twins_apart(list(distinct.values()))
+
+
+def _with_twins_apart(runs: list[SavedRun]) -> list[SavedRun]:
+    """Numbers the jobs of one sweep whose saved configs are wholly equal, so that they count as variants.
+
+    Either the user made them identical on purpose, or they differ in a secret, such as a header's value.
+    """
+    seen, numbers = Counter[object](), []
+    for run in runs:
+        sweep = run.folder.path.parent if run.is_job else id(run)
+        seen[twin := (sweep, frozenset(run.settings.items()), run.config["repeat"])] += 1
+        numbers.append(seen[twin])
+    if max(numbers) == 1:
+        return runs
+    return [
+        replace(run, assumed=run.assumed | {"variant": str(n)}) for run, n in zip(runs, numbers, strict=True)
+    ]
 
 
 def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -79,20 +160,35 @@ def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
-def sort_into_variants(runs: Sequence[SavedRun], swept: Collection[str]) -> list[Repeats]:
-    """In the order of each variant's first run."""
-    by_config: dict[frozenset[tuple[str, str]], list[SavedRun]] = {}
+def by_config(runs: Sequence[SavedRun]) -> list[list[SavedRun]]:
+    """In the order of each config's first run."""
+    groups: dict[frozenset[tuple[str, str]], list[SavedRun]] = {}
     for run in runs:
-        by_config.setdefault(frozenset(run.settings.items()), []).append(run)
-    if len(by_config) == 1 and len({run.config["repeat"] for run in runs}) < len(runs):
-        return _by_origin(runs)
-    axes = _axes([group[0] for group in by_config.values()], swept)
-    variants = []
-    for group in by_config.values():
-        values = {axis: group[0].value_of(axis) for axis in axes}
-        label = " ".join(f"{short_name(axis, axes)}={value}" for axis, value in values.items())
-        variants.append(Repeats(label or "all runs", values, group))
-    return variants
+        groups.setdefault(frozenset(run.settings.items()), []).append(run)
+    return list(groups.values())
+
+
+def by_origin(runs: Sequence[SavedRun]) -> dict[str, list[SavedRun]]:
+    """By the name of the sweep that made them. A run that belongs to no sweep is its own origin."""
+    origins: dict[Path, list[SavedRun]] = {}
+    for run in runs:
+        origins.setdefault(run.folder.path.parent if run.is_job else run.folder.path, []).append(run)
+    has_own_name = len({path.name for path in origins} - {""}) == len(origins)
+    return {path.name if has_own_name else str(path): group for path, group in origins.items()}
+
+
+def was_run_anew(repeats: Sequence[SavedRun]) -> bool:
+    """A value of `repeat` that recurs shows that the same command was given twice."""
+    return len({run.config["repeat"] for run in repeats}) < len(repeats)
+
+
+def sort_into_variants(runs: Sequence[SavedRun], swept: Collection[str]) -> list[Repeats]:
+    """Runs with equal configs are repeats of one variant, unless that would leave nothing to compare."""
+    groups = by_config(runs)
+    if len(groups) == 1 and was_run_anew(runs):
+        return [Repeats(name, {}, group) for name, group in by_origin(runs).items()]
+    axes = find_axes([group[0] for group in groups], swept)
+    return [Repeats.along(axes, group) for group in groups]
 
 
 def differing_settings(runs: Sequence[SavedRun]) -> dict[str, list[str]]:
@@ -111,7 +207,7 @@ def short_name(axis: str, axes: Iterable[str]) -> str:
     return axis if name in ("name", "seed") or [*map(shortened, axes)].count(name) > 1 else name
 
 
-def _axes(runs: Sequence[SavedRun], swept: Collection[str]) -> list[str]:
+def find_axes(runs: Sequence[SavedRun], swept: Collection[str]) -> list[str]:
     """What was swept or typed differently, and as few other keys as it takes to tell the runs apart."""
 
     def count_apart(axes: list[str]) -> int:
@@ -123,16 +219,6 @@ def _axes(runs: Sequence[SavedRun], swept: Collection[str]) -> list[str]:
         if count_apart([*axes, axis]) > count_apart(axes):
             axes.append(axis)
     return axes
-
-
-def _by_origin(runs: Sequence[SavedRun]) -> list[Repeats]:
-    """One config that was run anew, as before and after a server's upgrade: each sweep or lone run is a variant."""
-    origins: dict[Path, list[SavedRun]] = {}
-    for run in runs:
-        path = run.folder.path
-        origins.setdefault(path.parent if path.name.isdecimal() else path, []).append(run)
-    has_own_name = len({path.name for path in origins} - {""}) == len(origins)
-    return [Repeats(path.name if has_own_name else str(path), {}, group) for path, group in origins.items()]
 
 
 def _is_ignored(key: str) -> bool:

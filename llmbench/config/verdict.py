@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llmbench.config.rules import require_choice, require_positive
 from llmbench.errors import UserError
+from llmbench.metrics import find_metric
 
 MAX_BUDGET_S = 7 * 24 * 3600
 
@@ -21,6 +22,11 @@ class VerdictConfig:
         require_positive("verdict.budget_s", self.budget_s, MAX_BUDGET_S)
         if self.metrics == []:
             raise UserError("verdict.metrics is empty: name at least one metric, as in [p95_ttft_ms]")
+        for key in self.metrics or []:
+            if find_metric(key).better is None:
+                raise UserError(
+                    f"verdict.metrics can't use {key}, since neither more nor less of it is better in itself"
+                )
 
     @property
     def is_paired(self) -> bool:

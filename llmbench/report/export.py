@@ -4,34 +4,38 @@ import csv
 import re
 from pathlib import Path
 
-from msgspec.structs import astuple
-
-from llmbench.analysis.comparison import Change, Comparison
-from llmbench.report import sweep_view
+from llmbench.analysis.changes import Change
+from llmbench.analysis.comparison import Comparison
+from llmbench.report import comparison_view
 from llmbench.report.grid import Grid, one_line
 
 MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 FORMULA_STARTS = ("=", "+", "-", "@")
+WARNINGS_COLUMN = 9  # newer fields come after it, so that no column ever moves
 
 
-def write_markdown(path: Path, comparison: Comparison) -> None:
-    grids = [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)]
+def write_markdown(path: Path, comparison: Comparison, *, as_gate: bool = False) -> None:
+    grids = [*comparison_view.comparison_grids(comparison), comparison_view.means_grid(comparison)]
     blocks = [
         f"## {_escaped(comparison.subject)}",
-        _escaped(" ".join(sweep_view.comparison_lead(comparison))),
+        *map(_escaped, comparison_view.answer(comparison, as_gate=as_gate)),
         *(f"> **Warning** {_escaped(f'({each.name}) {each.message}')}" for each in comparison.warnings),
-        *(block for grid in grids for block in _markdown_blocks(grid) if block),
+        *(block for grid in grids for block in _markdown_blocks(grid)),
+        _escaped(" ".join(comparison_view.method(comparison))),
     ]
-    path.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+    path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
 
 
 def write_csv(path: Path, comparison: Comparison) -> None:
     """A row for each variant and metric, with the names of the comparison's warnings on every one."""
     warnings = " ".join(warning.name for warning in comparison.warnings)
+    columns = list(Change.__struct_fields__)
+    columns.insert(WARNINGS_COLUMN, "warnings")
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow([*Change.__struct_fields__, "warnings"])
-        writer.writerows(map(_cell, (*astuple(change), warnings)) for change in comparison.comparisons)
+        writer.writerow(columns)
+        for change in comparison.comparisons:
+            writer.writerow(_cell(getattr(change, name, warnings)) for name in columns)
 
 
 def _markdown_blocks(grid: Grid) -> list[str]:

@@ -18,7 +18,7 @@ NOISE = (1.0, 1.01, 0.99)
 
 def penalty_sweep(path, slowness, repeats=3):
     jobs = [
-        ({"repeat": repeat, PENALTY: penalty}, NOISE[repeat] * factor)
+        ({"repeat": repeat, PENALTY: penalty}, NOISE[repeat - bool(penalty)] * factor)
         for repeat in range(repeats)
         for penalty, factor in ((0.0, 1), (0.5, slowness))
     ]

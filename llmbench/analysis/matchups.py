@@ -1,0 +1,193 @@
+"""Which variant is compared with which, and what the way that they were measured lets us conclude."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from statistics import fmean
+
+from llmbench.analysis.changes import Design, Evidence, Failures
+from llmbench.analysis.intervals import prediction_interval, ratio_interval
+from llmbench.analysis.paired import Pairing, Side
+from llmbench.analysis.variants import (
+    Repeats,
+    SavedRun,
+    by_config,
+    by_origin,
+    find_axes,
+    sort_into_variants,
+    was_run_anew,
+)
+from llmbench.metrics import Metric
+
+DEFAULT_DRIFT_PCT = 15.0
+
+Read = Callable[[SavedRun], float | None]
+
+
+@dataclass(frozen=True)
+class Matchup:
+    baseline: Repeats
+    variant: Repeats
+    drift_pct: float = DEFAULT_DRIFT_PCT
+    """How far a machine is taken to drift between two times, where nothing shows how far it did."""
+    has_nights: bool = False
+    """The baseline's runs come from several earlier times."""
+
+    @cached_property
+    def pairing(self) -> Pairing | None:
+        """The variants of one paired sweep all have its start time."""
+        (first, *more), (second, *others) = self.baseline.runs, self.variant.runs
+        starts = {run.provenance.started_unix_s for run in (first, second)}
+        if more or others or len(starts) > 1 or not (first.is_paired and second.is_paired):
+            return None
+        baseline, variant = (Side(run.analysis.measurement, run.provenance.blocks) for run in (first, second))
+        engines = [(run.provenance.engine.get("url"), run.provenance.launches) for run in (first, second)]
+        is_one_server = engines[0] == engines[1] and engines[0][1] == 1
+        return Pairing(baseline, variant, is_one_server, first.sweep_load_s, first.verdict.budget_s)
+
+    @cached_property
+    def design(self) -> Design:
+        if self.pairing:
+            return "paired"
+        if self.has_nights:
+            return "nights"
+        if self._pairs:
+            return "interleaved"
+        before, after = ([_start_s(run) for run in side.counted] for side in (self.baseline, self.variant))
+        return "apart" if max(before) < min(after) or max(after) < min(before) else "unpaired"
+
+    @cached_property
+    def failures(self) -> Failures:
+        def counts(side: Repeats) -> tuple[int, int]:
+            failed, completed = (int(sum(side.values(key))) for key in ("failed", "completed"))
+            return failed, failed + completed
+
+        return Failures(counts(self.baseline), counts(self.variant))
+
+    @property
+    def has_partial_side(self) -> bool:
+        """An interrupted paired sweep has none, since its finished rounds are whole."""
+        return not self.pairing and any(side.counted[0].is_partial for side in (self.baseline, self.variant))
+
+    def evidence(self, metric: Metric, alpha: float) -> Evidence | None:
+        """None if a side has no value for the metric."""
+        if self.pairing and (evidence := self.pairing.evidence(metric, alpha)):
+            return evidence
+        return self.whole_run_evidence(lambda run: run.value(metric), alpha)
+
+    def whole_run_evidence(self, read: Read, alpha: float) -> Evidence | None:
+        before, after = (_known(side.counted, read) for side in (self.baseline, self.variant))
+        if not (before and after):
+            return None
+        interval, obstacle = None, None
+        if self.has_partial_side:
+            obstacle = "One side has only runs that did not finish."
+        elif (interval := self._interval(read, before, after, alpha)) is None:
+            obstacle = "An interval needs two whole runs on each side, or verdict=paired."
+        drift = 1 + self.drift_pct / 100 if self.design == "apart" else 1.0
+        return Evidence(self.design, fmean(before), fmean(after), interval, drift, obstacle)
+
+    def _interval(
+        self, read: Read, before: list[float], after: list[float], alpha: float
+    ) -> tuple[float, float] | None:
+        if self.design == "nights":
+            nights = [
+                fmean(each)
+                for runs in by_origin(self.baseline.counted).values()
+                if (each := _known(runs, read))
+            ]
+            is_usable = len(nights) > 1 and min(nights) > 0
+            if not is_usable:
+                return None
+            return prediction_interval(nights, fmean(after) * fmean(nights) / fmean(before), alpha)
+        pairs = [values for pair in self._pairs if len(values := _known(pair, read)) == 2]
+        if len(pairs) == len(before) == len(after) > 1:
+            return ratio_interval(
+                [each[0] for each in pairs], [each[1] for each in pairs], alpha, paired=True
+            )
+        return ratio_interval(before, after, alpha) if min(len(before), len(after)) > 1 else None
+
+    @cached_property
+    def _pairs(self) -> list[tuple[SavedRun, SavedRun]]:
+        """Empty unless the sides took turns: both runs of each pair started before either of the next pair."""
+        before, after = (sorted(side.counted, key=_start_s) for side in (self.baseline, self.variant))
+        if len(before) != len(after) or len(before) < 2:
+            return []
+        pairs = list(zip(before, after, strict=True))
+        took_turns = all(
+            max(map(_start_s, one)) < min(map(_start_s, later)) for one, later in pairwise(pairs)
+        )
+        return pairs if took_turns else []
+
+
+@dataclass(frozen=True)
+class Lineup:
+    variants: list[Repeats]
+    matchups: list[Matchup]
+    unmatched: list[str]
+    """Variants that only one side of the comparison ran."""
+
+
+def line_up(
+    runs: Sequence[SavedRun], nights: Sequence[SavedRun], swept: Collection[str], drift_pct: float
+) -> Lineup:
+    """Each variant meets the first one, unless the runs are whole sweeps that were run again, as before and after
+    an upgrade. Then each variant meets the same variant of the first sweep, or of the earlier `nights`."""
+    origins = by_origin(runs)
+    if nights:
+        earlier = by_origin(nights)
+        name = next(iter(earlier)) if len(earlier) == 1 else f"{len(earlier)} earlier results"
+        return _across(
+            {name: list(nights)} | origins, [*earlier.values(), *origins.values()], swept, drift_pct
+        )
+    if _are_sides(origins, runs):
+        lineup = _across(origins, list(origins.values()), swept, drift_pct)
+        if lineup.matchups:
+            return lineup
+    baseline, *others = variants = sort_into_variants(runs, swept)
+    return Lineup(variants, [Matchup(baseline, each, drift_pct) for each in others], [])
+
+
+def _are_sides(origins: dict[str, list[SavedRun]], runs: Sequence[SavedRun]) -> bool:
+    """Sweeps that only add further values of `repeat` to the same configs are one sweep."""
+    counts = [len(by_config(each)) for each in origins.values()]
+    if len(origins) < 2 or max(counts) < 2 or not all(run.is_job for run in runs):
+        return False
+    shares_no_config = sum(counts) == len(by_config(runs))
+    return any(map(was_run_anew, by_config(runs))) or (min(counts) > 1 and shares_no_config)
+
+
+def _across(
+    sides: dict[str, list[SavedRun]], sweeps: list[list[SavedRun]], swept: Collection[str], drift_pct: float
+) -> Lineup:
+    within = (find_axes([group[0] for group in by_config(runs)], swept) for runs in sweeps)
+    axes = list(dict.fromkeys(axis for each in within for axis in each))
+    grouped: list[dict[tuple[str, ...], Repeats]] = []
+    for name, runs in sides.items():
+        groups: dict[tuple[str, ...], list[SavedRun]] = {}
+        for run in runs:
+            groups.setdefault(tuple(map(run.value_of, axes)), []).append(run)
+        grouped.append({values: Repeats.along(axes, group, side=name) for values, group in groups.items()})
+    first, *later = grouped
+    matchups = [
+        Matchup(first[values], variant, drift_pct, has_nights=len(by_origin(first[values].runs)) > 1)
+        for side in later
+        for values, variant in side.items()
+        if values in first
+    ]
+    unmatched = [
+        (first | side)[values].label
+        for side in later
+        for values in first | side
+        if (values in first) != (values in side)
+    ]
+    return Lineup([each for side in grouped for each in side.values()], matchups, unmatched)
+
+
+def _known(runs: Sequence[SavedRun], read: Read) -> list[float]:
+    return [value for run in runs if (value := read(run)) is not None]
+
+
+def _start_s(run: SavedRun) -> float:
+    return run.provenance.started_unix_s

@@ -1,0 +1,207 @@
+"""What is said of a comparison, in every medium alike: first the answer, then how it was reached, then tables."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from llmbench.analysis.changes import Change
+from llmbench.analysis.comparison import Comparison, Estimate
+from llmbench.analysis.gate import GateStatus, gate_status, gated_changes
+from llmbench.analysis.variants import OPTION_KEYS
+from llmbench.metrics import find_metric
+from llmbench.report.grid import ABSENT, Grid, number, percent
+
+MAX_SENTENCES = 6
+METHODS = {
+    "interleaved": "The repeats took turns, so they are compared in pairs.",
+    "nights": "The intervals come from how much the earlier results differ from each other.",
+}
+GATE_WORDS = {
+    GateStatus.PASSED: "The gate passed: every metric is shown to be no worse than its margin.",
+    GateStatus.REGRESSION: "The gate failed: there is a regression.",
+    GateStatus.NOTHING_TO_COMPARE: "The gate has nothing to compare.",
+    GateStatus.CANNOT_TELL: "The gate can't tell: no regression is shown, but one is not ruled out.",
+}
+
+
+def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
+    """A sentence for each deciding metric of each variant."""
+    lines = [GATE_WORDS[gate_status(comparison)]] if as_gate else []
+    if len(comparison.variants) == 1:
+        return [
+            *lines,
+            "The runs share one config, so there is nothing to compare it with.",
+            *comparison.uncompared,
+        ]
+    changes = gated_changes(comparison)
+    if len(changes) > MAX_SENTENCES:
+        counts = ", ".join(
+            f"{count} {name}" for name, count in Counter(each.decision for each in changes).items()
+        )
+        lines.append(f"The {len(changes)} comparisons came out as follows: {counts}.")
+        changes = [each for each in changes if each.decision in ("regression", "improvement")][:MAX_SENTENCES]
+    lines += [_sentence(change) for change in changes]
+    failing = [] if any(change.fails_more for change in changes) else comparison.failing
+    return list(dict.fromkeys([*lines, *failing, *comparison.uncompared]))
+
+
+def method(comparison: Comparison) -> list[str]:
+    """What the answer rests on, and what would settle it."""
+    changes = comparison.comparisons
+    if rounds := comparison.rounds:
+        lines = [
+            f"This rests on {rounds.count:,} paired rounds and {rounds.load_s:,.0f} s of load. The intervals allow "
+            "for having looked at the result along the way."
+        ]
+        if rounds.launches:
+            launches = "one launch" if rounds.launches == 1 else f"{rounds.launches} launches"
+            unseen = ", so it leaves out how much launches of one config differ" * (rounds.launches == 1)
+            lines.append(f"It rests on {launches} of each engine{unseen}.")
+        if any(each.decision == "undecided" for each in gated_changes(comparison)):
+            lines.append(
+                f"To go on, give the same command with hydra.sweep.dir set to this folder. Its budget is "
+                f"verdict.budget_s={rounds.budget_s:g}, and can be raised."
+            )
+        return lines
+    lines = [
+        METHODS[design] for design in dict.fromkeys(each.design for each in changes) if design in METHODS
+    ]
+    if any(change.verdict != "needs_repeats" for change in changes):
+        together = f" for all {len(changes)} comparisons together" if len(changes) > 1 else ""
+        lines.append(f"The intervals hold at 95%{together}.")
+    if any(each.decision == "undecided" for each in gated_changes(comparison)):
+        lines.append("A sweep with verdict=paired cancels the machine's drift, and runs until it can decide.")
+    return lines
+
+
+def progress_line(comparison: Comparison) -> str:
+    """Of a paired sweep while it runs. It follows the undecided change that has the widest interval."""
+    changes, rounds = gated_changes(comparison), comparison.rounds
+    lead = f"Round {rounds.count}, {rounds.load_s:.0f} of {rounds.budget_s:g} s" if rounds else "Round 1"
+    if not changes:
+        return f"{lead}: {' '.join(comparison.uncompared)}"
+    undecided = [each for each in changes if each.decision == "undecided"]
+    change = max(undecided or changes, key=lambda each: (each.high_pct or float("inf")) - (each.low_pct or 0))
+    others = f"; {len(changes) - len(undecided)} of {len(changes)} decided" if len(changes) > 1 else ""
+    interval = "no interval yet" if change.low_pct is None else _interval(change)
+    return f"{lead}: {change.metric} {signed(change.change_pct)} ({interval}) at {change.variant}{others}"
+
+
+def comparison_grids(comparison: Comparison) -> Iterator[Grid]:
+    for baseline, variant in dict.fromkeys(
+        (each.baseline_variant, each.variant) for each in comparison.comparisons
+    ):
+        changes = [change for change in comparison.comparisons if change.variant == variant]
+        caveats = [f"* {text[0].upper()}{text[1:]}." for text in {each.caveat: 0 for each in changes} if text]
+        header = ["", "baseline", "variant", "change", "95% interval", "verdict", "decision"]
+        yield Grid(
+            f"{variant} against {baseline}", header, [_row(each) for each in changes], " ".join(caveats)
+        )
+    if comparison.speedups:
+        yield from _speedup_grids(comparison)
+    labels, axes = [each.label for each in comparison.variants], comparison.variants[0].axes
+    if comparison.differing.keys() - {OPTION_KEYS.get(axis, axis) for axis in axes}:
+        rows = [list(row) for row in zip(labels, *comparison.differing.values(), strict=True)]
+        yield Grid("Config keys that differ", ["", *comparison.differing], rows)
+
+
+def means_grid(comparison: Comparison) -> Grid:
+    keys = shown_metrics(comparison)
+    rows = [
+        [variant.label, str(len(variant.runs)), *(_estimate(variant.metrics.get(key)) for key in keys)]
+        for variant in comparison.variants
+    ]
+    note = (
+        "Means over the runs, ± their 95% interval." if any("±" in "".join(row[2:]) for row in rows) else ""
+    )
+    return Grid("Variants", ["", "runs", *(find_metric(key).title for key in keys)], rows, note)
+
+
+def shown_metrics(comparison: Comparison) -> list[str]:
+    return list(dict.fromkeys(key for variant in comparison.variants for key in variant.metrics))
+
+
+def signed(pct: float | None) -> str:
+    return ABSENT if pct is None else f"{pct:+,.1f}%"
+
+
+def _sentence(change: Change) -> str:
+    variant, baseline, margin = change.variant, change.baseline_variant, f"{change.margin_pct:g}%"
+    if change.fails_more:
+        return f"{variant} is a regression from {baseline}: {change.reason}"
+    label = find_metric(change.metric).label
+    name = label[0].lower() + label[1:] if label[1:2].islower() else label
+    if change.change_pct is None:
+        figures = f"{name} goes from 0 to {number(change.value)}"
+    else:
+        figures = f"{name} changes by {signed(change.change_pct)}"
+        figures += "" if change.low_pct is None else f" (95% interval: {_interval(change)})"
+    if change.decision == "equivalent":
+        return f"{variant} is equivalent to {baseline}: {figures}, which is within the {margin} margin."
+    if change.decision != "undecided":
+        kind = "a regression from" if change.decision == "regression" else "an improvement on"
+        return f"{variant} is {kind} {baseline}: {figures}, which is beyond the {margin} margin."
+    if change.no_worse:
+        return f"{variant} is no worse than {baseline} by the {margin} margin, and may be better: {figures}."
+    sentence = f"Can't tell whether {variant} differs from {baseline} by more than {margin}: {figures}."
+    return f"{sentence} {_way_out(change)}".strip()
+
+
+def _way_out(change: Change) -> str:
+    if change.reason:
+        return change.reason
+    if change.more_s is not None:
+        amount = f"{change.more_s:.0f} s" if change.more_s < 120 else f"{change.more_s / 60:,.0f} minutes"
+        return f"Roughly {amount} more of load would decide it."
+    if change.design == "paired":
+        return "More load is unlikely to decide it soon. A different verdict.margin_pct may."
+    return "The two sides ran at different times, and may have drifted apart." * (change.design == "apart")
+
+
+def _interval(change: Change) -> str:
+    if change.low_pct is None:
+        return ABSENT
+    if change.high_pct is not None:
+        return f"{signed(change.low_pct)} to {signed(change.high_pct)}"
+    return "too noisy to bound" if change.low_pct <= 0 else f"at least {signed(change.low_pct)}"
+
+
+def _row(change: Change) -> list[str]:
+    return [
+        find_metric(change.metric).title,
+        number(change.baseline),
+        number(change.value),
+        signed(change.change_pct),
+        _interval(change),
+        change.verdict.replace("_", " ") + "*" * bool(change.caveat),
+        change.decision,
+    ]
+
+
+def _estimate(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return ABSENT
+    is_known = estimate.half_width and estimate.mean
+    return number(estimate.mean) + (
+        f" ± {(estimate.half_width or 0) / estimate.mean:.1%}" if is_known else ""
+    )
+
+
+def _speedup_grids(comparison: Comparison) -> Iterator[Grid]:
+    for each in comparison.speedups:
+        figures = {name: (speedup, each.group_intervals.get(name)) for name, speedup in each.groups.items()}
+        rows = [
+            [name, f"{speedup:.2f}×", f"{interval[0]:.2f}× to {interval[1]:.2f}×" if interval else "unknown"]
+            for name, (speedup, interval) in (
+                figures | {"overall": (each.overall, each.overall_interval)}
+            ).items()
+        ]
+        notes = ["A speed-up is the ratio of the mean speeds of the questions."]
+        if any(row[2] == "unknown" for row in rows):
+            notes.append(
+                "One without an interval may be noise: it needs more repeats, or more paired rounds."
+            )
+        if each.acceptance_length is not None:
+            notes.append(f"The acceptance length is {number(each.acceptance_length)}.")
+        if each.equal_output_share is not None:
+            notes.append(f"{percent(each.equal_output_share)} of the outputs equal the baseline's.")
+        yield Grid(f"Speed-up of {each.variant}", ["", "speed-up", "95% interval"], rows, " ".join(notes))
