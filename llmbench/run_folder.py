@@ -1,6 +1,6 @@
 """Reads and writes a run on disk. Records are saved as they finish; the rest is rebuilt from them."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -108,13 +108,36 @@ class RunFolder:
 def line_writer(path: Path) -> Iterator[Callable[[Record | Sample], None]]:
     """Each row reaches the operating system at once, so a killed process loses at most the one in hand."""
     encode = msgspec.json.Encoder().encode
-    with path.open("wb") as file:
+    with _naming(path), path.open("wb") as file:
 
         def write(row: Record | Sample) -> None:
-            file.write(encode(row) + b"\n")
-            file.flush()
+            with _naming(path):
+                file.write(encode(row) + b"\n")
+                file.flush()
 
         yield write
+
+
+def append_lines(path: Path, rows: Sequence[Record | Sample]) -> None:
+    with _naming(path), path.open("ab") as file:
+        file.write(msgspec.json.Encoder().encode_lines(rows))
+
+
+def drop_torn_line(path: Path) -> None:
+    """Removes the part of a row that a kill left at the end of a file, so that more rows can follow."""
+    if path.is_file():
+        with path.open("rb+") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as fault:
+        fault.filename = fault.filename or str(path)
+        raise
 
 
 def read_json(path: Path, kind: type[Row]) -> Row:
@@ -130,7 +153,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def _replace(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(content)
+    with _naming(path):
+        draft.write_bytes(content)
     draft.replace(path)
 
 

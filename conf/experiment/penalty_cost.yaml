@@ -2,6 +2,7 @@
 # Does a frequency penalty cost throughput?
 defaults:
   - override /workload: spec_bench
+  - override /verdict: paired
 
 workload:
   category: [qa, translation, math_reasoning]
@@ -10,10 +11,11 @@ workload:
   concurrency: 8
 sampling:
   ignore_eos: true  # a penalty changes where answers end, and only equal lengths can be compared
+verdict:
+  budget_s: 300
 
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      repeat: range(5)
       sampling.frequency_penalty: 0,0.5

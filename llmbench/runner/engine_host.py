@@ -1,19 +1,20 @@
 """Keeps one engine up for consecutive jobs that want the same one, and gives each job its part of the log."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from llmbench.config.job import Job
-from llmbench.engines.engine import Engine, open_engine
+from llmbench.engines.engine import Engine, configured_for, open_engine
 from llmbench.redaction import Secrets
 from llmbench.report.progress import say
 
 
-def engine_identity(job: Job) -> object:
+def engine_identity(job: Job, endpoints: Collection[str]) -> object:
     """Jobs can share an engine when this is equal for them."""
-    return job.config.engine, job.config.client.headers, job.config.client.ca_file, job.env
+    client = job.config.client
+    return configured_for(job.config.engine, endpoints), client.headers, client.ca_file, job.env
 
 
 class EngineHost:
@@ -21,13 +22,14 @@ class EngineHost:
         self._live_log = scratch / "engine.log"  # a server may print a secret, so a run gets a masked copy
         self._copied_bytes = 0
         self._stack = ExitStack()
-        self._engine: Engine | None = None
+        self.engine: Engine | None = None
         self._opened_for: object = None
 
     @contextmanager
-    def lend(self, job: Job, log_path: Path) -> Iterator[Engine]:
+    def lend(self, job: Job, log_path: Path, endpoints: Collection[str] = ()) -> Iterator[Engine]:
+        """Some engines must be launched with a flag to serve certain `endpoints`, such as embeddings."""
         try:
-            engine = self._engine_for(job)
+            engine = self._engine_for(job, endpoints)
             self._copy_log(log_path, job.secrets())
             yield engine
         finally:
@@ -35,20 +37,21 @@ class EngineHost:
 
     def close(self) -> None:
         """The next job gets a new engine."""
-        self._engine = None
+        self.engine = None
         self._stack.close()
 
-    def _engine_for(self, job: Job) -> Engine:
-        config, client, wanted = job.config.engine, job.config.client, engine_identity(job)
-        if self._engine is None or wanted != self._opened_for or self._engine.exit_report():
+    def _engine_for(self, job: Job, endpoints: Collection[str]) -> Engine:
+        config, client = configured_for(job.config.engine, endpoints), job.config.client
+        wanted = engine_identity(job, endpoints)
+        if self.engine is None or wanted != self._opened_for or self.engine.exit_report():
             self.close()
             self._live_log.unlink(missing_ok=True)
             self._copied_bytes = 0
             if config.url is None:
                 say(f"Starting engine={config.name} with {config.model}")
-            self._engine = self._stack.enter_context(open_engine(config, client, self._live_log))
+            self.engine = self._stack.enter_context(open_engine(config, client, self._live_log))
             self._opened_for = wanted
-        return self._engine
+        return self.engine
 
     def _copy_log(self, log_path: Path, secrets: Secrets) -> None:
         if not self._live_log.exists():

@@ -16,7 +16,7 @@ from llmbench.run_folder import RunFolder
 from llmbench.runner.engine_host import EngineHost, open_host
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.measure import ReadyJob, Watch, measure
-from llmbench.runner.preparation import Preparer
+from llmbench.runner.preparation import JobPlanner
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,13 @@ class JobRunner:
 
     host: EngineHost
     interrupts: Interrupts
-    preparer: Preparer = field(default_factory=Preparer)
+    preparer: JobPlanner = field(default_factory=JobPlanner)
 
     def run(self, job: Job, path: Path, watch: Watch | None = None) -> Analysis:
         folder = RunFolder(path)
         path.mkdir(parents=True, exist_ok=True)
-        with secrets_masked(job), self.host.lend(job, folder.engine_log_path) as engine:
+        endpoints = self.preparer.plan(job.config).endpoints
+        with secrets_masked(job), self.host.lend(job, folder.engine_log_path, endpoints) as engine:
             prepared = self.preparer.prepare(job.config, engine)
             measure(ReadyJob(job, prepared, engine, self.interrupts), folder, watch)
         analysis = rebuild(folder)

@@ -1,15 +1,20 @@
 """One run against a ready engine: preflight, warm-up and the measured load, saved as it goes."""
 
+import shlex
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median_low
 from typing import Literal, Protocol
 
 from llmbench.config.job import Job
 from llmbench.engines.counters import acceptance_between
 from llmbench.engines.engine import Engine
-from llmbench.engines.preflight import run_preflight
+from llmbench.engines.link import upload_bytes_per_s
+from llmbench.engines.preflight import preflight_plan, prober_for
 from llmbench.engines.telemetry import sample_telemetry
 from llmbench.errors import UserError
 from llmbench.load.driver import Hooks
@@ -27,6 +32,7 @@ from llmbench.workloads.build import warmup_plan
 from llmbench.workloads.native import write_trace
 
 EXIT_NOTICE_S = 0.2  # a dying server's connections close a moment before its exit shows
+RESERVE_BYTES = 1 << 16
 ENDED_BY_WATCH = "it had measured enough"
 
 Ending = Literal["drain", "cancel"]
@@ -66,10 +72,9 @@ class ReadyJob:
             say(message, is_warning=True)
         self._shard(plan)  # a request that can't be built is refused before anything is saved
         if self.job.config.preflight:
-            adapters = sorted({each.adapter for each in plan.conversations if each.adapter})
             provenance.preflight = [
                 PreflightFinding(each.setting, each.outcome, secrets.mask(each.detail))
-                for each in run_preflight(self.engine, self.prepared.sampling, plan.endpoint, adapters)
+                for each in preflight_plan(self.engine, plan, self.prepared.sampling, self.prepared.tenants)
             ]
         folder.write_config(self.job.saved_config())
         folder.write_provenance(provenance)
@@ -135,10 +140,16 @@ class ReadyJob:
             time.sleep(EXIT_NOTICE_S)
             provenance.state, provenance.stop_reason = "aborted", self.engine.exit_report() or stop_reason
 
+    def note_link(self, provenance: Provenance, request_bytes: Sequence[int]) -> None:
+        """Times an upload of the requests' usual size, since a slow link to the server would count as TTFT."""
+        if self.job.config.preflight and not self.engine.process and request_bytes:
+            prober = prober_for(self.engine, self.prepared.plan.endpoint, self.prepared.sampling, None)
+            provenance.engine["upload_bytes_per_s"] = upload_bytes_per_s(prober, median_low(request_bytes))
+
     def _shard(self, plan: Plan, *, in_this_process: bool = False) -> Shard:
         config, engine, prepared = self.job.config, self.engine, self.prepared
         client = replace(config.client, workers=1, ray_address=None) if in_this_process else config.client
-        bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer)
+        bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer, prepared.tenants)
         sticky = config.engine.routing == "sticky"
         return Shard.of(plan, engine.targets, bodies, client, self.job.secrets(), sticky=sticky)
 
@@ -152,8 +163,8 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
         folder, [each for each in checks if watch is None or each.name != "prefix_cache"]
     )
     ready.warm_up()
-    counters_before = engine.read_acceptance()
-    with ready.interrupts.deferred():
+    counters_before, request_bytes = engine.read_acceptance(), array("q")
+    with ready.interrupts.deferred(), _saved_if_the_disk_fills(folder, provenance):
         with (
             line_writer(folder.requests_path) as write_record,
             line_writer(folder.samples_path) as write_sample,
@@ -163,17 +174,43 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
             def on_record(record: Record) -> None:
                 write_record(record)
                 progress.count(record)
+                request_bytes.append(record.request_bytes or 0)
 
             sent = ready.send(plan, on_record, write_sample, watch)
         provenance.started_unix_s, provenance.workers = sent.started_unix_s, sent.result.workers
         ready.note_end(provenance, sent.result.stop_reason)
         if provenance.state == "finished":
             provenance.counter_acceptance = acceptance_between(counters_before, engine.read_acceptance())
+            ready.note_link(provenance, request_bytes)
             if sent.was_ended_by_watch:
                 provenance.planned_requests = None
             else:
                 provenance.checks += _ran_out(plan, provenance)
         folder.write_provenance(provenance)
+
+
+@contextmanager
+def _saved_if_the_disk_fills(folder: RunFolder, provenance: Provenance) -> Iterator[None]:
+    """Keeps some space in reserve, so that the run can still say why it ended."""
+    reserve = folder.path / ".reserve"
+    reserve.write_bytes(bytes(RESERVE_BYTES))
+    try:
+        yield
+    except OSError as fault:
+        if fault.filename is None or Path(fault.filename).parent != folder.path:
+            raise
+        reserve.unlink()
+        cause = f"{fault.filename} could not be written ({fault.strerror})"
+        provenance.state, provenance.stop_reason = "aborted", cause
+        with suppress(OSError):
+            folder.write_provenance(provenance)
+        saved = sum(1 for _ in folder.read_records()) if folder.requests_path.is_file() else 0
+        raise UserError(
+            f"The run stopped because {cause}. The first {saved:,} requests are saved. Once there is space, "
+            f"report on them with: llmbench report {shlex.quote(str(folder.path))}"
+        ) from None
+    finally:
+        reserve.unlink(missing_ok=True)
 
 
 def _ignore(_: Record) -> None:

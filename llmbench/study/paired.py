@@ -1,0 +1,132 @@
+"""Chooses the rounds of a paired comparison: how long their blocks are, in which order, and when to stop."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from llmbench.analysis.measurement import measure_records
+from llmbench.analysis.settling import settling_s
+from llmbench.errors import UserError
+from llmbench.plan import Plan
+from llmbench.study.blocks import CountedShape, OpenBlock, Shape, TimedShape, arrival_rate, is_timed, users
+
+MIN_BLOCK_S = 0.5  # shorter blocks would cancel more drift, but starting each one takes time too
+MIN_ARRIVALS = 4  # in a window, on average
+MIN_FILL = 0.9  # users who are idle for more of an unpadded block than this would flatter the others
+MIN_ROUNDS = 8  # blocks are kept short enough for this many
+LEAD_IN_MARGIN = 1.2
+LOOK_GROWTH = 1.15  # the next look comes when the load has grown by this factor
+RECENT_BLOCKS = 32
+RECENT_RECORDS = 5000
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    order: list[int]
+    """The variants, by their place in the sweep."""
+    shape: Shape
+    is_pilot: bool
+    """A pilot shows how long requests take. It is not measured."""
+
+
+@dataclass
+class PairedStudy:
+    plans: Mapping[int, Plan]
+    budget_s: float
+    look: Callable[[], bool]
+    """Compares the variants on the rounds so far, and returns whether that decides everything."""
+    random: Random
+    shares_prefixes: bool = False
+    relaunches: bool = False
+    """Each block needs a launch of its engine, so there should be few."""
+    next_round: int = 0
+    spent_s: float = 0.0
+    _shape: Shape | None = None
+    _round_s: float = 0.0
+    _looked_at_s: float = 0.0
+    _is_decided: bool = False
+    _recent: dict[int, deque[OpenBlock]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len({is_timed(plan) for plan in self.plans.values()}) > 1:
+            raise UserError(
+                "verdict=paired can't give the same block to an open loop and to a closed one. Give every "
+                "variant a rate, or none of them"
+            )
+
+    def choose(self) -> Round | None:
+        if self._is_decided or self.spent_s + self._round_s > self.budget_s:
+            return None
+        order = self.random.sample(list(self.plans), len(self.plans))
+        shape = self._shape or self._pilot_shape()
+        if isinstance(shape, TimedShape) and shape.background_rate:
+            # A closed-loop tenant comes in waves, and a fixed lead-in would always show the same part of a wave.
+            lead_in_s = shape.lead_in_s * self.random.uniform(1, 2)
+            shape = TimedShape(lead_in_s, shape.window_s, shape.background_rate)
+        return Round(self.next_round, order, shape, is_pilot=self._shape is None)
+
+    def learn(self, choice: Round, blocks: Mapping[int, OpenBlock]) -> None:
+        round_s = sum(block.load_s for block in blocks.values())
+        self.spent_s += round_s
+        for variant, block in blocks.items():
+            recent = self._recent.setdefault(variant, deque(maxlen=RECENT_BLOCKS))
+            recent.append(block)
+            while len(recent) > 1 and sum(len(each.records) for each in recent) > RECENT_RECORDS:
+                recent.popleft()
+        if choice.is_pilot:
+            self._shape = self._fitted_shape(choice.shape)
+            self._recent.clear()
+            return
+        self.next_round, self._round_s = choice.number + 1, round_s
+        if self.spent_s >= LOOK_GROWTH * self._looked_at_s:
+            self._looked_at_s, self._is_decided = self.spent_s, self.look()
+            self._shape = self._fitted_shape(choice.shape)
+
+    @property
+    def _longest_block_s(self) -> float:
+        return self.budget_s / len(self.plans) / MIN_ROUNDS
+
+    @property
+    def _shortest_block_s(self) -> float:
+        return self._longest_block_s if self.relaunches else min(MIN_BLOCK_S, self._longest_block_s)
+
+    def _pilot_shape(self) -> Shape:
+        if not any(map(is_timed, self.plans.values())):
+            return CountedShape(max(map(users, self.plans.values())), is_padded=False)
+        return TimedShape(0.0, self._shortest_window_s(MIN_BLOCK_S))
+
+    def _fitted_shape(self, last: Shape) -> Shape:
+        return self._counted_shape(last) if isinstance(last, CountedShape) else self._timed_shape()
+
+    def _counted_shape(self, last: CountedShape) -> CountedShape:
+        wave = max(map(users, self.plans.values()))
+        if any(len(plan.conversations) <= users(plan) > 1 for plan in self.plans.values()):
+            return CountedShape(wave, is_padded=False)  # a whole run is one wave too
+        is_padded, wave_s = last.is_padded or self.shares_prefixes, 0.0
+        for blocks in self._recent.values():
+            busy_s = sum(each.busy_s for each in blocks)
+            is_padded |= busy_s < MIN_FILL * sum(each.load_s for each in blocks)
+            wave_s = max(wave_s, busy_s * wave / sum(len(each.measured) for each in blocks))
+        waves = max(round(self._shortest_block_s / wave_s), 1) if wave_s else 1
+        return CountedShape(wave * waves, is_padded)
+
+    def _timed_shape(self) -> TimedShape:
+        needed_s, background_rate = 0.0, 0.0
+        for variant, blocks in self._recent.items():
+            records = [record for block in blocks for record in block.measured_records]
+            window_s = sum(each.shape.window_s for each in blocks if isinstance(each.shape, TimedShape))
+            if records:
+                needed_s = max(needed_s, settling_s(measure_records(records, {}), window_s))
+            if not self.plans[variant].is_open_loop:
+                most = max(Counter(record.tenant for record in blocks[-1].records).values(), default=1)
+                background_rate = max(background_rate, 2 * most / (blocks[-1].load_s or math.inf))
+        lead_in_s = min(LEAD_IN_MARGIN * needed_s, self._longest_block_s / 2)
+        window_s = max(lead_in_s, self._shortest_window_s(self._shortest_block_s - lead_in_s))
+        return TimedShape(lead_in_s, window_s, background_rate)
+
+    def _shortest_window_s(self, at_least_s: float) -> float:
+        rates: Sequence[float] = [rate for plan in self.plans.values() if (rate := arrival_rate(plan))]
+        return max(at_least_s, min(MIN_ARRIVALS / min(rates, default=math.inf), self._longest_block_s))

@@ -1,0 +1,139 @@
+"""Paired comparisons on the queueing model in simulated time, through the product's own study and analysis."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+from llmbench.analysis.changes import Failures, judge
+from llmbench.analysis.intervals import ALPHA
+from llmbench.analysis.measurement import measure_records
+from llmbench.analysis.paired import Pairing, Side
+from llmbench.metrics import find_metric
+from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.records import Provenance
+from llmbench.study.blocks import cut_block
+from llmbench.study.loop import conduct
+from llmbench.study.paired import PairedStudy
+from tests import queueing
+
+QUICK = queueing.Model(slots=8, step_s=0.012, per_sequence_s=0.001, prefill_s=0.00005, wander=0.1)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The variant has a penalty, which costs `model.penalty_cost`, and `variant` changes its server's model."""
+
+    model: queueing.Model = QUICK
+    concurrency: int | None = 8
+    rate: float | None = None
+    output_len: int | tuple = 24
+    metric: str = "output_throughput"
+    servers: str = "one"  # or "together", for two that share their drift, or "apart"
+    variant: tuple = ()
+    budget_s: float = 120
+    margin_pct: float = 3
+
+    def models(self, seed):
+        first = replace(self.model, seed=seed)
+        return first, replace(first, seed=seed + 10**6 * (self.servers == "apart"), **dict(self.variant))
+
+    def plan(self, seed):
+        if self.rate:
+            arrivals = queueing.poisson(self.rate, 120, seed, output_len=self.output_len)
+        else:
+            arrivals = zip(
+                [None] * 500, queueing.requests(output_len=self.output_len, seed=seed), strict=False
+            )
+        conversations = [
+            Conversation(
+                str(number), (Turn(Synthetic(each.prompt_tokens, number), each.output_tokens, at_s=at_s),)
+            )
+            for number, (at_s, each) in enumerate(arrivals)
+        ]
+        return Plan(
+            tuple(conversations), Source("simulated", "synthetic"), "completions", seed, self.concurrency
+        )
+
+    def true_change_pct(self, duration_s):
+        """What long whole runs give, with the same drift on both sides."""
+        values = []
+        for model, penalty in zip(replace(self, servers="together").models(-1), (False, True), strict=True):
+            options = {"output_len": self.output_len, "penalty": penalty}
+            if self.rate:
+                records = queueing.open_loop(model, self.rate, duration_s, **options)
+            else:
+                records = queueing.closed_loop(model, self.concurrency, duration_s, **options)
+            values.append(measure_records(records, {}).value(find_metric(self.metric)))
+        return 100 * (values[1] / values[0] - 1)
+
+    def true_decision(self, change_pct):
+        if abs(change_pct) <= self.margin_pct:
+            return "equivalent"
+        return (
+            "improvement"
+            if (change_pct > 0) == (find_metric(self.metric).better == "higher")
+            else "regression"
+        )
+
+
+def send(server, block, penalty):
+    def request(conversation):
+        turn = conversation.turns[0]
+        return queueing.Request(
+            turn.prompt.length, turn.max_tokens, penalty, labels={"text": conversation.id}
+        )
+
+    plan = block.plan
+    if plan.is_open_loop:
+        records = server.open_loop((each.turns[0].at_s, request(each)) for each in plan.conversations)
+    else:
+        records = server.closed_loop(plan.concurrency, map(request, plan.conversations))
+    for record in records:
+        record.conversation = record.text
+        block.note(record)
+        if block.ending(record.ended_s):
+            break
+    records.close()
+
+
+def compare_in_simulation(scenario, seed):
+    """Returns the final change, and the seconds of load that it took."""
+    plan, metric = scenario.plan(seed), find_metric(scenario.metric)
+    servers = [queueing.Simulation(model) for model in scenario.models(seed)]
+    blocks, records, clock = ([], []), ([], []), [0.0]
+
+    def take(chosen):
+        taken = {}
+        for variant in chosen.order:
+            server = servers[variant * (scenario.servers != "one")]
+            block = taken[variant] = cut_block(plan, chosen.shape, chosen.number, lambda each, _: each)
+            server.now_s = clock[0] + 0.1  # starting a block takes time
+            send(server, block, penalty=bool(variant))
+            clock[0] = server.now_s
+            if not chosen.is_pilot:
+                saved, measured = block.placed(chosen.number, sum(each.load_s for each in blocks[variant]))
+                blocks[variant].append(saved)
+                records[variant].extend(measured)
+        return taken
+
+    def change():
+        sides = []
+        for own_blocks, own_records in zip(blocks, records, strict=True):
+            provenance = Provenance(
+                0, [], {}, {}, {}, {}, "", None, bool(scenario.rate), True, blocks=own_blocks
+            )
+            sides.append(Side(measure_records(own_records, {}, provenance), own_blocks))
+        pairing = Pairing(*sides, scenario.servers == "one", study.spent_s, scenario.budget_s)
+        return judge(pairing.evidence(metric, ALPHA), metric, scenario.margin_pct, Failures())
+
+    study = PairedStudy(
+        {0: plan, 1: plan}, scenario.budget_s, lambda: change().decision != "undecided", random.Random(seed)
+    )
+    conduct(study, take)
+    return change(), study.spent_s
+
+
+def holds(change, truth_pct):
+    """A change with no interval holds nothing."""
+    high_pct = math.inf if change.high_pct is None else change.high_pct
+    return change.low_pct is not None and change.low_pct - 1e-6 <= truth_pct <= high_pct + 1e-6
