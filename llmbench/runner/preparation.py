@@ -21,6 +21,7 @@ from llmbench.workloads.logit_bias import resolve_logit_bias
 from llmbench.workloads.mix import blaming, joined
 from llmbench.workloads.reuse import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
+from llmbench.workloads.variation import MARK_TOKENS
 
 NO_TOKENIZER_NOTE = (
     "With no tokenizer, a synthetic prompt has one common word for each token, and the server's template adds "
@@ -82,17 +83,14 @@ class JobPlanner:
     def prepare(self, config: RunConfig, engine: Engine) -> Prepared:
         tokenizer = self._tokenizer(engine.tokenizer, config)
         plan = size_from_answers(self.plan(config), tokenizer)
-        total = engine.max_request_tokens
-        limits = ContextLimits(total, engine.max_input_tokens) if total else None
         parts, tenants = {}, {}
         for part in _parts(config, plan):
             with blaming(part.tenant):
                 sampling = _with_bias(config, part.settings.sampling, tokenizer, engine.vocab_size)
                 fitted = assign_adapters(part.plan, part.workload, engine.adapters, config.seed)
-                # Another model has a context of its own, which the engine does not tell.
-                own_limits = limits if part.settings.model in (None, engine.model) else None
+                limits = _limits(config, engine, part)
                 parts[part.tenant] = fit_context(
-                    fitted, part.workload, own_limits, tokenizer, sampling.truncate_prompt_tokens
+                    fitted, part.workload, limits, tokenizer, sampling.truncate_prompt_tokens
                 )
             if part.tenant is not None:
                 tenants[part.tenant] = replace(part.settings, sampling=sampling)
@@ -148,6 +146,17 @@ def _parts(config: RunConfig, plan: Plan) -> Iterator[_Part]:
         if own.model is not None:  # the run's adapters belong to the run's model
             workload = replace(workload, adapter_mix=BASE_MODEL)
         yield _Part(name, part, workload, own)
+
+
+def _limits(config: RunConfig, engine: Engine, part: _Part) -> ContextLimits | None:
+    """None if they are unknown, as they are for a tenant's own model."""
+    if not engine.max_request_tokens or part.settings.model not in (None, engine.model):
+        return None
+    # A paired comparison starts each text differently in each block, and that needs room.
+    spare = MARK_TOKENS if config.verdict.name == "paired" and not part.plan.is_synthetic else 0
+    return ContextLimits(
+        engine.max_request_tokens - spare, engine.max_input_tokens and engine.max_input_tokens - spare
+    )
 
 
 def _with_bias(

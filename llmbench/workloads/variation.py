@@ -8,6 +8,7 @@ from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
 
+MARK_TOKENS = 8  # the most that the digits before a text can add
 INSTRUCTION_ROLES = ("system", "developer")
 
 

@@ -1,0 +1,135 @@
+"""Mixes, agents and stages from the command line to the summary, against a scripted server."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from llmbench.config.compose import CommandLine, compose
+from llmbench.workloads.build import build_plan
+from llmbench.workloads.native import read_trace
+from tests.commands import attached, llmbench
+from tests.scripted import steady
+
+pytestmark = pytest.mark.slow
+
+MIX = """# @package _global_
+defaults:
+  - override /workload: mix
+workload:
+  tenants:
+    chat:
+      workload: {name: spec_bench, rate: 40, num_prompts: 6, output_len: 3, max_turns: 1}
+      sampling: {temperature: 0.7, extra_body: {priority: 1}}
+      slo: {ttft_ms: 60000}
+      headers: {X-Tenant: chat-secret-value}
+    batch:
+      workload: {name: poisson, rate: null, concurrency: 2, num_prompts: 5, output_len: 3}
+      slo: {e2el_ms: 0.001}
+      model: large
+    agents:
+      workload: {name: agent, num_prompts: 2, branches: 2, steps: 3, tool_delay_s: 0.05, output_len: 3}
+"""
+
+
+@pytest.fixture
+def mix(tmp_path):
+    (tmp_path / "conf" / "experiment").mkdir(parents=True)
+    (tmp_path / "conf" / "experiment" / "shop.yaml").write_text(MIX)
+    return ["--config-dir", tmp_path / "conf", "experiment=shop"]
+
+
+def sent(server):
+    """Each request, without what differs from run to run: the cache's salt."""
+    return Counter(json.dumps([call.path, call.body | {"cache_salt": None}]) for call in server.calls)
+
+
+def same_answer(call):
+    call.number = 0
+    steady(gap_s=0.002)(call)
+
+
+def test_each_tenant_has_its_own_sampling_model_headers_and_slo(serve, mix, tmp_path):
+    server = serve(same_answer)
+    run = llmbench(*mix, *attached(server), "sampling.top_p=0.9", folder=tmp_path / "run")
+    assert run.status == 0, run.err
+    kinds = Counter(
+        (
+            *(call.path, call.body["model"], call.body["temperature"], call.body["top_p"]),
+            *(call.body.get("priority"), call.headers.get("X-Tenant")),
+        )
+        for call in server.calls
+    )
+    assert kinds == {
+        ("/v1/chat/completions", "scripted", 0.7, 0.9, 1, "chat-secret-value"): 6,
+        ("/v1/completions", "large", 0, 0.9, None, None): 5,
+        ("/v1/chat/completions", "scripted", 0, 0.9, None, None): 8,
+    }
+    tenants = run.summary["groups"]["tenant"]
+    assert {name: (each["completed"], each.get("slo_attainment")) for name, each in tenants.items()} == {
+        "chat": (6, 1),
+        "batch": (5, 0),
+        "agents": (8, None),
+    }
+    assert run.summary["slo_met"] is False
+    saved = b"".join(path.read_bytes() for path in run.folder.iterdir() if path.is_file())
+    assert b"chat-secret-value" not in saved + (run.out + run.err).encode()
+
+
+def test_several_workers_and_an_exported_plan_send_what_one_worker_does(serve, mix, tmp_path):
+    exported = tmp_path / "mix.jsonl"
+    assert llmbench("plan", *mix, "--export", exported).status == 0
+    config = compose(CommandLine(["experiment=shop"], config_dir=str(mix[1]))).jobs[0].config
+    planned = build_plan(config.workload, config.seed)
+    assert read_trace(exported) == planned
+
+    servers, runs = [serve(same_answer) for _ in range(3)], []
+    replay = ["workload=trace", f"workload.path={exported}"]
+    for server, arguments in zip(
+        servers, ([*mix, "client.workers=1"], [*mix, "client.workers=2"], replay), strict=True
+    ):
+        runs.append(llmbench(*arguments, *attached(server), folder=tmp_path / str(len(runs))))
+        assert runs[-1].status == 0, runs[-1].err
+    assert {each["worker"] for each in runs[1].records} == {0, 1}
+    assert sent(servers[0]) == sent(servers[1])
+    prompts = [
+        sorted(str(call.body.get("messages") or call.body["prompt"]) for call in each.calls)
+        for each in servers
+    ]
+    assert prompts[2] == prompts[0]
+    assert {run.summary["plan_hash"] for run in runs} == {planned.digest()}
+
+
+def test_an_agents_branches_run_side_by_side_and_its_task_time_covers_the_pauses(serve, tmp_path):
+    agent = ["workload=agent", "workload.num_prompts=1", "workload.steps=3", "workload.branches=2"]
+    server = serve(steady(gap_s=0.002))
+    run = llmbench(*attached(server), *agent, "workload.output_len=3", folder=tmp_path / "run")
+    first, left, right, join = sorted(run.records, key=lambda each: each["turn"])
+    assert left["scheduled_s"] == right["scheduled_s"] == pytest.approx(first["ended_s"] + 0.2, abs=1e-4)
+    assert join["scheduled_s"] == pytest.approx(max(left["ended_s"], right["ended_s"]) + 0.2, abs=1e-4)
+    assert server.calls[-1].body["messages"][2] == {"role": "assistant", "content": " w0 w0 end"}
+    assert run.summary["median_task_ms"] >= 400
+    assert run.summary["ideal_prefix_reuse"] == pytest.approx(
+        (592 + 592 + 704 - 13 * 4) / (576 + 675 * 2 + 774)
+    )
+
+
+def test_stages_are_reported_in_order_each_with_its_own_rate(serve, tmp_path):
+    stages = "[{duration_s:0.4,rate:10,name:quiet},{duration_s:0.2,rate:50,name:busy}]"
+    arguments = [
+        "workload=poisson",
+        f"workload.stages={stages}",
+        "workload.burstiness=inf",
+        "workload.output_len=2",
+    ]
+    run = llmbench(*attached(serve()), *arguments, folder=tmp_path / "run")
+    groups = run.summary["groups"]["stage"]
+    assert [(name, each["completed"]) for name, each in groups.items()] == [("quiet", 4), ("busy", 10)]
+    assert [each["offered_request_rate"] for each in groups.values()] == pytest.approx([10, 50])
+
+
+def test_a_ttft_limit_on_replies_that_are_not_streamed_is_refused(serve, tmp_path):
+    server = serve()
+    run = llmbench(*attached(server), "workload.stream=false", "slo.ttft_ms=500", folder=tmp_path / "run")
+    assert (run.status, server.calls) == (2, [])
+    assert "slo.ttft_ms cannot be measured" in run.err
