@@ -23,6 +23,7 @@ from llmbench.workloads.reuse import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
 from llmbench.workloads.variation import MARK_TOKENS
 
+IGNORE_MODEL_NAMES = ("llamacpp", "sglang")
 NO_TOKENIZER_NOTE = (
     "With no tokenizer, a synthetic prompt has one common word for each token, and the server's template adds "
     "a few tokens. Set engine.tokenizer for exact lengths."
@@ -88,6 +89,7 @@ class JobPlanner:
             with blaming(part.tenant):
                 sampling = _with_bias(config, part.settings.sampling, tokenizer, engine.vocab_size)
                 fitted = assign_adapters(part.plan, part.workload, engine.adapters, config.seed)
+                fitted = fitted.noting(**_model_warnings(part.settings.model, engine))
                 limits = _limits(config, engine, part)
                 parts[part.tenant] = fit_context(
                     fitted, part.workload, limits, tokenizer, sampling.truncate_prompt_tokens
@@ -146,6 +148,19 @@ def _parts(config: RunConfig, plan: Plan) -> Iterator[_Part]:
         if own.model is not None:  # the run's adapters belong to the run's model
             workload = replace(workload, adapter_mix=BASE_MODEL)
         yield _Part(name, part, workload, own)
+
+
+def _model_warnings(model: str | None, engine: Engine) -> dict[str, str]:
+    """Some servers answer with the one model that they have, whatever name a request gives."""
+    if model in (None, engine.model):
+        return {}
+    if model in engine.adapters:
+        raise UserError(f"{model} is an adapter: name it with `adapter`, not `model`")
+    if engine.process is not None:
+        raise UserError(f"The engine was launched with {engine.model}, so it can't serve the model {model}")
+    if engine.server.owner not in IGNORE_MODEL_NAMES:
+        return {}
+    return {"unlisted_model": f"This server may ignore the name {model}, and answer with {engine.model}."}
 
 
 def _limits(config: RunConfig, engine: Engine, part: _Part) -> ContextLimits | None:

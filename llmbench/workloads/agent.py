@@ -36,9 +36,8 @@ def load_agent(workload: AgentConfig, seed: int) -> Plan:
         draw("tool_result_len", calls),
         draw("output_len", calls),
     )
-    delays_s = (
-        random_stream(seed, "tool_delay_s").uniform(*length_bounds(workload.tool_delay_s), calls).tolist()
-    )
+    shortest_s, longest_s = length_bounds(workload.tool_delay_s)
+    delays_s = random_stream(seed, "tool_delay_s").uniform(shortest_s, longest_s, calls).tolist()
     starts_s = [None] * tasks if schedule.at_s is None else schedule.at_s.tolist()
 
     system_len, numbers = workload.system_len, count_up()

@@ -50,8 +50,8 @@ def load_batches(workload: WorkloadConfig, size: int, load: Callable[[WorkloadCo
     """`num_prompts` and `rate` count requests, each of `size` texts. Only a row's first turn is used."""
     name = str(workload.endpoint)
     takes_query = ENDPOINTS[name].takes_query
-    # A data set needs the name to tell a column of texts to embed. Other readers would take it as the rows' own.
-    hint = name if isinstance(workload, DatasetConfig) and not takes_query else None
+    # A data set needs the name to find its texts or documents. Other readers would take it as the rows' own.
+    hint = name if isinstance(workload, DatasetConfig) else None
     workload = dataclasses.replace(workload, endpoint=hint, output_len=max(size, MIN_EQUIVALENT_TOKENS))
     plan = load(workload)
     if any(turn.inputs is not None for turn in plan.turns()):
@@ -91,8 +91,10 @@ def _text_batches(
     if is_timed and plan.is_open_loop and plan.source.time_unit is not None:
         pool, rows = rows, rows[::step]
     else:
-        every_row = {"num_prompts": 0, "duration_s": None, "stages": [], "rate": None, "concurrency": 1}
-        pool = load(dataclasses.replace(workload, **every_row)).conversations  # type: ignore[arg-type]
+        every_row = dataclasses.replace(
+            workload, num_prompts=0, duration_s=None, stages=[], rate=None, concurrency=1
+        )
+        pool = load(every_row).conversations
         if len(rows) == len(pool) and (workload.num_prompts or 0) <= 0 and not workload.duration_s:
             rows = rows[: -(-len(pool) // step)]
     texts = [plain_text(prompt) for each in pool if not isinstance(prompt := each.turns[0].prompt, Synthetic)]

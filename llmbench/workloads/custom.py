@@ -130,4 +130,5 @@ def _reading(schema: type[Reader], workload: PythonConfig, path: Path) -> Reader
             raise UserError(f"workload.{key} has no effect on Conversation objects, which set their own")
     if schema is TraceConfig and workload.concurrency == "auto":
         values["concurrency"] = None
-    return schema(**{key: value for key, value in values.items() if key in known} | {"path": str(path)})
+    values["path"] = str(path)
+    return schema(**{key: value for key, value in values.items() if key in known})

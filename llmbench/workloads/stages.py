@@ -17,8 +17,12 @@ def plan_stages(workload: WorkloadConfig) -> tuple[Stage, ...]:
     return tuple(
         Stage(
             each.name or str(index + 1),
-            *(bounds_s[index], bounds_s[index + 1]),
-            *(each.rate, each.to_rate, each.concurrency, each.to_concurrency),
+            start_s=bounds_s[index],
+            end_s=bounds_s[index + 1],
+            rate=each.rate,
+            to_rate=each.to_rate,
+            concurrency=each.concurrency,
+            to_concurrency=each.to_concurrency,
         )
         for index, each in enumerate(configs)
     )

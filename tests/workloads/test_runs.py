@@ -133,3 +133,13 @@ def test_a_ttft_limit_on_replies_that_are_not_streamed_is_refused(serve, tmp_pat
     run = llmbench(*attached(server), "workload.stream=false", "slo.ttft_ms=500", folder=tmp_path / "run")
     assert (run.status, server.calls) == (2, [])
     assert "slo.ttft_ms cannot be measured" in run.err
+
+
+def test_a_tenants_model_is_checked_against_what_the_server_has(serve, tmp_path):
+    cards = [{"id": "small", "owned_by": "sglang"}, {"id": "sql", "parent": "small"}]
+    server = serve(pages={"/v1/models": {"data": cards}})
+    mix = ["workload=mix", "+workload.tenants.a.workload={name:poisson,num_prompts:1}", *attached(server)]
+    assert "sql is an adapter" in llmbench(*mix, "+workload.tenants.a.model=sql", folder=tmp_path / "0").err
+    run = llmbench(*mix, "+workload.tenants.a.model=large", folder=tmp_path / "1")
+    assert "may ignore the name large" in run.checks["unlisted_model"]
+    assert server.calls[-1].body["model"] == "large"
