@@ -17,7 +17,7 @@ def test_markdown_renders_foreign_text_as_text(tmp_path):
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text"}
     texts = [child.content for child in inline]
-    assert {f"stop={plain(text)}", f"stop={plain(text)} against the baseline"} <= set(texts)
+    assert {f"stop={plain(text)}", f"stop={plain(text)} against stop=a"} <= set(texts)
     assert {"-50.0%", "needs repeats"} <= set(texts)
 
 
