@@ -35,6 +35,10 @@ class SweepFolder:
         return self.path / "capacity.json"
 
     @property
+    def choice_path(self) -> Path:
+        return self.path / "choice.json"
+
+    @property
     def report_path(self) -> Path:
         return self.path / "report.html"
 
@@ -74,10 +78,12 @@ class SweepFolder:
 
 
 def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
-    """Each path is a run's folder or a sweep's."""
+    """Each path is a run's folder or a sweep's. In a sweep of searches, the runs are the probes."""
     runs = []
     for path in paths:
-        found = [RunFolder(path)] if RunFolder(path).holds_run() else SweepFolder(path).runs()
+        sweep = SweepFolder(path)
+        probes = [run for search in sweep.searches() for run in search.runs()]
+        found = [RunFolder(path)] if RunFolder(path).holds_run() else sweep.runs() + probes
         if not found:
             raise UserError(
                 f"{path} holds no run: name a run's folder, or a sweep's with jobs in 0, 1, 2, ..."

@@ -140,12 +140,12 @@ class Simulation:
     """A server in simulated time. Its clock, speed and cache carry on from one run to the next.
 
     A run yields each `Record` as it ends, with times from the run's own start, and fills `samples`.
-    Set `sending = False` meanwhile to send nothing more, or close the generator to drop what is in flight.
+    It stops sending once `may_send(time)` is false. Closing the generator drops what is in flight.
     """
 
     def __init__(self, model, sample_every_s=math.inf):
         self.batcher, self.now_s, self.sample_every_s = Batcher(model), 0.0, sample_every_s
-        self.samples, self.sending = [], True
+        self.samples, self.may_send = [], lambda at_s: True
 
     def open_loop(self, arrivals: Iterable[tuple[float, Request]]) -> Iterator[Record]:
         """`arrivals` are in order of time, and may be endless."""
@@ -158,16 +158,18 @@ class Simulation:
 
     def _run(self, arrivals, successor):
         batcher, origin_s, numbers = self.batcher, self.now_s, itertools.count()
-        self.samples, self.sending, sample_s = [], True, 0.0 if self.sample_every_s < math.inf else math.inf
+        self.samples, sample_s = [], 0.0 if self.sample_every_s < math.inf else math.inf
         due = next(arrivals, None)
         try:
-            while (due and self.sending) or batcher.running or batcher.waiting:
+            while due or batcher.running or batcher.waiting:
                 if not (batcher.running or batcher.waiting):
+                    if not self.may_send(due[0]):
+                        return
                     self.now_s = max(self.now_s, origin_s + due[0])
                 while sample_s <= self.now_s - origin_s:
                     self.samples.append(Sample(sample_s, batcher.gauges()))
                     sample_s += self.sample_every_s
-                while due and self.sending and origin_s + due[0] <= self.now_s:
+                while due and origin_s + due[0] <= self.now_s and (due := self.may_send(due[0]) and due):
                     due[1].arrived_s = origin_s + due[0]
                     batcher.waiting.append(due[1])
                     due = next(arrivals, None)
@@ -175,7 +177,7 @@ class Simulation:
                 for request in batch:
                     if len(request.token_s) == request.output_tokens:
                         yield _record(next(numbers), request, origin_s)
-                        if self.sending and (following := successor(self.now_s - origin_s)):
+                        if self.may_send(at_s := self.now_s - origin_s) and (following := successor(at_s)):
                             following.arrived_s = self.now_s
                             batcher.waiting.append(following)
         finally:

@@ -1,11 +1,10 @@
 # @package _global_
-# What is the highest rate that meets the SLO?
+# What is the highest rate that the server sustains within the SLO?
 defaults:
   - override /workload: poisson
   - override /search: rate
 
 workload:
-  num_prompts: 60
   input_len: 32
   output_len: 16
 slo:

@@ -1,22 +1,46 @@
-"""The search for the highest load that meets the SLO: which load to try next, and what the probes show."""
+"""What a capacity search found, as `capacity.json` stores it, and what that capacity costs."""
 
 import math
-from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from llmbench.analysis.intervals import ALPHA
-from llmbench.config.run import SearchConfig
+from llmbench.analysis.cost import HOUR_S, MILLION, Prices
 from llmbench.config.slo import SloConfig
-from llmbench.records import Check, Metrics
+from llmbench.records import Check
 from llmbench.run_folder import FORMAT
 
-GROWTH = 4  # four bisections narrow such a bracket to 9%, which leaves six of ten probes to find it
-MAX_CLAIMED_ATTAINMENT = 0.99  # no number of requests shows 100%
+
+class Misses(Struct, frozen=True):
+    """How one tenant's requests fared in the steady part of a probe."""
+
+    requests: int
+    missed: int
+    allowed_share: float
+    scatter: float = 0.0
+    """The variance of `missed`, estimated from how unevenly the misses fell into stretches of time."""
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """What one probe tells about the capacity. Loads are in the search's unit."""
+
+    misses: dict[str, Misses]
+    """By tenant. A workload that is no mix has one entry, under the empty name."""
+    least_load: float
+    most_load: float
+    """A long run at some load between these two would miss as often as the probe did."""
+    in_flight: float
+    """The mean number of requests in flight, which is how many are expected to miss together."""
+    ceiling: float | None = None
+    """The load that the server completed while its queue grew. It can sustain no more."""
+    ceiling_error: float = 0.0
+    """The standard error of the ceiling's logarithm."""
+    is_whole_trace: bool = False
+    """It replayed all of a trace, so its arrivals were no random sample."""
 
 
 class Probe(Struct, frozen=True):
     load: float
+    """The load that was asked for."""
     slo_met: bool
     requests: int
     attainment: float | None = None
@@ -25,116 +49,120 @@ class Probe(Struct, frozen=True):
     partial: bool = False
     client_limit: bool = False
     queue_growing: bool = False
-
-    @classmethod
-    def of(cls, load: float, summary: Metrics) -> "Probe":
-        checks = {check["name"] for check in summary["checks"]}
-        return cls(
-            load,
-            summary["slo_met"],
-            summary["completed"] + summary["failed"],
-            summary["slo_attainment"],
-            summary["request_goodput"],
-            summary["max_concurrent_requests"],
-            summary["partial"],
-            client_limit=bool(checks & {"client_limit", "concurrency_cap"}),
-            queue_growing="queue_growing" in checks,
-        )
+    offered_load: float | None = None
+    """What the arrivals really came to, in the unit of `load`."""
+    duration_s: float = 0.0
+    """How long it sent requests for."""
+    took_s: float = 0.0
+    """All the time that it took from the budget, the wait for a drained server and the saving included."""
+    is_scout: bool = False
+    """It was a short look, to find the right order of magnitude."""
+    latency_s: float | None = None
+    """The mean time of a conversation. In an overloaded probe it is that of the first few."""
+    completed_rate: float | None = None
+    """The conversations of the searched load that ended each second."""
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+    """The tokens of all tenants, for each conversation of the searched load."""
+    failed: int = 0
+    error: str | None = None
+    """The most frequent error of the requests that failed."""
+    cancelled: int = 0
+    """The requests that were in flight when the search cut the probe short. They do not count as failed."""
+    fault: Check | None = None
+    """Why the search cannot go on after it."""
+    evidence: Evidence | None = None
 
     @property
     def passed(self) -> bool:
-        return self.slo_met and not self.partial
+        return self.slo_met and not self.partial and not self.queue_growing
 
 
 class Capacity(Struct, kw_only=True):
+    """A figure's `_low` and `_high` are the ends of its 95% interval, where None means that there is no bound."""
+
     format: int = FORMAT
     search: str
     slo: SloConfig
+    tenant_slos: dict[str, SloConfig] = {}
+    tenant: str | None = None
+    capacity: float | None = None
+    """The highest load that the server sustains within the SLO. None if the probes did not find one."""
+    capacity_low: float | None = None
+    """0 until some load has been shown to hold."""
+    capacity_high: float | None = None
     highest_met: float | None
     lowest_missed: float | None
-    """The capacity lies between the two. None where no probe found that end."""
+    """The loads of the two probes that are nearest to the capacity, one on each side."""
+    speedup: float | None = None
+    """For a trace, the capacity as a multiple of its recorded pace."""
+    request_rate: float | None = None
+    """The capacity in requests a second, whichever load was searched. A conversation counts once."""
+    request_rate_low: float | None = None
+    request_rate_high: float | None = None
+    output_throughput: float | None = None
+    output_throughput_per_gpu: float | None = None
+    usd_per_1000_requests: float | None = None
+    usd_per_1000_requests_low: float | None = None
+    usd_per_1000_requests_high: float | None = None
+    usd_per_million_output_tokens: float | None = None
+    usd_per_million_output_tokens_low: float | None = None
+    usd_per_million_output_tokens_high: float | None = None
+    target_rate: float | None = None
+    replicas: int | None = None
+    """How many replicas serve `target_rate`, if the traffic is split evenly among them."""
+    replicas_low: int | None = None
+    replicas_high: int | None = None
+    gpus: float | None = None
+    """Of those replicas together, as is `usd_per_hour`."""
+    usd_per_hour: float | None = None
+    usd_per_hour_low: float | None = None
+    usd_per_hour_high: float | None = None
     probes: list[Probe]
     caveats: list[Check]
 
+    def interval(self, figure: str) -> tuple[float | None, float | None, float | None]:
+        return getattr(self, figure), getattr(self, f"{figure}_low"), getattr(self, f"{figure}_high")
 
-def next_load(search: SearchConfig, probes: Sequence[Probe]) -> float | None:
-    """None when the search is over. A concurrency is an int."""
-    return _wanted_load(search, probes) if len(probes) < search.max_probes else None
+    def set_interval(self, figure: str, value: float | None, low: float | None, high: float | None) -> None:
+        for suffix, each in (("", value), ("_low", low), ("_high", high)):
+            setattr(self, figure + suffix, each)
 
-
-def conclude(search: SearchConfig, slo: SloConfig, probes: Sequence[Probe]) -> Capacity:
-    met, missed = _bracket(probes)
-    caveats = [*_search_caveats(search, probes)]
-    for probe in filter(None, (met, missed)):  # the claim rests on these two
-        caveats += _probe_caveats(search, slo, probe)
-    return Capacity(
-        search=search.name,
-        slo=slo,
-        highest_met=met.load if met else None,
-        lowest_missed=missed.load if missed else None,
-        probes=list(probes),
-        caveats=caveats,
-    )
+    @property
+    def went_well(self) -> bool:
+        """A server that is too slow for the SLO is an answer. One whose probes could not be measured is none."""
+        return not any(
+            each.name in ("requests_failed", "server_lost", "slo_unknown") for each in self.caveats
+        )
 
 
-def _bracket(probes: Sequence[Probe]) -> tuple[Probe | None, Probe | None]:
-    ordered = sorted(probes, key=lambda probe: probe.load)
-    missed = next((probe for probe in ordered if not probe.passed), None)
-    below = ordered[: ordered.index(missed)] if missed else ordered
-    return below[-1] if below else None, missed
+def add_costs(result: Capacity, probe: Probe, prices: Prices) -> None:
+    """Fills in what follows from `result.request_rate`. `probe` is one near the capacity, for its token counts."""
+    rate, low, high = result.interval("request_rate")
+    if not rate:
+        return
+    if probe.output_tokens:
+        result.output_throughput = rate * probe.output_tokens
+        result.output_throughput_per_gpu = prices.total_gpus and result.output_throughput / prices.total_gpus
 
+    def usd_per_request(at_rate: float) -> float | None:
+        return prices.cost_usd(1 / at_rate if at_rate else None, probe.input_tokens, probe.output_tokens)
 
-def _wanted_load(search: SearchConfig, probes: Sequence[Probe]) -> float | None:
-    met, missed = _bracket(probes)
-    if met and missed:
-        if missed.load <= met.load * (1 + search.precision):
-            return None
-        load = math.sqrt(met.load * missed.load)
+    rates = (rate, high or math.inf, low or 0)  # the highest capacity gives the lowest cost
+    costs = [usd_per_request(each) for each in rates]
+    result.set_interval("usd_per_1000_requests", *_times(costs, 1000))
+    if probe.output_tokens:
+        result.set_interval("usd_per_million_output_tokens", *_times(costs, MILLION / probe.output_tokens))
+    if (target := result.target_rate) is None:
+        return
+    replicas = [max(math.ceil(target * prices.replicas / each), 1) if each else None for each in rates]
+    result.set_interval("replicas", *replicas)
+    result.gpus = prices.gpus and prices.gpus * (result.replicas or 0)
+    if prices.usd_per_hour is None:
+        result.set_interval("usd_per_hour", *_times(costs, target * HOUR_S))
     else:
-        load = met.load * GROWTH if met else missed.load / GROWTH if missed else search.start
-    if search.name == "concurrency":
-        load = max(min(round(load), math.floor(search.max)), math.ceil(search.min))
-    else:
-        load = max(min(float(f"{load:.4g}"), search.max), search.min)
-    return None if any(probe.load == load for probe in probes) else load
+        result.set_interval("usd_per_hour", *_times([*replicas], prices.usd_per_hour))
 
 
-def _search_caveats(search: SearchConfig, probes: Sequence[Probe]) -> Iterator[Check]:
-    met, missed = _bracket(probes)
-    if _wanted_load(search, probes) is not None:
-        way_out = (
-            "Raise search.max_probes, or set search.start nearer"
-            if probes[search.max_probes - 1 :]
-            else "It was stopped"
-        )
-        yield Check(
-            "unfinished", f"The search ended after {len(probes)} probes, short of its precision. {way_out}."
-        )
-    elif not missed:
-        yield Check("no_upper_end", "Even search.max met the SLO, so the capacity is higher still.")
-    elif not met:
-        yield Check(
-            "no_lower_end", "Even the lowest load missed the SLO: see that probe's latencies and errors."
-        )
-
-
-def _probe_caveats(search: SearchConfig, slo: SloConfig, probe: Probe) -> Iterator[Check]:
-    # With fewer, a server that falls short of the attainment would show no miss more than once in twenty.
-    needed = math.ceil(math.log(ALPHA) / math.log(min(slo.attainment, MAX_CLAIMED_ATTAINMENT)))
-    longer = "Raise workload.num_prompts or workload.duration_s."
-    never_full = search.name == "concurrency" and (probe.max_in_flight or probe.load) < probe.load
-    caveats = {
-        "too_few_requests": probe.passed
-        and probe.requests < needed
-        and f"had {probe.requests} requests, and a claim of {slo.attainment:.1%} takes {needed}. {longer}",
-        "load_not_reached": never_full and f"never had more than {probe.max_in_flight} in flight. {longer}",
-        "queue_growing": probe.passed
-        and probe.queue_growing
-        and f"met the SLO while its queue was still growing, so a longer one would miss it. {longer}",
-        "client_limit": probe.client_limit
-        and "was limited by the client, not the server. Raise client.workers, or workload.concurrency if set.",
-        "partial": probe.partial and "did not finish, and counts as a miss.",
-    }
-    for name, message in caveats.items():
-        if message:
-            yield Check(name, f"The probe at {search.name} {probe.load:g} {message}")
+def _times(values: list[float | None], factor: float) -> list[float | None]:
+    return [None if each is None else each * factor for each in values]

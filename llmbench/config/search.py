@@ -13,8 +13,8 @@ class SearchConfig:
     min: float = 0.01
     max: float = 10_000.0
     precision: float = 0.1
-    max_probes: int = 20
-    budget_s: float = 1800.0
+    max_probes: int = 16
+    budget_s: float | None = None  # None: set from how long a request takes
     target_rate: float | None = None
     tenant: str | None = None
 

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.comparison import compare
+from llmbench.analysis.curves import find_curves
 from llmbench.report import terminal
-from llmbench.run_folder import RunFolder, read_json, write_json
+from llmbench.report.curve_view import print_curves, write_curve_report
+from llmbench.run_folder import RunFolder, write_json
 from llmbench.runner.jobs import rebuild
+from llmbench.runner.search_conclusion import conclude_search, is_search
 from llmbench.sweep_folder import SweepFolder, find_runs
 
 
@@ -25,11 +27,14 @@ def report_folder(path: Path, *, print_output: bool = False) -> None:
 def conclude_sweep(folder: SweepFolder) -> None:
     from llmbench.report.html import write_sweep_report
 
-    comparison, capacity = compare(folder.runs()), None
-    if folder.capacity_path.exists():
-        capacity = read_json(folder.capacity_path, Capacity)
-        terminal.print_capacity(capacity)
+    if is_search(folder):
+        conclude_search(folder)
+        return
+    comparison = compare(folder.runs())
+    write_json(folder.comparison_path, comparison)
+    if curves := find_curves(comparison):
+        print_curves(curves, comparison)
+        write_curve_report(folder.report_path, curves, comparison)
     else:
         terminal.print_comparison(comparison)
-    write_json(folder.comparison_path, comparison)
-    write_sweep_report(folder.report_path, comparison, capacity)
+        write_sweep_report(folder.report_path, comparison)

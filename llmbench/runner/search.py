@@ -1,41 +1,144 @@
-"""Searches for the highest load that meets the SLO. Each probe is a child run on one engine."""
+"""Runs a capacity search. Each probe is an ordinary child run, and all share one engine."""
 
-from dataclasses import replace
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from llmbench.analysis.capacity import Capacity, Probe, conclude, next_load
+from msgspec import structs
+
+from llmbench.analysis.capacity import Capacity, Probe
+from llmbench.analysis.cost import Prices
+from llmbench.analysis.summary import Analysis, analyse
 from llmbench.config.job import Job
-from llmbench.config.workload import RecordingConfig
+from llmbench.config.measure import MeasureConfig
+from llmbench.config.search import SearchConfig
+from llmbench.config.slo import Slos
+from llmbench.metrics import METRICS
+from llmbench.records import Check
+from llmbench.report import capacity_view
 from llmbench.report.progress import say
-from llmbench.run_folder import write_json
-from llmbench.runner.conclusion import conclude_sweep
-from llmbench.runner.jobs import JobRunner
-from llmbench.runner.sweep_run import open_sweep
+from llmbench.run_folder import read_json, write_json
+from llmbench.runner.jobs import JobRunner, secrets_masked
+from llmbench.runner.search_conclusion import conclude_search
+from llmbench.runner.searched_load import searched_load
+from llmbench.runner.sweep_run import SweepRun, open_sweep, refuse_other_run
+from llmbench.study.loop import conduct
+from llmbench.study.probe_evidence import SearchedLoad, judge_probe
+from llmbench.study.probe_plan import ProbePlan, ProbeWatch
+from llmbench.study.search import CapacitySearch
+from llmbench.study.search_result import conclude
+from llmbench.study.search_state import SearchState
 from llmbench.sweep_folder import Listing, SweepFolder
+from llmbench.workloads import scaling
+
+DRAIN_TIMEOUT_S = 300.0
+
+
+def validate_search(job: Job, path: Path, runner: JobRunner) -> CapacitySearch:
+    """Finds every mistake that needs no engine. Returns the search, with the probes that `path` holds already."""
+    config, folder = job.config, SweepFolder(path)
+    state = SearchState(config.search, Slos.of(asdict(config)), searched_load(config, runner.preparer), ())
+    search = CapacitySearch(state, config.seed)
+    if first := search.choose():
+        runner.preparer.validate((first_job := _probe_job(job, first, ())).config)
+        refuse_other_run(folder.job(0), first_job)
+    if folder.capacity_path.exists():
+        # A probe that ended the search by a fault has no evidence, and the cause may have been mended since.
+        saved = read_json(folder.capacity_path, Capacity).probes
+        search.state = replace(state, probes=tuple(structs.replace(each, fault=None) for each in saved))
+    return search
 
 
 def run_search(job: Job, path: Path, name: str, runner: JobRunner) -> Capacity:
-    search, probes = job.config.search, list[Probe]()
-    runner.preparer.validate(_at_load(job, next_load(search, probes) or search.start).config)
-    folder = SweepFolder(path)
-    with open_sweep(folder, Listing([f"workload.{search.name}"]), name, job.config.mlflow, runner) as sweep:
-        while (load := next_load(search, probes)) is not None:
-            probe = _at_load(job, load)
-            say(f"\nProbe {len(probes) + 1}: {probe.name}")
-            probes.append(Probe.of(load, sweep.run_job(len(probes), probe).summary))
-        capacity = conclude(search, job.config.slo, probes)
-        write_json(folder.capacity_path, capacity)
-        conclude_sweep(folder)
-    return capacity
+    """`capacity.json` is saved after every probe, and Ctrl-C prints the answer so far."""
+    search, folder = validate_search(job, path, runner), SweepFolder(path)
+    prices = Prices.of(asdict(job.config.engine))
+    if (job.config.workload.num_prompts or 0) > 0:
+        say("A search sets the length of each probe itself, so workload.num_prompts does not apply.")
+    listing = Listing([f"workload.{job.config.search.name}"])
+    with open_sweep(folder, listing, name, job.config.mlflow, runner) as sweep:
+
+        def take(plan: ProbePlan) -> Probe:
+            if search.state.probes:
+                write_json(folder.capacity_path, so_far := conclude(search.state, prices))
+                say(capacity_view.progress_line(so_far))
+            return _take_probe(plan, search, job, sweep)
+
+        try:
+            conduct(search, take)
+        finally:
+            result = conclude(search.state, prices)
+            if result.probes:
+                write_json(folder.capacity_path, result)
+                sweep.failed = not result.went_well
+                sweep.open_parent()
+                conclude_search(folder)
+    return result
 
 
-def _at_load(job: Job, load: float) -> Job:
-    """An ordinary job, so that a probe can be run again by itself."""
-    workload, search = job.config.workload, job.config.search
-    changes: dict[str, object] = {"rate": load}
-    if search.name == "concurrency":
-        changes = {"concurrency": int(load), "rate": None}
-        changes |= {"keep_times": False} if isinstance(workload, RecordingConfig) else {}
-    overrides = [f"workload.{key}={'null' if value is None else value}" for key, value in changes.items()]
-    config = replace(job.config, workload=replace(workload, **changes), search=replace(search, name="none"))  # type: ignore[arg-type]
-    return Job(config, [*job.command, *overrides, "search.name=none"], overrides[0])
+def _take_probe(plan: ProbePlan, search: CapacitySearch, job: Job, sweep: SweepRun) -> Probe:
+    state = search.state
+    number, probe_job = len(state.probes), _probe_job(job, plan, state.probes)
+    folder = sweep.folder.job(number)
+    if folder.holds_run():  # an earlier command was killed before it could judge this one
+        sweep.folder.set_aside(number)
+    say(f"\nProbe {number + 1}: {capacity_view.planned_line(plan, state.config.name)}")
+    folder.path.mkdir(exist_ok=True)
+    endpoints = sweep.runner.preparer.plan(probe_job.config).endpoints
+    with secrets_masked(job), sweep.runner.host.lend(probe_job, folder.engine_log_path, endpoints) as engine:
+        began_s = time.monotonic()
+        if _may_have_left_backlog(state.probes) and engine.wait_until_drained(DRAIN_TIMEOUT_S) is False:
+            say(f"The server was still busy {DRAIN_TIMEOUT_S:g} s after the last probe.", is_warning=True)
+    plan = replace(plan, deadline_s=plan.deadline_s - (time.monotonic() - began_s))
+    try:
+        analysis = sweep.run_job(number, probe_job, ProbeWatch(plan, state.slos))
+    except KeyboardInterrupt:
+        if folder.holds_run():
+            search.learn(plan, _judged(plan, state.searched, analyse(folder), time.monotonic() - began_s))
+        raise
+    return _judged(plan, state.searched, analysis, time.monotonic() - began_s)
+
+
+def _may_have_left_backlog(earlier: Sequence[Probe]) -> bool:
+    """A server may go on with a request whose client has left. Other users' requests are not waited for."""
+    return bool(earlier) and bool(earlier[-1].cancelled or earlier[-1].failed or earlier[-1].queue_growing)
+
+
+def _judged(plan: ProbePlan, searched: SearchedLoad, analysis: Analysis, took_s: float) -> Probe:
+    summary, provenance = analysis.summary, analysis.provenance
+    probe = judge_probe(plan, searched, analysis.measurement)
+    fault = None
+    if provenance.state == "aborted":
+        fault = Check("server_lost", f"The search could not go on, because {provenance.stop_reason}")
+    elif reason := METRICS["slo_met"].why_unknown(summary) if analysis.measurement.unjudged.any() else None:
+        fault = Check("slo_unknown", f"The search could not judge the SLO. {reason}")
+    errors = [each["message"] for each in summary["errors"] if each["count"] <= probe.failed]
+    return structs.replace(
+        probe,
+        goodput=summary["request_goodput"],
+        max_in_flight=summary["max_concurrent_requests"],
+        partial=summary["partial"],
+        client_limit=any(each["name"] in ("client_limit", "concurrency_cap") for each in summary["checks"]),
+        took_s=round(took_s, 3),
+        error=errors[0] if errors else None,
+        fault=fault,
+        evidence=None if fault else probe.evidence,
+    )
+
+
+def _probe_job(job: Job, plan: ProbePlan, earlier: Sequence[Probe]) -> Job:
+    """An ordinary job, which can be run again by itself. Its seed gives it prompts that no cache has seen."""
+    config, search = job.config, job.config.search
+    duration_s = plan.duration_s * (0.999 if plan.is_whole_trace else 1)  # or rounding may add a lap
+    workload, overrides = scaling.at_load(
+        config.workload, search.name, plan.load, duration_s=duration_s, tenant=search.tenant, seed=config.seed
+    )
+    # A warm-up request queues behind any backlog, which matters on a server that does not publish its queue.
+    warmup = max(config.warmup, 1) if _may_have_left_backlog(earlier) else config.warmup
+    changes = {"seed": plan.seed, "warmup": warmup, "preflight": config.preflight and not earlier}
+    overrides += [f"{key}={value}".lower() for key, value in changes.items()]
+    overrides += ["search.name=none", "search.target_rate=null", "search.tenant=null", "measure.skip_s=null"]
+    config = replace(config, workload=workload, search=SearchConfig(), measure=MeasureConfig(), **changes)  # type: ignore[arg-type]
+    name = f"workload.{search.name}={plan.load}"
+    return replace(job, config=config, command=[*job.command, *overrides], name=name)

@@ -1,11 +1,8 @@
 import json
-import threading
-import time
 
-import pytest
 from mlflow import MlflowClient
 
-from tests.commands import Result, attached, llmbench
+from tests.commands import attached, llmbench
 from tests.embedded.support import save_model
 from tests.scripted import steady
 
@@ -89,48 +86,3 @@ def test_consecutive_jobs_share_an_engine_and_one_that_cannot_start_is_reported(
     assert engines[0] == engines[1]
     assert (result.status, result.err.count("Starting engine"), "Job 4" in result.err) == (1, 3, True)
     assert len(result.json("comparison.json")["variants"]) == 2
-
-
-def one_at_a_time(service_s):
-    """Its capacity is 1 / service_s. It keeps its own schedule, so that a late thread costs it none."""
-    free_at, lock = [0.0], threading.Lock()
-
-    def script(call):
-        with lock:
-            free_at[0] = done = max(free_at[0], call.arrived) + service_s
-        time.sleep(max(0, done - time.monotonic()))
-        steady()(call)
-
-    return script
-
-
-def test_the_search_lands_within_10_percent_of_a_known_rate_in_10_probes(serve, tmp_path):
-    """40 even arrivals at rate r queue for 39 (1/25 - 1/r) s, so the limit below is passed at 26.3 a second."""
-    load = ["workload=poisson", "workload.burstiness=inf", "workload.num_prompts=40", "workload.output_len=1"]
-    search = [
-        "search=rate",
-        "search.start=18",
-        "search.precision=0.05",
-        "slo.ttft_ms=120",
-        "slo.attainment=0.9",
-    ]
-    result = llmbench(*attached(serve(one_at_a_time(1 / 25))), *load, *search, folder=tmp_path)
-    capacity = result.json("capacity.json")
-    assert capacity["highest_met"] == pytest.approx(25, rel=0.1)
-    assert capacity["highest_met"] < capacity["lowest_missed"] <= 1.05 * capacity["highest_met"]
-    assert len(capacity["probes"]) == len(list(tmp_path.glob("*/summary.json"))) <= 10
-    assert f"{capacity['highest_met']:.3g}"[:2] in llmbench("report", tmp_path).out
-
-
-def test_the_search_finds_a_concurrency_for_each_variant(serve, tmp_path):
-    def script(call):
-        with server.lock:
-            in_flight = sum(each.ended is None for each in server.calls)
-        return steady(0.25)(call) if in_flight <= call.body["top_k"] else call.refuse(503, b"full")
-
-    server = serve(script)
-    search = ["search=concurrency", "search.start=2", "search.max=4", "slo.ttft_ms=60000"]
-    result = llmbench("-m", *attached(server), *FEW, *search, "sampling.top_k=2,3", folder=tmp_path)
-    found = [Result(0, "", "", tmp_path / name).json("capacity.json") for name in "01"]
-    assert [(each["highest_met"], each["lowest_missed"]) for each in found] == [(2, 3), (3, 4)]
-    assert "too_few_requests" in result.out.splitlines()[-1]

@@ -1,0 +1,216 @@
+"""What is said of a capacity search, while it runs, in the terminal and in its report."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmbench.analysis.capacity import Capacity, Probe
+from llmbench.report.grid import ABSENT, Grid, listed, number, percent
+from llmbench.report.run_answer import slo_in_words
+from llmbench.report.study_page import LOAD_UNITS, load_figure, load_in_words, print_study, write_study
+from llmbench.study.probe_plan import ProbePlan
+
+if TYPE_CHECKING:
+    from llmbench.report.charts import Chart
+
+WIDE_INTERVAL = 2  # with ends further apart than this factor, a single figure would claim too much
+
+
+def print_capacity(result: Capacity) -> None:
+    print_study(capacity_answer(result), result.caveats, [probes_grid(result)])
+
+
+def write_capacity_report(path: Path, result: Capacity, subject: str) -> None:
+    links = [f"{number}/report.html" for number in range(len(result.probes))]
+    sections = [("Probes", [replace(probes_grid(result), title="", links=links)], _charts(result), "")]
+    write_study(path, "Capacity search", subject, capacity_answer(result), result.caveats, sections)
+
+
+def capacity_answer(result: Capacity) -> list[str]:
+    slos = [f"for {name}, {slo_in_words(slo)}" for name, slo in result.tenant_slos.items() if slo.limits_ms]
+    slo = (
+        f"Each tenant has its SLO: {'; '.join(slos)}." if slos else f"The SLO is {slo_in_words(result.slo)}."
+    )
+    return list(filter(None, [_finding(result), _replicas(result), _cost(result), slo]))
+
+
+def planned_line(plan: ProbePlan, name: str) -> str:
+    length = "a short look" if plan.length_s is None else f"for about {plan.length_s:,.0f} s"
+    return f"{load_in_words(plan.load, name)}, {length}"
+
+
+def progress_line(result: Capacity) -> str:
+    probe, so_far = result.probes[-1], ""
+    if result.capacity_low or result.capacity_high:
+        so_far = f" The capacity so far: {span(result.capacity_low, result.capacity_high, load_figure)}."
+    outcome = (
+        "The queue kept growing" if probe.queue_growing else f"{percent(probe.attainment)} within the SLO"
+    )
+    return f"{outcome} ({probe.requests:,} sent).{so_far}"
+
+
+def span(low: float | None, high: float | None, shown: Callable[[float], str]) -> str:
+    """An interval in words. An end that is missing or zero is no bound."""
+    if low and high:
+        return shown(low) if low == high else f"{shown(low)} to {shown(high)}"
+    return f"at least {shown(low)}" if low else f"at most {shown(high)}" if high else "unknown"
+
+
+def with_interval(result: Capacity, figure: str, shown: Callable[[float], str]) -> str:
+    value, low, high = result.interval(figure)
+    if value is None:
+        return ABSENT
+    if not (low and high):
+        return span(low, high, shown)
+    return shown(value) if low == high else f"{shown(value)} ({span(low, high, shown)})"
+
+
+def dollars(usd: float) -> str:
+    return (
+        f"${usd:,.2f}"
+        if usd >= 1 or not usd
+        else f"${usd:#.3g}"
+        if usd >= 1e-4
+        else f"${usd:.8f}".rstrip("0")
+    )
+
+
+def probes_grid(result: Capacity) -> Grid:
+    rows = [
+        [
+            str(place + 1),
+            f"{probe.load:g}",
+            number(probe.offered_load),
+            number(probe.duration_s or None),
+            number(probe.requests),
+            percent(probe.attainment),
+            number(probe.goodput),
+            ABSENT if probe.partial else "met" if probe.passed else "missed",
+            ", ".join(_remarks(probe)),
+        ]
+        for place, probe in enumerate(result.probes)
+    ]
+    header = [
+        "probe",
+        result.search,
+        "offered",
+        "seconds",
+        "requests",
+        "within SLO",
+        "goodput (req/s)",
+        "SLO",
+        "notes",
+    ]
+    note = "Probe 1 is saved in the folder 0. The share within the SLO leaves out each probe's start."
+    return Grid("Probes", header, rows, note)
+
+
+def _remarks(probe: Probe) -> list[str]:
+    remarks = {
+        "short look": probe.is_scout,
+        "queue grew": probe.queue_growing,
+        f"{probe.failed:,} failed": probe.failed,
+        "client limit": probe.client_limit,
+        "stopped": probe.partial,
+    }
+    return [text for text, applies in remarks.items() if applies]
+
+
+def _finding(result: Capacity) -> str:
+    capacity, low, high = result.interval("capacity")
+    caveats = {each.name: each.message for each in result.caveats}
+    whose = f" of {result.tenant}" if result.tenant else ""
+
+    def load(value: float) -> str:
+        return load_in_words(value, result.search) + whose
+
+    if low is None:
+        met, missed = (
+            load(each) if each else "no probe" for each in (result.highest_met, result.lowest_missed)
+        )
+        return (
+            f"The SLO was met at {met} and missed at {missed}. An earlier llmbench saved this search, with probes "
+            "that may have been too short for a queue to build, so the capacity may be much lower."
+        )
+    if not capacity:
+        if "requests_failed" in caveats:
+            return "No capacity was found, because requests failed even at the lowest load."
+        if "no_lower_end" in caveats and result.lowest_missed:
+            return (
+                f"The server meets the SLO at no load that was tried, down to {load(result.lowest_missed)}."
+            )
+        return "The search ended before it found the capacity." + (
+            f" It is at most {load(high)}." if high else ""
+        )
+    if high is None:
+        return f"The capacity is at least {load(low)}. The search found no upper bound."
+    if high > WIDE_INTERVAL * low:
+        ends = f"between {load_figure(low)} and {load(high)}" if low else f"at most {load(high)}"
+        return f"The capacity is {ends}. The probes do not yet tell more exactly."
+    interval = f" (95% interval {span(low, high, load_figure)})" if low < high else ""
+    doubt = " The client fell behind, so the server may sustain more." if "client_limit" in caveats else ""
+    return f"Capacity: {load(capacity)}{interval} is the highest load that the server sustains within the SLO.{doubt}"
+
+
+def _replicas(result: Capacity) -> str:
+    if result.target_rate is None or result.replicas is None:
+        return ""
+    count = with_interval(result, "replicas", number)
+    count += " replica" if count in ("1", "at most 1") else " replicas"
+    gpus = f" with {result.gpus:,g} GPU{'s' * (result.gpus != 1)} in all" if result.gpus else ""
+    cost = (
+        ""
+        if result.usd_per_hour is None
+        else f", at {with_interval(result, 'usd_per_hour', dollars)} an hour"
+    )
+    capped = ", and that no replica is given more users at once" if result.search == "concurrency" else ""
+    return (
+        f"Serving {result.target_rate:,g} req/s takes {count}{gpus}{cost}. "
+        f"This assumes that the traffic is split evenly among them{capped}."
+    )
+
+
+def _cost(result: Capacity) -> str:
+    done = []
+    if result.search != "rate" and result.request_rate:
+        done.append(f"{number(result.request_rate)} req/s")
+    if result.search == "rate" and result.speedup:
+        done.append(f"the trace at {load_in_words(result.speedup, 'speedup')}")
+    if result.output_throughput:
+        per_gpu = f" ({number(each)} for each GPU)" if (each := result.output_throughput_per_gpu) else ""
+        done.append(f"{number(result.output_throughput)} output tok/s{per_gpu}")
+    units = {
+        "usd_per_million_output_tokens": "million output tokens",
+        "usd_per_1000_requests": "1,000 requests",
+    }
+    costs = [
+        f"{with_interval(result, figure, dollars)} per {unit}"
+        for figure, unit in units.items()
+        if getattr(result, figure) is not None
+    ]
+    clauses = [f"{verb} {listed(parts)}" for verb, parts in (("serves", done), ("costs", costs)) if parts]
+    return f"At its capacity it {', and '.join(clauses)}." if clauses else ""
+
+
+def _charts(result: Capacity) -> "list[Chart]":
+    from llmbench.report import charts
+
+    found: list[Chart] = []
+    x_label = f"Load offered ({LOAD_UNITS[result.search]})"
+    with charts.chart(found, "Attainment at each probe", x_label, "Within the SLO (%)", wide=True) as axes:
+        places = [(each.offered_load or each.load, 100 * (each.attainment or 0)) for each in result.probes]
+        styles = {True: ("o", charts.BLUE, "met"), False: ("X", charts.RED, "missed, or the queue grew")}
+        for job, (probe, place) in enumerate(zip(result.probes, places, strict=True)):
+            marker, colour, legend = styles[probe.passed]
+            is_first = all(each.passed != probe.passed for each in result.probes[:job])
+            size, legend = 5 if probe.is_scout else 8, legend if is_first else ""
+            axes.plot(*place, marker, color=colour, markersize=size, label=legend, url=f"{job}/report.html")
+        if result.capacity_low and result.capacity_high:
+            ends = result.capacity_low, result.capacity_high
+            axes.axvspan(*ends, color=charts.BLUE, alpha=0.12, label="the capacity's interval")
+        if not result.tenant_slos:
+            axes.axhline(100 * result.slo.attainment, color=charts.GREY, linestyle=":", label="needed")
+        axes.set_ylim(-5, 105)
+        charts.scale_to_fit(axes, "x", [load for load, _ in places])
+    return found

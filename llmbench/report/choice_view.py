@@ -1,0 +1,112 @@
+"""What is said of a choice among several capacity searches."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmbench.analysis.capacity import Capacity
+from llmbench.analysis.choice import Choice
+from llmbench.report.capacity_view import dollars, with_interval
+from llmbench.report.grid import ABSENT, Grid, listed, number
+from llmbench.report.run_answer import slo_in_words
+from llmbench.report.study_page import link_to_report, load_figure, print_study, write_study
+
+if TYPE_CHECKING:
+    from llmbench.report.charts import Chart
+
+# Each figure's heading, how it is written, and what follows it in a sentence.
+FIGURES = {
+    "capacity": ("capacity", load_figure, ""),
+    "request_rate": ("capacity (req/s)", load_figure, "req/s"),
+    "usd_per_1000_requests": ("cost per 1,000 requests", dollars, "per 1,000 requests"),
+    "usd_per_million_output_tokens": ("cost per million output tokens", dollars, "per million output tokens"),
+    "replicas": ("replicas", number, ""),
+    "usd_per_hour": ("cost per hour", dollars, "an hour"),
+}
+
+
+def print_choice(choice: Choice) -> None:
+    print_study(choice_answer(choice), choice.warnings, [choice_grid(choice)])
+
+
+def write_choice_report(path: Path, choice: Choice) -> None:
+    links = [link_to_report(Path(each.folder), path) if each.result else "" for each in choice.candidates]
+    sections = [("Candidates", [replace(choice_grid(choice), title="", links=links)], _charts(choice), "")]
+    subject = f"{len(choice.candidates)} capacity searches"
+    write_study(path, "Capacity and cost", subject, choice_answer(choice), choice.warnings, sections)
+
+
+def choice_answer(choice: Choice) -> list[str]:
+    best, *others = choice.candidates
+    if choice.best is None or best.result is None:
+        return ["No search found a load at which its server meets the SLO."]
+    _, shown, unit = FIGURES[choice.basis]
+    is_cost, result = choice.basis != "request_rate", best.result
+
+    def figure(result: Capacity | None) -> str:
+        known = result and getattr(result, choice.basis) is not None
+        return f"{with_interval(result, choice.basis, shown)} {unit}" if result and known else "no figure yet"
+
+    target = f" for {result.target_rate:,g} req/s" if choice.basis == "usd_per_hour" else ""
+    if choice.is_clear:
+        claim = f"is the cheapest that meets the SLO{target}" if is_cost else "has the highest capacity"
+        answer = [f"{best.label} {claim}: {figure(result)}."]
+        ranked = [each for each in others if each.result and each.result.request_rate]
+        answer += [f"Next is {each.label}: {figure(each.result)}." for each in ranked[:1]]
+    else:
+        tied = [best, *(each for each in others if each.label in choice.rivals)]
+        aspect = f"in cost{target}" if is_cost else "in capacity"
+        answer = [
+            f"{listed([each.label for each in tied])} can't be told apart {aspect}.",
+            "; ".join(f"{each.label}: {figure(each.result)}" for each in tied)
+            + ". Searches with a larger search.budget_s and a smaller search.precision give narrower intervals.",
+        ]
+    if target:
+        answer.append("The replica counts assume that the traffic is split evenly.")
+    if not is_cost and result.usd_per_1000_requests is None:
+        answer.append("To rank them by cost, set engine.usd_per_hour.")
+    if not result.tenant_slos and all(each.name != "slo_differs" for each in choice.warnings):
+        answer.append(f"The SLO is {slo_in_words(result.slo)}.")
+    return answer
+
+
+def choice_grid(choice: Choice) -> Grid:
+    results = [each.result for each in choice.candidates if each.result]
+    figures = [name for name in FIGURES if any(getattr(each, name) is not None for each in results)]
+    searched = {each.search for each in results}
+    if "capacity" in figures and (searched == {"rate"} or len(searched) > 1):
+        figures.remove("capacity")
+    header = [
+        "",
+        *(f"capacity ({min(searched)})" if name == "capacity" else FIGURES[name][0] for name in figures),
+    ]
+    rows = [
+        [
+            each.label,
+            *(
+                with_interval(each.result, name, FIGURES[name][1]) if each.result else ABSENT
+                for name in figures
+            ),
+        ]
+        for each in choice.candidates
+    ]
+    note = "The best is first. In brackets are 95% intervals, and a dash means that no load was shown to meet the SLO."
+    return Grid("Capacity and cost", header, rows, note)
+
+
+def _charts(choice: Choice) -> "list[Chart]":
+    from llmbench.report import charts
+
+    found: list[Chart] = []
+    for name in ("request_rate", "usd_per_1000_requests", "usd_per_hour"):
+        intervals = [(each.label, *each.result.interval(name)) for each in choice.candidates if each.result]
+        if not (rows := [(label, value, low, high) for label, value, low, high in intervals if value]):
+            continue
+        title = FIGURES[name][0].capitalize()
+        x_label = "req/s" if name == "request_rate" else "USD"
+        with charts.chart(found, title, x_label, "", height_in=charts.rows_height_in(len(rows))) as axes:
+            below = [max(value - (low or 0), 0) for _, value, low, _ in rows]
+            above = [max((high or value) - value, 0) for _, value, _, high in rows]
+            axes.barh(range(len(rows)), [row[1] for row in rows], 0.6, xerr=[below, above])
+            charts.name_rows(axes, [row[0] for row in rows])
+    return found

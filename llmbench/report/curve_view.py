@@ -1,0 +1,224 @@
+"""What is said and drawn of a sweep over the load."""
+
+from collections.abc import Callable
+from itertools import cycle
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from llmbench.analysis.comparison import Comparison
+from llmbench.analysis.curves import Curve, Curves, Point
+from llmbench.metrics import LIMITS, METRICS, PERCENTILES, SHARE
+from llmbench.records import Check
+from llmbench.report.grid import ABSENT, Grid, listed, number, percent
+from llmbench.report.run_answer import slo_in_words
+from llmbench.report.study_page import LOAD_UNITS, link_to_report, load_in_words, print_study, write_study
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from llmbench.report.charts import Chart
+
+JUDGED = {
+    "ttft": "scheduled_ttft",
+    "tpot": "tpot",
+    "e2el": "scheduled_e2el",
+}  # what each SLO limit applies to
+OUTCOMES = {True: "met", False: "missed", None: ABSENT}
+KNEE_NOTE = (
+    "A ring marks the knee, past which latency rises faster than throughput. Each point links to its run."
+)
+TRADEOFF_NOTE = (
+    "More load moves a point up and to the left. A line that lies further up and to the right is better."
+)
+
+
+def print_curves(curves: Curves, comparison: Comparison) -> None:
+    print_study(
+        curves_answer(curves), _warnings(curves, comparison), [_grid(curves, each) for each in curves.lines]
+    )
+
+
+def write_curve_report(path: Path, curves: Curves, comparison: Comparison) -> None:
+    sections = [
+        ("Latency against load", [], _load_charts(curves, path), KNEE_NOTE),
+        ("Speed for each user against throughput", [], _tradeoff_charts(curves, path), TRADEOFF_NOTE),
+        ("Runs", [_grid(curves, each, path) for each in curves.lines], [], ""),
+    ]
+    title = f"Load curve over {curves.axis}"
+    write_study(
+        path, title, comparison.subject, curves_answer(curves), _warnings(curves, comparison), sections
+    )
+
+
+def curves_answer(curves: Curves) -> list[str]:
+    answer = []
+    for line in curves.lines:
+        sentences = " ".join(
+            filter(None, [_slo_sentence(line, curves.load_name), _knee_sentence(line, curves.load_name)])
+        )
+        answer.append(
+            f"With {line.label}, {sentences[0].lower()}{sentences[1:]}" if line.label else sentences
+        )
+    if any(each.slos.is_set for each in curves.points):
+        slo = f"The SLO is {slo_in_words(curves.slo)}. " if curves.slo else ""
+        answer.append(
+            f"{slo}A short run can meet an SLO at a load that the server can't sustain, so use "
+            f"search={curves.load_name} to find the capacity."
+        )
+    return answer
+
+
+def _slo_sentence(line: Curve, name: str) -> str:
+    met, missed = ([each.load for each in line.points if each.holds is outcome] for outcome in (True, False))
+    if met and missed and max(met) > min(missed):
+        met_at, missed_at = (listed([f"{load:g}" for load in loads]) for loads in (met, missed))
+        return f"The SLO is met at {name} {met_at}, but missed at {missed_at}."
+    if met and missed:
+        return f"The SLO is met up to {load_in_words(met[-1], name)}, and missed from {load_in_words(missed[0], name)}."
+    if met:
+        return f"The SLO is met up to {load_in_words(met[-1], name)}, and no run missed it."
+    return f"The SLO is missed from {load_in_words(missed[0], name)}, and no run met it." if missed else ""
+
+
+def _knee_sentence(line: Curve, name: str) -> str:
+    first, last = line.points[0], line.points[-1]
+    if knee := line.knee:
+        return f"The knee is near {load_in_words(knee.load, name)}: past it, latency rises faster than throughput."
+    if first is last or not any(each.power for each in line.points):
+        return "Too few runs completed requests to show a knee."
+    if last.power > first.power:
+        return f"There is no knee up to {load_in_words(last.load, name)}: throughput still rises faster than latency."
+    return (
+        f"The knee is at or below {load_in_words(first.load, name)}: latency outgrows throughput from there."
+    )
+
+
+def _warnings(curves: Curves, comparison: Comparison) -> list[Check]:
+    """A growing queue is what the curve is there to show, so the table notes it instead."""
+    raised: dict[str, list[str]] = {}
+    for line in curves.lines:
+        for point in line.points:
+            for name in point.checks.keys() - {"queue_growing"}:
+                raised.setdefault(name, []).append(f"{line.label} {curves.load_name}={point.load:g}".strip())
+    messages = {name: message for point in curves.points for name, message in point.checks.items()}
+    own = [
+        Check(name, f"Raised at {listed(places)}. {messages[name]}")
+        for name, places in sorted(raised.items())
+    ]
+    return own + [each for each in comparison.warnings if each.name == "lost_jobs"]
+
+
+def _latency_keys(curves: Curves) -> dict[str, str]:
+    """For each limit, the metric at the percentile that is nearest to what the SLO asks for."""
+    wanted = 100 * curves.slo.attainment if curves.slo else 95
+    statistic = min(PERCENTILES, key=lambda name: abs(PERCENTILES[name] - wanted))
+    keys = {name: f"{statistic}_{judged}_ms" for name, judged in JUDGED.items()}
+    return {name: key for name, key in keys.items() if _is_known(curves, key)}
+
+
+def _is_known(curves: Curves, key: str) -> bool:
+    return any(each.mean(key) is not None for each in curves.points)
+
+
+def _latency_title(name: str, key: str) -> str:
+    return f"{key.partition('_')[0]} {LIMITS[name]}"
+
+
+def _grid(curves: Curves, line: Curve, page: Path | None = None) -> Grid:
+    columns = {
+        "offered_request_rate": "offered (req/s)",
+        "request_throughput": "completed (req/s)",
+        "output_throughput": "output (tok/s)",
+        "inputs_per_s": "inputs/s",
+        "output_throughput_per_user": "tok/s per user",
+        **{key: f"{_latency_title(name, key)} (ms)" for name, key in _latency_keys(curves).items()},
+        "slo_attainment": "within SLO",
+    }
+    columns = {key: title for key, title in columns.items() if _is_known(curves, key)}
+    has_slo, rows = "slo_attainment" in columns, []
+    for point in line.points:
+        figures = [(percent if METRICS[key].unit == SHARE else number)(point.mean(key)) for key in columns]
+        remarks = {"knee": point is line.knee, "queue grew": "queue_growing" in point.checks}
+        remarks[f"{percent(point.mean('failure_rate'))} failed"] = bool(point.mean("failure_rate"))
+        notes = ", ".join(text for text, applies in remarks.items() if applies)
+        rows.append([f"{point.load:g}", *figures, *[OUTCOMES[point.holds]] * has_slo, notes])
+    header = [curves.load_name, *columns.values(), *["SLO"] * has_slo, "notes"]
+    note = (
+        "Each figure is the mean over the repeats." if any(len(each.runs) > 1 for each in line.points) else ""
+    )
+    links = [link_to_report(each.runs[0], page) for each in line.points] if page else []
+    return Grid(line.label or "Load curve", header, rows, note, links)
+
+
+def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
+    from llmbench.report import charts
+
+    found: list[Chart] = []
+    x_label, slo = f"Load ({LOAD_UNITS[curves.load_name]})", curves.slo
+    shown = {
+        key: (_latency_title(name, key), slo and slo.limits_ms.get(name))
+        for name, key in _latency_keys(curves).items()
+    }
+    for key in ("request_throughput", "request_goodput"):
+        shown |= {key: (METRICS[key].label, None)} if _is_known(curves, key) else {}
+    for key, (title, limit_ms) in shown.items():
+        with charts.chart(found, title, x_label, METRICS[key].unit) as axes:
+            values = _draw_lines(axes, curves, page, lambda point, key=key: (point.load, point.mean(key)))  # type: ignore[misc]
+            if limit_ms:
+                axes.axhline(limit_ms, color=charts.RED, linestyle=":", label="SLO limit")
+            charts.scale_to_fit(axes, "x", [each.load for each in curves.points])
+            charts.scale_to_fit(axes, "y", [*values, *filter(None, [limit_ms])])
+            if axes.get_yscale() == "linear":
+                axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    return found
+
+
+def _tradeoff_charts(curves: Curves, page: Path) -> "list[Chart]":
+    from llmbench.report import charts
+
+    found: list[Chart] = []
+    per_user, per_gpu = "output_throughput_per_user", "output_throughput_per_gpu"
+    has_gpus = all(each.mean(per_gpu) is not None for each in curves.points if each.mean(per_user))
+    total, whose = (per_gpu, "GPU") if has_gpus else ("output_throughput", "server")
+    if _is_known(curves, per_user):
+        title = f"Tokens a second per user against tokens a second per {whose}"
+        title += "" if has_gpus else " (set engine.gpus to have it per GPU)"
+        with charts.chart(
+            found, title, "tok/s per user", f"tok/s per {whose}", wide=True, height_in=3.5
+        ) as axes:
+            _draw_lines(
+                axes, curves, page, lambda point: (point.mean(per_user), point.mean(total)), names_loads=True
+            )
+            axes.set(xlim=(0, 1.05 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    return found
+
+
+def _draw_lines(
+    axes: "Axes",
+    curves: Curves,
+    page: Path,
+    place_of: Callable[[Point], tuple[float | None, float | None]],
+    names_loads: bool = False,
+) -> list[float]:
+    """Returns the heights that it drew."""
+    from llmbench.report import charts
+
+    heights = []
+    for line, colour, marker in zip(curves.lines, cycle(charts.COLOURS), cycle(charts.MARKERS)):
+        places = [(each, *place_of(each)) for each in line.points]
+        known = [(point, x, y) for point, x, y in places if x is not None and y is not None]
+        heights += [y for _, _, y in known]
+        legend = charts.label(line.label)
+        axes.plot(
+            [x for _, x, _ in known], [y for _, _, y in known], color=colour, marker=marker, label=legend
+        )
+        for point, x, y in known:
+            if point is line.knee:
+                axes.plot(x, y, "o", color=colour, markersize=12, fillstyle="none")
+            axes.plot(
+                x, y, marker, color=colour, markersize=6, url=quote(link_to_report(point.runs[0], page))
+            )
+            if names_loads:
+                axes.annotate(f"{point.load:g}", (x, y), (7, 5), textcoords="offset points", color=colour)
+    return heights

@@ -1,0 +1,59 @@
+"""Works out, from a search's config, how the number that it varies relates to the requests that are sent."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from llmbench.analysis.table import Floats
+from llmbench.config.run import RunConfig
+from llmbench.config.workload import MixConfig, WorkloadConfig
+from llmbench.plan import Synthetic, Turn
+from llmbench.runner.preparation import JobPlanner
+from llmbench.study.probe_evidence import SearchedLoad, Trace
+from llmbench.workloads import scaling
+from llmbench.workloads.arrivals import draw_times
+from llmbench.workloads.variation import salt_of
+
+
+def searched_load(config: RunConfig, planner: JobPlanner) -> SearchedLoad:
+    axis, named, workload, seed = config.search.name, config.search.tenant, config.workload, config.seed
+    tenants, traces, mix_rate = [], [], None
+    if isinstance(mix := workload, MixConfig):
+        loads = scaling.tenant_loads(mix, "rate" if axis == "speedup" else axis, seed)
+        tenants, mix_rate = ([named], None) if named else (list(loads), sum(loads.values()))
+        workload = mix.workloads.get(tenants[0], mix) if len(tenants) == 1 else mix
+        traces = [
+            name for name, each in mix.workloads.items() if [name] != tenants and scaling.lap(each, seed)
+        ]
+    if axis == "concurrency":
+        return SearchedLoad(None, tenants, skip_s=config.measure.skip_s or 0, other_traces=traces)
+
+    def draw_arrivals(count: int, rate: float, seed: int) -> Floats:
+        return draw_times(count, rate, workload.burstiness, salt_of(seed, tenants[0]) if tenants else seed)
+
+    trace = _trace(config, workload, planner)
+    is_random = trace is None and len(tenants) < 2 and workload.burstiness != math.inf
+    return SearchedLoad(
+        rate_per_load=1.0 if axis == "rate" else mix_rate or (trace.rate if trace else 1.0),
+        tenants=tenants,
+        trace=trace,
+        skip_s=config.measure.skip_s or 0,
+        draw_arrivals=draw_arrivals if is_random else None,
+        other_traces=traces,
+    )
+
+
+def _trace(config: RunConfig, workload: WorkloadConfig, planner: JobPlanner) -> Trace | None:
+    if (lap := scaling.lap(workload, config.seed)) is None:
+        return None
+    once, _ = scaling.at_load(workload, "speedup", 1, duration_s=lap[0] / 2, seed=config.seed)
+    conversations = [each.turns for each in planner.plan(replace(config, workload=once)).conversations]
+    inputs = np.array([1 + sum(map(_input_size, turns)) for turns in conversations], float)
+    outputs = np.array([1 + sum(turn.max_tokens for turn in turns) for turns in conversations], float)
+    at_s = np.array([turns[0].at_s for turns in conversations], float)
+    return Trace(lap[0], at_s, (np.ones(len(at_s)), inputs, outputs))
+
+
+def _input_size(turn: Turn) -> int:
+    return turn.prompt.length if isinstance(turn.prompt, Synthetic) else len(str(turn.prompt))

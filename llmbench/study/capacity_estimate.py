@@ -1,0 +1,168 @@
+"""Estimates a capacity and its interval from all the probes together.
+
+With random arrivals, the share of requests that miss is modelled as a logistic curve in log load, which crosses the
+share that the SLO allows at the capacity. A trace or a closed loop gives less noise and curves of any shape, so there
+each probe only tells on which side of the capacity it was. The curve's steepness and floor, and how much the
+server's speed differs between probes, are unknown too and are averaged out on a grid.
+
+Misses come in bursts, so a probe counts as far fewer independent trials than it had requests. The interval holds
+every capacity whose likelihood is at least `INTERVAL_LIKELIHOOD` of the best one's, and
+`benchmarks/search_accuracy.py` measures how often it holds the truth.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from llmbench.analysis.capacity import Evidence, Misses
+from llmbench.analysis.table import Floats
+
+STEP = 0.005  # of the grid, in log load
+MARGIN = 8  # the grid reaches this factor beyond the loads that were tried
+STEEPNESS = np.geomspace(2, 300, 12)  # the change in the log odds of a miss for each unit of log load
+USUAL_STEEPNESS = 6  # queues give about this or more, so a flatter curve needs evidence
+FLOOR_PRIOR = {
+    0.0: 1.0,
+    0.4: 0.3,
+    0.75: 0.3,
+}  # misses that no lower load removes, as a share of those allowed
+DRIFTS = (0.005, 0.02, 0.06)  # the standard deviation of the server's log speed between probes
+INTERVAL_LIKELIHOOD = 0.1
+OUTLIER_LIKELIHOOD = 1e-3  # any one probe may have met a stall that says nothing about the server
+LEAST_ALLOWED_SHARE = 0.001  # no number of requests shows that none ever misses
+PRIOR_BURSTS = 2  # until more are seen, a burst is taken to be the size of all that is in flight
+FAR_OVER = 0.25
+
+Tried = Sequence[tuple[Evidence, Misses]]
+"""Each probe, with one tenant's misses in it."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    loads: Floats
+    likelihood: Floats
+
+    def quantile(self, share: float) -> float:
+        weights = np.cumsum(
+            self.likelihood * (self.likelihood >= INTERVAL_LIKELIHOOD / 3 * self.likelihood.max())
+        )
+        return float(self.loads[np.searchsorted(weights, share * weights[-1])])
+
+    def interval(self) -> tuple[float, float]:
+        """From 0, or to infinity, where the probes set no bound."""
+        first, last = np.flatnonzero(self.likelihood >= INTERVAL_LIKELIHOOD * self.likelihood.max())[[0, -1]]
+        return float(self.loads[first]) if first else 0.0, math.inf if last == len(self.loads) - 1 else float(
+            self.loads[last]
+        )
+
+    def in_whole_numbers(self) -> "Estimate":
+        """A concurrency of 8 is the capacity wherever between 8 and 9 the curve crosses."""
+        loads, place, counts = np.unique(np.floor(self.loads), return_inverse=True, return_counts=True)
+        return Estimate(loads, np.bincount(place, self.likelihood) / counts)
+
+
+def estimate_capacity(probes: Sequence[Evidence], *, has_random_arrivals: bool) -> dict[str, Estimate]:
+    """For each tenant, the load up to which it keeps its own SLO and no queue grows."""
+    tried = [each.most_load for each in probes] + [each.ceiling for each in probes if each.ceiling]
+    log_loads = np.arange(math.log(min(tried) / MARGIN), math.log(max(tried) * MARGIN), STEP)
+    ceilings = [
+        _blurred(np.asarray(log_loads <= math.log(each.ceiling), float), each.ceiling_error)
+        for each in probes
+        if each.ceiling
+    ]
+    estimates = {}
+    for tenant in dict.fromkeys(name for each in probes for name in each.misses):
+        own = [(each, each.misses[tenant]) for each in probes if tenant in each.misses]
+        own = [(probe, misses) for probe, misses in own if misses.requests]
+        prior, fits = (_fit_curves if has_random_arrivals else _fit_steps)(log_loads, own)
+        total = np.zeros(len(log_loads))
+        for drift in DRIFTS:
+            joint = prior * np.ones(len(log_loads))
+            for likelihood in (*fits, *ceilings):
+                joint *= _blurred(likelihood, drift) + OUTLIER_LIKELIHOOD
+            total += joint.sum(axis=0)
+        estimates[tenant] = Estimate(np.exp(log_loads), total)
+    return estimates
+
+
+def _fit_curves(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:
+    """The weight of each shape of curve, and each probe's likelihood for every shape (rows) and capacity."""
+    weights = {floor: weight * _floor_likelihood(floor, probes) for floor, weight in FLOOR_PRIOR.items()}
+    floors = [floor for floor, weight in weights.items() if weight > OUTLIER_LIKELIHOOD]
+    floor, steepness = (each.reshape(-1, 1) for each in np.meshgrid(floors, STEEPNESS))
+    prior = np.vectorize(weights.get)(floor) * np.minimum(steepness / USUAL_STEEPNESS, 1) ** 2
+
+    def miss_share(load: float, allowed: float) -> Floats:
+        log_odds = np.log(allowed * (1 - floor) / (1 - allowed)) + steepness * (math.log(load) - log_loads)
+        return np.asarray(floor * allowed + (1 - floor * allowed) / (1 + np.exp(-np.clip(log_odds, -30, 30))))
+
+    fits = []
+    for probe, misses in probes:
+        allowed, seen = _shares(misses)
+        nearest = np.minimum(seen, miss_share(probe.most_load, allowed))
+        if probe.least_load and not _is_far_over(misses):
+            nearest = np.maximum(nearest, miss_share(probe.least_load, allowed))
+        fits.append(_likelihood(seen, nearest, misses.requests / _burst(probe, probes)))
+    return prior, fits
+
+
+def _floor_likelihood(floor: float, probes: Tried) -> float:
+    """Misses that do not depend on the load are independent, so a probe with fewer soon rules their floor out."""
+    likelihood = 1.0
+    for _, misses in probes:
+        allowed, seen = _shares(misses)
+        likelihood *= float(_likelihood(seen, np.array(max(floor * allowed, seen)), misses.requests))
+    return likelihood
+
+
+def _fit_steps(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:
+    """Assumes only that fewer than the allowed share miss below the capacity, and more above it."""
+    fits = []
+    for probe, misses in probes:
+        allowed, seen = _shares(misses)
+        if misses.missed > misses.allowed_share * misses.requests:
+            is_contradicted = log_loads >= math.log(probe.most_load)
+        else:
+            is_contradicted = log_loads < math.log(max(probe.least_load, 1e-12))
+        doubt = _likelihood(seen, np.array(allowed), misses.requests / _burst(probe, probes))
+        fits.append(
+            np.where(is_contradicted, 0 if probe.is_whole_trace else doubt, 1.0)
+        )  # a whole trace is no sample
+    return np.ones((1, 1)), fits
+
+
+def _burst(probe: Evidence, probes: Tried) -> float:
+    """By what factor bursts raise the variance of a count of misses, learnt from the probes that were stable."""
+    stable = [misses for each, misses in probes if each.least_load and not _is_far_over(misses)]
+    expected = max(probe.in_flight, 1)
+    scatter = sum(each.scatter for each in stable)
+    if_independent = sum(each.missed * (1 - each.missed / each.requests) for each in stable)
+    return max((scatter + PRIOR_BURSTS * expected**2) / (if_independent + PRIOR_BURSTS * expected), 1)
+
+
+def _shares(misses: Misses) -> tuple[float, float]:
+    """The share of misses that is allowed, and the share that was seen."""
+    allowed = min(max(misses.allowed_share, LEAST_ALLOWED_SHARE), 1 - LEAST_ALLOWED_SHARE)
+    return allowed, min(max(misses.missed / misses.requests, 1e-12), 1 - 1e-12)
+
+
+def _likelihood(seen: float, expected: Floats, trials: float) -> Floats:
+    divergence = seen * np.log(seen / expected) + (1 - seen) * np.log((1 - seen) / (1 - expected))
+    return np.asarray(np.exp(-np.minimum(trials * divergence, 50)))
+
+
+def _is_far_over(misses: Misses) -> bool:
+    """Out there a real server's curve may flatten, so such a probe shows only that at least that many miss."""
+    return misses.missed > (misses.allowed_share + FAR_OVER) * misses.requests
+
+
+def _blurred(values: Floats, deviation: float) -> Floats:
+    """Two moving means in a row are close to a Gaussian blur, and take no longer for a wide one."""
+    reach = round(deviation / STEP * math.sqrt(1.5))
+    for _ in range(2):
+        padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(reach + 1, reach)], mode="edge")
+        sums = np.cumsum(padded, axis=-1)
+        values = (sums[..., 2 * reach + 1 :] - sums[..., : -2 * reach - 1]) / (2 * reach + 1)
+    return values

@@ -1,0 +1,149 @@
+"""What the probes of a capacity search show so far, and whether that is enough."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from llmbench.analysis.capacity import Probe
+from llmbench.config.search import SearchConfig
+from llmbench.config.slo import Slos
+from llmbench.study.capacity_estimate import LEAST_ALLOWED_SHARE, Estimate, estimate_capacity
+from llmbench.study.probe_evidence import SearchedLoad
+from llmbench.study.probe_plan import MIN_SCOUT_S, SCOUT_LATENCIES
+
+DEFAULT_BUDGET_S = 270.0
+DEFAULT_BUDGET_LATENCIES = 150
+DEFAULT_BUDGET_LAPS = 8
+ALPHA = 0.05
+
+Ending = Literal["fault", "no_upper_end", "no_lower_end", "precise", "max_probes", "budget"]
+
+
+@dataclass(frozen=True)
+class SearchState:
+    config: SearchConfig
+    slos: Slos
+    searched: SearchedLoad
+    probes: tuple[Probe, ...] = ()
+
+    @cached_property
+    def passed(self) -> list[Probe]:
+        """In order of load."""
+        return sorted(
+            (each for each in self.probes if each.passed), key=lambda each: (each.load, each.duration_s)
+        )
+
+    @cached_property
+    def estimates(self) -> list[Estimate]:
+        """One for each tenant. The tenant that gives way first sets the capacity."""
+        if not (evidence := [each.evidence for each in self.probes if each.evidence]):
+            return []
+        is_random = self.searched.rate_per_load is not None and self.searched.trace is None
+        return list(estimate_capacity(evidence, has_random_arrivals=is_random).values())
+
+    @cached_property
+    def _in_unit(self) -> list[Estimate]:
+        return [each.in_whole_numbers() if self.counts_users else each for each in self.estimates]
+
+    @cached_property
+    def low(self) -> float:
+        """It is never above a load that was seen to hold, so that no claim rests on the fitted curve alone."""
+        held = max((each.evidence.least_load for each in self.passed if each.evidence), default=0.0)
+        return min([held, *(each.interval()[0] for each in self._in_unit)])
+
+    @cached_property
+    def high(self) -> float:
+        return min((each.interval()[1] for each in self._in_unit), default=math.inf)
+
+    @property
+    def capacity(self) -> float | None:
+        if not self.passed:
+            return None
+        if self.high == math.inf:
+            return self.low or None
+        return min(max(min(each.quantile(0.5) for each in self._in_unit), self.low), self.high) or None
+
+    @cached_property
+    def highest_met(self) -> Probe | None:
+        """A probe that passed by luck, at a load that the others rule out, does not count."""
+        plausible = [each for each in self.passed if each.load <= self.high] or self.passed[:1]
+        return plausible[-1] if plausible else None
+
+    @cached_property
+    def lowest_missed(self) -> Probe | None:
+        floor = self.highest_met.load if self.highest_met else 0
+        missed = [each for each in self.probes if each.evidence and not (each.passed or each.partial)]
+        return min((each for each in missed if each.load > floor), key=lambda each: each.load, default=None)
+
+    @property
+    def is_bracketed(self) -> bool:
+        met, missed = self.highest_met, self.lowest_missed
+        if not (met and missed):
+            return False
+        return self.is_narrow(met.load, missed.load) or (self.counts_users and missed.load == met.load + 1)
+
+    def is_narrow(self, low: float, high: float) -> bool:
+        return high <= low * (1 + self.config.precision)
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why the search is over, or None while it goes on."""
+        met, missed = self.highest_met, self.lowest_missed
+        shortest_s = max((SCOUT_LATENCIES + 2) * (self.latency_s or 0), 2 * MIN_SCOUT_S)
+        if self.probes and self.probes[-1].fault:
+            return "fault"
+        if met and met.load == self.allowed(self.config.max) and self.is_narrow(self.low, met.load):
+            return "no_upper_end"
+        if not met and missed and missed.load == self.allowed(0) and self.is_narrow(missed.load, self.high):
+            return "no_lower_end"
+        if self.is_bracketed and self.is_narrow(self.low, self.high):
+            return "precise"
+        if len(self.probes) >= self.config.max_probes:
+            return "max_probes"
+        return "budget" if self.probes and self.left_s < shortest_s else None
+
+    @property
+    def counts_users(self) -> bool:
+        return self.config.name == "concurrency"
+
+    def allowed(self, load: float) -> float:
+        """The nearest load that a probe can have."""
+        if self.counts_users:
+            return max(min(round(load), math.floor(self.config.max)), math.ceil(self.config.min))
+        return max(min(rounded(load), self.config.max), self.config.min)
+
+    @cached_property
+    def latency_s(self) -> float | None:
+        """Of a conversation at the highest load that held, since requests slow down as the load rises."""
+        if self.passed:
+            return self.passed[-1].latency_s
+        return min(
+            (each.latency_s for each in self.probes if each.latency_s and not each.cancelled), default=None
+        )
+
+    @property
+    def attainment(self) -> float:
+        strictest = max(each.attainment for each in self.slos.tenants.values() or [self.slos.run])
+        return min(strictest, 1 - LEAST_ALLOWED_SHARE)
+
+    @property
+    def needed_requests(self) -> int:
+        """With fewer, a server that falls short of the attainment would show no miss more than once in twenty."""
+        return math.ceil(math.log(ALPHA) / math.log(self.attainment))
+
+    @cached_property
+    def budget_s(self) -> float:
+        quickest_s = min((each.latency_s for each in self.probes if each.latency_s), default=0.0)
+        whole = [each.load for each in self.probes if each.evidence and each.evidence.is_whole_trace]
+        lap_s = (self.searched.lap_s(min(whole)) or 0) if whole else 0
+        default_s = max(DEFAULT_BUDGET_S, DEFAULT_BUDGET_LATENCIES * quickest_s, DEFAULT_BUDGET_LAPS * lap_s)
+        return self.config.budget_s or default_s
+
+    @property
+    def left_s(self) -> float:
+        return self.budget_s - sum(each.took_s for each in self.probes)
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,181 @@
+"""The search runs against the queueing model in simulated time. benchmarks/search_accuracy.py does so at length."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from llmbench.analysis.cost import Prices
+from llmbench.config.slo import SloConfig
+from llmbench.study.probe_evidence import SearchedLoad, Trace
+from llmbench.study.typical_arrivals import most_typical
+from llmbench.workloads.arrivals import draw_times
+from tests.queueing import Model, Request, merged, poisson
+from tests.simulated_search import Case, run_search, true_capacity
+
+TTFT = SloConfig(ttft_ms=500)
+SHORT = {"output_len": 2}  # few steps make a simulation quick
+SLOTS = Model(slots=12, step_s=0.4, per_sequence_s=0, prefill_s=0)  # it completes at most 15 req/s
+QUEUE = Case(SLOTS, SloConfig(ttft_ms=1200), SHORT)
+
+
+@pytest.fixture(scope="module")
+def truth():
+    return true_capacity(QUEUE, 8, 16, 2000)
+
+
+def caveats(result):
+    return [each.name for each in result.caveats]
+
+
+def holds(result, truth):
+    return result.capacity_low <= truth <= (result.capacity_high or np.inf)
+
+
+@pytest.mark.slow
+def test_it_is_within_a_tenth_from_any_start_in_five_minutes_and_its_interval_holds_the_truth(truth):
+    found = [run_search(QUEUE, seed, start=start) for seed, start in enumerate([0.02, 1, 9, 14, 40, 400])]
+    assert [each.capacity for each in found] == pytest.approx([truth] * 6, rel=0.1)
+    assert sum(holds(each, truth) for each in found) >= 5
+    assert all(each.capacity_high < 1.4 * each.capacity_low for each in found)
+    assert max(sum(probe.took_s for probe in each.probes) for each in found) < 300
+
+
+@pytest.mark.parametrize("budget_s", [4, 12, 25, 60])
+def test_a_small_budget_gives_a_wide_interval_that_is_not_wrong(truth, budget_s):
+    for seed, start in enumerate([1, 17, 60]):
+        result = run_search(QUEUE, seed, start=start, budget_s=budget_s)
+        assert holds(result, truth)
+        assert "unfinished" in caveats(result)
+        assert sum(probe.took_s for probe in result.probes) < budget_s + 5
+
+
+def test_a_load_whose_queue_grows_is_not_sustained_although_every_request_meets_a_loose_limit():
+    result = run_search(replace(QUEUE, slo=SloConfig(ttft_ms=600_000)), start=20)
+    assert all(probe.attainment == 1 for probe in result.probes)
+    assert not any(
+        probe.passed for probe in result.probes if probe.offered_load > 15.5 and not probe.is_scout
+    )
+    assert result.capacity == pytest.approx(15, rel=0.07)
+
+
+def test_an_overloaded_probe_stops_early_and_those_near_the_limit_last_long():
+    probes = run_search(QUEUE, start=200).probes
+    assert probes[0].took_s < 10 < 50 < max(each.duration_s for each in probes)
+    assert probes[0].cancelled > 500
+    assert probes[0].failed == 0
+
+
+def test_a_probe_reports_the_rate_that_it_offered():
+    first = run_search(QUEUE, start=4, max_probes=1).probes[0]
+    times_s = draw_times(first.requests, 4, None, seed=0)
+    judged = times_s[times_s > times_s[-1] / 2]
+    assert first.offered_load == pytest.approx(len(judged) / (times_s[-1] / 2))
+    assert first.offered_load != pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize("slots", [1, 3, 8])
+def test_a_concurrency_is_a_whole_number(slots):
+    case = Case(replace(SLOTS, slots=slots), SloConfig(ttft_ms=1000), SHORT, "concurrency")
+    result = run_search(case, min=1, max=4096)
+    assert (result.interval("capacity"), caveats(result)) == ((slots, slots, slots), [])
+    assert (result.highest_met, result.lowest_missed) == (slots, slots + 1)
+    assert result.request_rate == pytest.approx(slots / 0.8, rel=0.02)
+
+
+def test_a_server_that_holds_at_the_highest_load_has_no_upper_end():
+    result = run_search(QUEUE, max=5)
+    assert (caveats(result), result.capacity_high, result.highest_met) == (["no_upper_end"], None, 5)
+    assert 4.5 <= result.capacity <= 5.5
+
+
+def test_a_server_that_is_too_slow_at_any_load_has_no_capacity_and_that_is_found_quickly():
+    result = run_search(replace(QUEUE, slo=SloConfig(ttft_ms=100)))
+    assert (result.capacity, caveats(result), result.went_well) == (None, ["no_lower_end"], True)
+    assert sum(probe.requests for probe in result.probes) < 20
+
+
+def test_a_server_that_fails_every_request_gives_no_answer():
+    result = run_search(replace(QUEUE, failure_share=1))
+    assert (result.capacity, "requests_failed" in caveats(result), result.went_well) == (None, True, False)
+
+
+def test_a_target_rate_gives_replicas_and_their_cost():
+    result = run_search(QUEUE, prices=Prices(usd_per_hour=2, gpus=4), target_rate=100, budget_s=100)
+    capacity, low, high = result.interval("capacity")
+    replicas = [np.ceil(100 / each) for each in (capacity, high, low)]
+    assert [*result.interval("replicas")] == replicas
+    assert ([*result.interval("usd_per_hour")], result.gpus) == (
+        [2 * each for each in replicas],
+        4 * replicas[0],
+    )
+    per_million = [2 / 3600 / (2 * each) * 1e6 for each in (capacity, high, low)]
+    assert result.interval("usd_per_million_output_tokens") == pytest.approx(per_million)
+    assert result.output_throughput_per_gpu == pytest.approx(2 * capacity / 4)
+
+
+def test_a_search_of_two_replicas_sizes_a_deployment_by_one():
+    result = run_search(QUEUE, prices=Prices(usd_per_hour=2, replicas=2), target_rate=100, budget_s=60)
+    assert result.replicas == np.ceil(100 / (result.capacity / 2))
+    assert result.usd_per_1000_requests == pytest.approx(4 / 3.6 / result.capacity)
+
+
+def test_prices_per_token_do_not_depend_on_the_capacity():
+    prices = Prices(usd_per_million_input_tokens=1, usd_per_million_output_tokens=10)
+    result = run_search(QUEUE, prices=prices, target_rate=100, budget_s=60)
+    assert result.interval("usd_per_hour") == pytest.approx([100 * 3600 * (64 + 2 * 10) / 1e6] * 3)
+
+
+@dataclass(frozen=True)
+class Mix(Case):
+    """The batch tenant is searched and has no limits. Only the chat tenant, at a fixed rate, can miss."""
+
+    def arrivals(self, load, duration_s, seed):
+        rates = {"batch": load, "chat": 4}
+        own = (
+            poisson(rate, duration_s, f"{name}{seed}", labels={"tenant": name}, **SHORT)
+            for name, rate in rates.items()
+        )
+        return merged(*own)
+
+    config = property(
+        lambda self: {"workload": {"tenants": {"batch": {}, "chat": {"slo": {"ttft_ms": 1200}}}}}
+    )
+    searched = SearchedLoad(1.0, ["batch"])
+
+
+def test_scaling_one_tenant_holds_the_slo_of_another(truth):
+    result = run_search(Mix(SLOTS, SloConfig()))
+    assert result.capacity + 4 == pytest.approx(truth, rel=0.08)
+    assert list(result.tenant_slos) == ["batch", "chat"]
+
+
+# Nine quiet minutes, and then a tenth of the requests at five times the rate.
+RECORDED_S = np.concatenate([np.arange(0, 540, 1.0), np.arange(540, 552, 0.2)])
+
+
+@dataclass(frozen=True)
+class Replay(Case):
+    def arrivals(self, load, duration_s, seed):
+        laps = max(round(duration_s * load / 552), 1)
+        return [((552 * lap + at_s) / load, Request(64, 2)) for lap in range(laps) for at_s in RECORDED_S]
+
+    searched = SearchedLoad(600 / 552, trace=Trace(552, RECORDED_S, (np.ones(600),)))
+
+
+@pytest.mark.parametrize("budget_s", [None, 60])
+def test_a_trace_is_held_to_its_busiest_part_even_when_the_budget_ends_before_it(budget_s):
+    case = Replay(SLOTS, SloConfig(ttft_ms=1000), search="speedup")
+    truth = true_capacity(case, 1, 16, 1)
+    result = run_search(case, budget_s=budget_s)
+    assert holds(result, truth)
+    assert budget_s or result.capacity == pytest.approx(truth, rel=0.07)
+    assert ("part_of_trace" in caveats(result)) == bool(budget_s)
+
+
+def test_the_most_typical_draw_of_arrivals_offers_the_rate_that_was_asked_for():
+    def picked(first_seed):
+        draws = [draw_times(200, 2, None, first_seed + each) for each in range(100)]
+        return np.count_nonzero(draws[most_typical(draws, 0, 30, 1, 0.05)] < 30)
+
+    assert [picked(1000 * each) for each in range(10)] == pytest.approx([60] * 10, abs=7)  # any draw: 60 ± 8
