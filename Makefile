@@ -27,5 +27,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[dev,ray]'
+	$(INSTALL) '.[dev,ray,optuna]'
 	touch $@ .venv/installed

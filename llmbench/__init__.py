@@ -1,1 +1,51 @@
-"""Declarative workload replay for LLM servers."""
+"""Declarative workload replay for LLM servers.
+
+The names in `__all__` are the public Python API, described in docs/python.md. Everything else may change.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from llmbench.errors import UserError
+
+if TYPE_CHECKING:
+    from llmbench.api import (
+        Comparison,
+        Conversation,
+        Run,
+        Sweep,
+        Turn,
+        compare,
+        open_run,
+        open_sweep,
+        rerun,
+        run,
+        sweep,
+    )
+
+__all__ = [
+    "Comparison",
+    "Conversation",
+    "Run",
+    "Sweep",
+    "Turn",
+    "UserError",
+    "compare",
+    "open_run",
+    "open_sweep",
+    "rerun",
+    "run",
+    "sweep",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imports the API on first use, because every worker and engine process also imports this package."""
+        if name not in __all__:
+            raise AttributeError(f"module 'llmbench' has no attribute {name!r}")
+        from llmbench import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -4,15 +4,25 @@ import io
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 from llmbench.cli.entry import execute
+from llmbench.tracking.store import Store
 
 MODULE = [sys.executable, "-m", "llmbench"]
+FEW = [
+    "workload=poisson",
+    "workload.rate=null",
+    "workload.concurrency=2",
+    "workload.num_prompts=6",
+    "workload.output_len=3",
+]
 
 
 @dataclass
@@ -93,3 +103,16 @@ def wait_for(condition, timeout_s=120):
 
 def line_count(path):
     return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+@cache
+def _empty_mlflow_database():
+    with tempfile.TemporaryDirectory() as scratch, Store(f"sqlite:///{scratch}/mlflow.db").connect():
+        return Path(scratch, "mlflow.db").read_bytes()
+
+
+def new_mlflow_store(folder):
+    """Returns the URI of an empty store in that folder. Creating one takes seconds, so this copies the first."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "mlflow.db").write_bytes(_empty_mlflow_database())
+    return f"sqlite:///{folder}/mlflow.db"

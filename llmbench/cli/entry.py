@@ -1,26 +1,27 @@
-"""Picks the verb, and turns what ends a command into its exit status. Imports are late, so mistakes are quick."""
+"""Picks the verb, and turns whatever ends a command into its exit status."""
 
 import os
+import re
 import signal
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
-from llmbench.cli import benchmark, saved
+from llmbench.api.guest import as_guest
+from llmbench.cli import benchmark, compare, record, saved
+from llmbench.cli.arguments import EXIT_MISTAKE
 from llmbench.config.rules import suggest
 from llmbench.errors import UserError
-from llmbench.redaction import mask_override
 
-EXIT_BAD_RUN = 1
-EXIT_MISTAKE = 2
-
-VERBS = {
+VERBS: dict[str, Callable[[list[str]], int]] = {
     "plan": benchmark.plan,
     "serve": benchmark.serve,
     "rerun": benchmark.rerun,
     "report": saved.report,
-    "compare": saved.compare,
+    "compare": compare.compare,
     "log": saved.log,
     "ui": saved.ui,
+    "record": record.record,
 }
 
 
@@ -29,13 +30,13 @@ def main() -> NoReturn:
 
 
 def execute(arguments: list[str]) -> int:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        return 0 if _dispatch(arguments) else EXIT_BAD_RUN
+        with as_guest():
+            return _dispatch(arguments)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         return 128 + signal.SIGPIPE
-    except (UserError, OSError) as fault:
+    except UserError as fault:
         from llmbench.report.grid import plain
 
         print(f"Error: {plain(str(fault))}", file=sys.stderr)
@@ -45,11 +46,15 @@ def execute(arguments: list[str]) -> int:
         return 128 + int(interrupt.args[0] if interrupt.args else signal.SIGINT)
 
 
-def _dispatch(arguments: list[str]) -> bool:
+def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "="
     if first in VERBS:
         return VERBS[first](arguments[1:])
     if "=" not in first and not first.startswith(("-", "~")):
-        hints = f"{suggest(first, VERBS)} Verbs: {', '.join(VERBS)}"
-        raise UserError(f"{mask_override(first)!r} is neither KEY=VALUE nor a verb.{hints}")
-    return benchmark.run(arguments)
+        shown = (
+            repr(first) if re.fullmatch(r"[a-z_./]{1,20}", first) else "The first argument"
+        )  # it may be a secret
+        raise UserError(
+            f"{shown} is neither KEY=VALUE nor a verb.{suggest(first, VERBS)} Verbs: {', '.join(VERBS)}"
+        )
+    return benchmark.run(arguments, VERBS)

@@ -1,4 +1,4 @@
-"""What a command line asks for, once it is composed and validated."""
+"""What a command asks for, once its config is composed and validated."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from llmbench.config.run import RunConfig
+from llmbench.errors import UserError
 from llmbench.redaction import Secrets, mask_config
+
+Hooks = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -20,28 +23,50 @@ class Job:
     """The overrides that set it apart from the other jobs of its sweep."""
     env: dict[str, str] = field(default_factory=dict, repr=False)
     """`hydra.job.env_set`. A launched engine inherits it, so jobs that differ in it cannot share one."""
-    hooks: Callable[[], AbstractContextManager[None]] = field(default=nullcontext, repr=False, compare=False)
+    hooks: Hooks = field(default=nullcontext, repr=False, compare=False)
     """Run the job inside `with job.hooks():`, which sets `env` and calls Hydra's job callbacks."""
 
     def environment(self) -> AbstractContextManager[None]:
         return environment(self.env)
 
     def secrets(self) -> Secrets:
-        return Secrets.of_config(asdict(self.config))
+        config = asdict(self.config)
+        config["engine"]["env"] |= self.env
+        with self.environment():
+            return Secrets.of_config(config)
 
     def saved_config(self) -> dict[str, Any]:
         saved: dict[str, Any] = mask_config(asdict(self.config))
         return saved
 
 
+RunTrial = Callable[[int, str, Job | UserError], list[float]]
+"""Takes a trial's number, its name, and its job or why it has none. It returns the value of each objective."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A sweep in which a Hydra sweeper plugin chooses each job from the results so far."""
+
+    objectives: list[str]
+    maximized: list[bool]
+    """For each objective, whether the sweeper looks for its highest value."""
+    drive: Callable[[RunTrial], None]
+    """Runs the sweeper to its end."""
+
+
 @dataclass(frozen=True)
 class Invocation:
     jobs: list[Job]
+    """With `tuning`, these are the edges of the search space. They are validated, but not run."""
     folder: Path
     is_sweep: bool
     swept: list[str]
     """The keys and groups that a sweep varies."""
     name: str
+    hooks: Hooks = nullcontext
+    """Calls Hydra's callbacks for the start and the end of the whole command."""
+    tuning: Tuning | None = None
 
 
 @contextmanager

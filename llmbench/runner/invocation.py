@@ -1,23 +1,44 @@
 """Runs whatever a command asks for: one run, a search or a sweep."""
 
+from contextlib import ExitStack
+
+from llmbench import tracking
 from llmbench.config.job import Invocation
 from llmbench.runner.interrupts import Interrupts
-from llmbench.runner.jobs import open_runner, run_single
+from llmbench.runner.jobs import JobRunner, open_runner, run_single
 
 
 def run_invocation(invocation: Invocation) -> bool:
     """Returns whether it went well. The results are in the invocation's folder."""
-    job, interrupts = invocation.jobs[0], Interrupts()
-    with interrupts.caught(), open_runner(interrupts) as runner:
-        if invocation.is_sweep:
-            from llmbench.runner.sweep import run_sweep
-
-            return run_sweep(invocation, runner)
-        if job.config.search.name != "none":
-            from llmbench.runner.search import run_search
-
-            run_search(job, invocation.folder, invocation.name, runner)
-            return True
-        went_well = run_single(job, invocation.folder, runner)
+    tracking.forget_failed_stores()
+    interrupts = Interrupts()
+    with invocation.hooks(), interrupts.caught(), open_runner(interrupts) as runner:
+        went_well = _run_sweep(invocation, runner) if invocation.is_sweep else _run_job(invocation, runner)
         interrupts.raise_if_received()
         return went_well
+
+
+def _run_job(invocation: Invocation, runner: JobRunner) -> bool:
+    (job,) = invocation.jobs
+    with job.hooks():
+        if job.config.search.name == "none":
+            return run_single(job, invocation.folder, runner)
+        from llmbench.runner.search import run_search
+
+        return getattr(run_search(job, invocation.folder, invocation.name, runner), "went_well", True)
+
+
+def _run_sweep(invocation: Invocation, runner: JobRunner) -> bool:
+    from llmbench.runner.sweep import run_sweep
+    from llmbench.runner.trials import run_trials
+
+    first = invocation.jobs[0]
+    with ExitStack() as stack:
+        if all(job.env == first.env for job in invocation.jobs):
+            stack.enter_context(first.environment())  # it may name the MLflow server, which outlasts each job
+        if invocation.tuning is not None:
+            return run_trials(invocation, invocation.tuning, runner)
+        if first.config.verdict.is_paired:  # the variants take turns, so all of them last from start to end
+            for job in invocation.jobs:
+                stack.enter_context(job.hooks())
+        return run_sweep(invocation, runner)

@@ -1,29 +1,31 @@
-"""Logs saved runs and sweeps, and fetches them back. A store that fails costs a warning, never a run."""
+"""Logs saved runs and sweeps, and fetches them back. If the store fails, the user gets a warning and keeps the run."""
 
 import json
 import shlex
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmbench.analysis.summary import Analysis
+from llmbench.analysis.summary import Analysis, analyse
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
+from llmbench.report.progress import say
 from llmbench.run_folder import RunFolder, read_json, write_json
+from llmbench.sweep_folder import SweepFolder
 from llmbench.tracking import entries
-from llmbench.tracking.store import Store, warn
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run
+from llmbench.tracking.client import Client, Dataset, Point, StoredRun
+from llmbench.tracking.conclusions import conclusion
+from llmbench.tracking.store import Store
 
 NOTE_NAME = "mlflow.json"  # in a logged folder: its run id in each store
 PARENT_TAG = "mlflow.parentRunId"
 JOB_TAG = "job"
+RECORDS_TAG = "records_bytes"
 DIGEST_CHARS = 32  # MLflow takes at most 36
+MAX_NAME_CHARS = 200
 
 _failed_stores: set[Store] = set()  # so that a sweep waits for a dead store once, not once for each job
 
@@ -33,101 +35,125 @@ class Logged:
     run_id: str
     experiment_id: str
     link: str
+    """The run's web address. Where the store's address is not known, as for Databricks, it says where to look."""
     ui_command: str | None
-    """What makes the link work. None for a tracking server."""
+    """The command that starts the UI behind the link. None if the store has a UI of its own."""
+
+
+def forget_failed_stores() -> None:
+    """A new command in the same process tries each store again."""
+    _failed_stores.clear()
 
 
 def log_run(
     analysis: Analysis, config: MlflowConfig, name: str | None = None, parent_id: str | None = None
 ) -> Logged | None:
-    """Logging a folder again to the same store and experiment gives the same run."""
+    """Logging an unchanged folder again to the same store and experiment gives the same MLflow run."""
     path, started_ms = analysis.folder.path, round(1000 * analysis.provenance.started_unix_s)
+    records_bytes = str(analysis.folder.requests_path.stat().st_size)
 
-    def log(store: Store, client: "MlflowClient", experiment_id: str) -> str:
+    def log(store: Store, client: Client, experiment_id: str) -> str:
         run = _noted_run(store, client, path, experiment_id)
-        is_this_run = run is not None and run.info.start_time == started_ms  # a folder can be used again
-        if run and is_this_run and run.info.status != "RUNNING":
-            run_id = run.info.run_id
+        if run and run.started_ms != started_ms:  # the folder has been used again for another run
+            run = None
+        # The last attempt was cut off, or a paired sweep has been resumed and has added records since.
+        if run and (run.status == "RUNNING" or run.tags.get(RECORDS_TAG, records_bytes) != records_bytes):
+            client.delete_run(run.id)
+            run = None
+        if run:
+            run_id = run.id
         else:
-            if run and is_this_run:
-                client.delete_run(run.info.run_id)  # it was cut off half logged
-            tags = entries.tags(analysis)
-            run_id = client.create_run(experiment_id, started_ms, tags, name or _name(analysis)).info.run_id
+            tags = entries.tags(analysis) | {RECORDS_TAG: records_bytes}
+            run_id = client.create_run(
+                experiment_id, (name or _name(analysis))[:MAX_NAME_CHARS], started_ms, tags
+            )
             _note(store, path, run_id)
             _fill(client, run_id, analysis, started_ms)
         if parent_id:
-            client.set_tag(run_id, PARENT_TAG, parent_id)
-            client.set_tag(run_id, JOB_TAG, path.name)
-        return str(run_id)
+            client.log(run_id, [], {}, {PARENT_TAG: parent_id, JOB_TAG: path.name})
+        return run_id
 
     return _attempt(path, config, log)
 
 
 def open_parent(sweep_path: Path, config: MlflowConfig, name: str) -> Logged | None:
-    """A resumed sweep gets the parent that it had."""
+    """A resumed sweep gets the parent that it had. A search that is a job of a logged sweep goes under that sweep."""
 
-    def find_or_create(store: Store, client: "MlflowClient", experiment_id: str) -> str:
+    def find_or_create(store: Store, client: Client, experiment_id: str) -> str:
         if run := _noted_run(store, client, sweep_path, experiment_id):
-            client.update_run(run.info.run_id, "RUNNING")
-            return str(run.info.run_id)
-        first_job = RunFolder(sweep_path / "0")
-        started_ms = (
-            round(1000 * first_job.read_provenance().started_unix_s) if first_job.holds_run() else None
-        )
-        run = client.create_run(experiment_id, started_ms, {"folder": str(sweep_path.resolve())}, name)
-        _note(store, sweep_path, run.info.run_id)
-        return str(run.info.run_id)
+            client.set_status(run_id := run.id, "RUNNING", None)
+        else:
+            tags = {"folder": str(sweep_path.resolve())}
+            run_id = client.create_run(experiment_id, name[:MAX_NAME_CHARS], _started_ms(sweep_path), tags)
+            _note(store, sweep_path, run_id)
+        is_job = sweep_path.name.isdecimal() and SweepFolder(sweep_path.parent).holds_sweep()
+        if is_job and (outer := _noted_run(store, client, sweep_path.parent, experiment_id)):
+            client.log(run_id, [], {}, {PARENT_TAG: outer.id, JOB_TAG: sweep_path.name})
+        return run_id
 
     return _attempt(sweep_path, config, find_or_create)
 
 
 def close_parent(sweep_path: Path, config: MlflowConfig, status: str) -> Logged | None:
-    """The sweep folder's own files become the artifacts. `status` is FINISHED, FAILED or KILLED."""
+    """Logs the sweep's answer, and its own files as artifacts. `status` is FINISHED, FAILED or KILLED."""
     if Store.of(config).name not in _notes(sweep_path):
         return None  # open_parent has warned
 
-    def close(store: Store, client: "MlflowClient", _: str) -> str:
-        run_id = _notes(sweep_path)[store.name]
-        _log_files(client, run_id, sweep_path)
-        client.set_terminated(run_id, status)
+    def close(store: Store, client: Client, _: str) -> str:
+        run_id, now_ms = _notes(sweep_path)[store.name], round(1000 * time.time())
+        metrics, tags = conclusion(SweepFolder(sweep_path))
+        client.log(run_id, [Point(key, value, now_ms) for key, value in metrics.items()], {}, tags)
+        _upload_files(client, run_id, sweep_path)
+        client.set_status(run_id, status, now_ms)
         return run_id
 
     return _attempt(sweep_path, config, close)
 
 
+def log_folder(
+    path: Path, config: MlflowConfig, name: str | None, parent_id: str | None = None
+) -> Logged | None:
+    """Logs a saved run, or a sweep with everything under it."""
+    if RunFolder(path).holds_run():
+        return log_run(analyse(RunFolder(path)), config, name, parent_id)
+    sweep = SweepFolder(path)
+    if not sweep.jobs() or not (parent := open_parent(path, config, name or path.name)):
+        return None
+    for job in sweep.jobs():
+        log_folder(job.path, config, sweep.job_name(job.path), parent.run_id)
+    return close_parent(path, config, "FINISHED")
+
+
 def fetch_runs(run_id: str, config: MlflowConfig, into: Path) -> list[RunFolder]:
-    """Downloads a run, or a parent with its children in order, to `into/RUN_ID`, laid out as it was."""
+    """Downloads a run, or a parent with everything under it, to `into/RUN_ID`, laid out as it was saved."""
     store = Store.of(config)
     store.require_existing()
     with store.connect() as client:
         run = client.get_run(run_id)
-        query = ([run.info.experiment_id], f"tags.`{PARENT_TAG}` = '{run.info.run_id}'")
-        page = client.search_runs(*query)
-        children = list(page)
-        while page.token:
-            children += (page := client.search_runs(*query, page_token=page.token))
-        # A resumed sweep has run some jobs twice, and the later run stands.
-        children.sort(key=lambda child: child.info.start_time)
-        by_job = {
-            int(job): child for child in children if (job := child.data.tags.get(JOB_TAG, "")).isdecimal()
-        }
-        root = into / run.info.run_id
-        jobs = {root / str(job): by_job[job] for job in sorted(by_job)}
-        for path, each in ({root: run} | jobs).items():
-            path.mkdir(parents=True, exist_ok=True)
-            client.download_artifacts(each.info.run_id, "", str(path))
-    paths = list(jobs) or [root]
-    if not all(RunFolder(path).holds_run() for path in paths):
+        paths = _download(client, run, into / run.id)
+    if not (runs := [RunFolder.open(path) for path in paths if RunFolder(path).holds_run()]):
         raise UserError(
             f"MLflow run {run_id} has no llmbench records among its artifacts: another tool logged it, "
             "or the artifacts have moved"
         )
-    return [RunFolder.open(path) for path in paths]
+    return runs
 
 
-def _attempt(
-    path: Path, config: MlflowConfig, action: Callable[[Store, "MlflowClient", str], str]
-) -> Logged | None:
+def _download(client: Client, run: StoredRun, path: Path) -> list[Path]:
+    path.mkdir(parents=True, exist_ok=True)
+    client.download(run.id, path)
+    if RunFolder(path).holds_run():
+        return [path]
+    children = client.search_runs(run.experiment_id, f"tags.`{PARENT_TAG}` = '{run.id}'")
+    by_job = {  # a resumed sweep has run some jobs twice, and the later run counts
+        int(job): child
+        for child in sorted(children, key=lambda child: child.started_ms)
+        if (job := child.tags.get(JOB_TAG, "")).isdecimal()
+    }
+    return [each for job in sorted(by_job) for each in _download(client, by_job[job], path / str(job))]
+
+
+def _attempt(path: Path, config: MlflowConfig, action: Callable[[Store, Client, str], str]) -> Logged | None:
     store = Store.of(config)
     if not config.enabled:
         return None
@@ -139,43 +165,47 @@ def _attempt(
             run_id = action(store, client, experiment_id)
     except UserError as fault:
         _failed_stores.add(store)
-        warn(
-            f"{fault}. The results are saved; log them later: python -m llmbench log {shlex.quote(str(path))}"
-        )
+        later = f"python -m llmbench log {shlex.quote(str(path))}"
+        say(f"{fault}. The results are saved, and you can log them later: {later}", is_warning=True)
         return None
-    link = f"{store.ui_address()}/#/experiments/{experiment_id}/runs/{run_id}"
+    if address := store.ui_address():
+        link = f"{address}/#/experiments/{experiment_id}/runs/{run_id}"
+    else:
+        link = f"run {run_id} of the experiment {config.experiment} in {store.name}"
     return Logged(run_id, experiment_id, link, store.ui_command())
 
 
 def _name(analysis: Analysis) -> str:
-    settings = [each for each in analysis.provenance.command if not each.startswith(("hydra.", "mlflow."))]
-    return (" ".join(settings) or f"{analysis.provenance.engine.get('name')} {analysis.summary['data']}")[
-        :200
+    settings = [
+        each for each in analysis.provenance.command if not each.lstrip("+").startswith(("hydra.", "mlflow."))
     ]
+    return " ".join(settings) or f"{analysis.provenance.engine.get('name')} {analysis.summary['data']}"
 
 
-def _fill(client: "MlflowClient", run_id: str, analysis: Analysis, started_ms: int) -> None:
-    from mlflow.entities import Dataset, DatasetInput, Metric, Param
+def _started_ms(sweep_path: Path) -> int:
+    first = next(
+        (each for each in (sweep_path / "0", sweep_path / "0/0") if RunFolder(each).holds_run()), None
+    )
+    return round(1000 * (RunFolder(first).read_provenance().started_unix_s if first else time.time()))
 
+
+def _fill(client: Client, run_id: str, analysis: Analysis, started_ms: int) -> None:
     ended_ms = started_ms + round(1000 * np.nanmax(analysis.table["ended_s"], initial=0))
-    metrics = [Metric(key, value, ended_ms, 0) for key, value in entries.metrics(analysis.summary).items()]
-    metrics += [
-        Metric(key, value, started_ms + at_ms, at_ms) for key, value, at_ms in entries.series(analysis)
-    ]
-    params = [Param(key, value) for key, value in entries.params(analysis).items()]
-    client.log_batch(run_id, metrics, params, synchronous=True)
+    points = [Point(key, value, ended_ms) for key, value in entries.metrics(analysis.summary).items()]
+    points += [Point(key, value, started_ms + at_ms, at_ms) for key, value, at_ms in entries.series(analysis)]
+    client.log(run_id, points, entries.params(analysis), {})
     data = analysis.provenance.data
     digest = (data.get("digest") or analysis.provenance.plan_hash)[:DIGEST_CHARS]
     source = json.dumps({"uri": data.get("location") or data["name"]})
-    client.log_inputs(run_id, [DatasetInput(Dataset(data["name"], digest, "local", source))])
-    _log_files(client, run_id, analysis.folder.path)
-    client.set_terminated(run_id, entries.status(analysis), ended_ms)
+    client.log_dataset(run_id, Dataset(data["name"], digest, "local", source))
+    _upload_files(client, run_id, analysis.folder.path)
+    client.set_status(run_id, entries.status(analysis), ended_ms)
 
 
-def _log_files(client: "MlflowClient", run_id: str, path: Path) -> None:
+def _upload_files(client: Client, run_id: str, path: Path) -> None:
     for file in sorted(path.iterdir()):
         if file.is_file() and file.name != NOTE_NAME and not file.name.startswith("."):
-            client.log_artifact(run_id, str(file))
+            client.upload(run_id, file)
 
 
 def _notes(path: Path) -> dict[str, str]:
@@ -186,8 +216,7 @@ def _note(store: Store, path: Path, run_id: str) -> None:
     write_json(path / NOTE_NAME, _notes(path) | {store.name: run_id})
 
 
-def _noted_run(store: Store, client: "MlflowClient", path: Path, experiment_id: str) -> "Run | None":
-    """None also where the run has been deleted since, or the store replaced."""
+def _noted_run(store: Store, client: Client, path: Path, experiment_id: str) -> StoredRun | None:
+    """It is also None if the run has been deleted since, or if the store has been replaced."""
     run_id = _notes(path).get(store.name)
-    found = client.search_runs([experiment_id], f"run_id = '{run_id}'") if run_id else []
-    return found[0] if found else None
+    return next(client.search_runs(experiment_id, f"run_id = '{run_id}'"), None) if run_id else None

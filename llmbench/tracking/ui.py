@@ -15,21 +15,23 @@ import psutil
 from llmbench.config.rules import require_range
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
-from llmbench.tracking.store import UI_PORT, Store
+from llmbench.tracking.store import UI_PORT, Store, settings
 
 HOST = "127.0.0.1"
 LOG_TAIL_CHARS = 2000
 
 
 def serve_ui(config: MlflowConfig, port: int = UI_PORT) -> None:
-    """Until Ctrl-C or SIGTERM. A tracking server has its own UI, so for one only the link is printed."""
+    """Runs until Ctrl-C or SIGTERM. A tracking server has its own UI, so then only the link is printed."""
     require_range("--port", port, 1, 65535)
     store = Store.of(config)
     store.require_existing()
+    if store.ui_address() is None:
+        raise UserError(f"{store.name} has a UI of its own, so open the experiment there")
     with store.connect() as client:
-        experiment = client.get_experiment_by_name(config.experiment)
+        experiment = client.find_experiment(config.experiment)
     # An experiment's own address opens on an overview of traces, which shows no runs.
-    page = f"/{experiment.experiment_id}/runs" if experiment else ""
+    page = f"/{experiment.id}/runs" if experiment else ""
     link = f"{store.ui_address(port)}/#/experiments{page}?workflowType=machine_learning"
     if store.is_server:
         print(f"Open {link}")
@@ -47,9 +49,12 @@ def serve_ui(config: MlflowConfig, port: int = UI_PORT) -> None:
 def _serve(store: Store, port: int, link: str) -> None:
     command = [sys.executable, "-m", "mlflow", "ui", "--host", HOST, "--port", str(port), "--workers", "1"]
     # The URI goes by the environment, since any user of the machine can read a command line.
-    settings = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    variables = settings() | {
+        "MLFLOW_BACKEND_STORE_URI": store.uri,
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        server = psutil.Popen(command, env=os.environ | settings, stdout=log, stderr=subprocess.STDOUT)
+        server = psutil.Popen(command, env=os.environ | variables, stdout=log, stderr=subprocess.STDOUT)
         try:
             while server.poll() is None and not _is_up(port):
                 time.sleep(0.2)

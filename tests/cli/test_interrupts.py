@@ -6,9 +6,11 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
-from tests.commands import attached, finish, line_count, llmbench, start, wait_for
+from tests.commands import attached, finish, line_count, llmbench, new_mlflow_store, start, wait_for
 from tests.embedded.support import save_model
 from tests.scripted import steady
+
+pytestmark = pytest.mark.slow
 
 LONG = ["workload=poisson", "workload.rate=10", "workload.num_prompts=5000", "workload.output_len=4"]
 
@@ -36,7 +38,7 @@ def all_gone(processes):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_finished_and_marks_the_run_killed(serve, tmp_path, number):
-    store, folder = f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "run"
+    store, folder = new_mlflow_store(tmp_path), tmp_path / "run"
     process, _ = halfway(
         *attached(serve(steady(0.5))),
         *LONG,
@@ -79,7 +81,7 @@ def test_an_engine_that_dies_ends_the_run_with_its_records(tiny_model, tmp_path)
 
 
 def test_a_signal_ends_a_sweep_and_its_parent_run(serve, tmp_path):
-    store, folder = f"sqlite:///{tmp_path}/mlflow.db", tmp_path / "sweep"
+    store, folder = new_mlflow_store(tmp_path), tmp_path / "sweep"
     logging = ["mlflow.enabled=true", f"mlflow.tracking_uri={store}"]
     process, _ = halfway(
         "-m", *attached(serve()), *LONG, "repeat=0,1", *logging, folder=folder, records_in=folder / "0"

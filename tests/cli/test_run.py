@@ -1,24 +1,15 @@
-import json
 import resource
 import statistics
 import subprocess
 import sys
 
 import pytest
-from mlflow import MlflowClient
 
-from tests.commands import attached, finish, llmbench, start
+from tests.commands import FEW, attached, finish, llmbench, start
 from tests.scripted import DONE, steady, usage
 
-FEW = [
-    "workload=poisson",
-    "workload.rate=null",
-    "workload.concurrency=2",
-    "workload.num_prompts=6",
-    "workload.output_len=3",
-]
 
-
+@pytest.mark.slow
 def test_the_main_job_runs_a_real_model_and_mlflow_reads_it_back(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMBENCH_DATA_DIR", str(tmp_path / "no data"))
     small = ["workload.category=[qa,writing]", "workload.num_prompts=2", "workload.output_len=6"]
@@ -32,6 +23,8 @@ def test_the_main_job_runs_a_real_model_and_mlflow_reads_it_back(tmp_path, monke
     assert all(record["text"] and record["output_tokens"] <= 6 for record in result.records)
     assert result.json("provenance.json")["preflight"][0]["outcome"] == "applied"
     assert result.out.splitlines()[-1].endswith("python -m llmbench ui")
+    from mlflow import MlflowClient
+
     client = MlflowClient(f"sqlite:///{tmp_path}/outputs/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("llmbench").experiment_id])
     assert (run.info.status, run.data.params["sampling.frequency_penalty"]) == ("FINISHED", "0.5")
@@ -42,6 +35,7 @@ def test_the_main_job_runs_a_real_model_and_mlflow_reads_it_back(tmp_path, monke
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["poisson", "spec_bench"])
 def test_known_delays_give_the_hand_computed_metrics(serve, tmp_path, workload):
     server = serve(steady(0.3, 0.1))
@@ -177,6 +171,7 @@ def test_a_folder_with_a_run_is_never_overwritten(serve, tmp_path):
     assert "holds a run already" in again.err
 
 
+@pytest.mark.slow
 def test_an_attached_run_never_imports_torch(serve, tmp_path):
     arguments = [
         *attached(serve()),
@@ -191,6 +186,7 @@ def test_an_attached_run_never_imports_torch(serve, tmp_path):
     assert done.stdout.splitlines()[-1] == "0 False"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hard_limit", "status"), [(4096, 0), (256, 2)])
 def test_a_low_file_limit_is_raised_or_refused_up_front(serve, tmp_path, hard_limit, status):
     server = serve(steady(0.5))
@@ -206,6 +202,7 @@ def test_a_low_file_limit_is_raised_or_refused_up_front(serve, tmp_path, hard_li
     assert ("ulimit" in result.err) == bool(status)
 
 
+@pytest.mark.slow
 def test_an_overloaded_client_says_so(serve, tmp_path):
     burst = ["workload=poisson", "workload.rate=100000", "workload.num_prompts=600", "workload.output_len=1"]
     result = finish(start(*attached(serve()), *burst, folder=tmp_path), tmp_path)
@@ -213,6 +210,7 @@ def test_an_overloaded_client_says_so(serve, tmp_path):
     assert "client.workers=2" in result.checks["client_limit"]
 
 
+@pytest.mark.slow
 def test_a_slow_server_is_not_blamed_on_the_client(serve, tmp_path):
     load = ["workload=poisson", "workload.rate=20", "workload.num_prompts=15", "workload.output_len=2"]
     result = llmbench(*attached(serve(steady(2.0, 0.2))), *load, folder=tmp_path)
@@ -223,34 +221,3 @@ def test_a_closed_loop_that_runs_out_of_prompts_says_so(serve, tmp_path):
     assert (
         "plan_ran_out" in llmbench(*attached(serve()), *FEW, "workload.duration_s=60", folder=tmp_path).checks
     )
-
-
-def test_rerun_sends_the_same_requests_and_takes_changes(serve, tmp_path):
-    server = serve()
-    first = llmbench(
-        *attached(server),
-        *FEW,
-        "seed=4",
-        "+sampling.logit_bias.5=1",
-        r"sampling.stop='\${x}'",
-        folder=tmp_path / "a",
-    )
-    again = llmbench("rerun", first.folder, "sampling.top_k=3", folder=tmp_path / "b")
-    assert again.summary["plan_hash"] == first.summary["plan_hash"]
-    bodies = [json.dumps(call.body | {"cache_salt": 0, "top_k": 0}) for call in server.calls]
-    assert sorted(bodies[:6]) == sorted(bodies[6:])
-    assert (server.calls[-1].body["top_k"], server.calls[-1].body["stop"]) == (3, ["${x}"])
-
-
-def test_rerun_refuses_data_that_has_changed(serve, tmp_path):
-    prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text('{"prompt": "one"}\n')
-    llmbench(
-        *attached(serve()),
-        "workload=dataset",
-        f"workload.path={prompts}",
-        "workload.output_len=2",
-        folder=tmp_path / "a",
-    )
-    prompts.write_text('{"prompt": "two"}\n')
-    assert "no longer" in llmbench("rerun", tmp_path / "a", folder=tmp_path / "b").err

@@ -2,33 +2,40 @@ app_name: llmbench
 header: ""
 footer: ""
 template: |
-  llmbench replays a workload against an LLM server, and says what a change did.
+  llmbench sends a workload to an LLM server, measures it, and says what a change did.
 
   usage: llmbench [-m] [--config-dir DIR] [GROUP=OPTION ...] [KEY=VALUE ...]
          llmbench VERB ...
 
   Examples
-    llmbench workload=spec_bench sampling.frequency_penalty=0.5
-    llmbench workload.category=summarization engine/speculative=ngram
-    llmbench engine/lora=random workload=poisson workload.rate=2 workload.adapter_mix=zipf
-    llmbench engine=vllm engine.url=http://localhost:8000 workload=trace workload.speedup=4
-    llmbench -m repeat=0,1,2 sampling.frequency_penalty=0,0.5
-    llmbench search=rate slo.ttft_ms=500 workload=poisson
+    Measure one run on the embedded engine:
+      llmbench workload=spec_bench sampling.frequency_penalty=0.5
+    Replay a trace against a running server, four times as fast:
+      llmbench engine=vllm engine.url=http://localhost:8000 workload=trace workload.speedup=4
+    Decide whether a change matters, by letting the variants take turns:
+      llmbench -m verdict=paired sampling.frequency_penalty=0,0.5
+    Compare whole runs, three of each variant:
+      llmbench -m repeat=0,1,2 engine/speculative=none,ngram
+    Find the highest request rate that meets an SLO:
+      llmbench search=rate slo.ttft_ms=500 workload=poisson
 
-  Groups
+  Groups and their options
   $APP_CONFIG_GROUPS
   Flags
-    -m, --multirun     sweep over every KEY=A,B,... and compare the results
-    --config-dir DIR   also take options and experiments from this folder
-    --config-name NAME start from DIR/NAME.yaml
-    --cfg job          print every key with its value, and run nothing
+    -m, --multirun       run every combination of KEY=A,B,... and compare the results
+    --config-dir DIR     also look for options and experiments in this folder
+    --config-name NAME   start from DIR/NAME.yaml
+    --cfg job|hydra|all  print every key with its value, and run nothing; -p KEY prints one part
+    --info [TOPIC]       show how the config is composed: defaults, defaults-tree, searchpath, plugins or config
+    -sc install=SHELL    print the script for tab completion in bash, zsh or fish
     --version
 
   Verbs (each takes --help)
-    plan [KEY=VALUE ...]   describe or export a workload, and send nothing
+    plan [KEY=VALUE ...]   describe or export a workload without sending it
     serve [KEY=VALUE ...]  run the configured engine in the foreground
-    report RUN             print a saved run, and rebuild its summary and report
-    compare RUN ...        compare runs, sweeps or MLflow run ids
+    record                 run a proxy that writes live traffic to a trace
+    report RUN             print a saved run or sweep, and rebuild its summary and report
+    compare RUN ...        compare saved runs or sweeps, or gate a change on them
     rerun RUN              run a saved run's config again
     log RUN                log a saved run or sweep to MLflow
     ui                     open MLflow's UI on the runs

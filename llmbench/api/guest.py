@@ -1,0 +1,55 @@
+"""Lets llmbench run inside another program, such as a notebook or a test, and leave that program as it was."""
+
+import asyncio
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import TextIO
+
+from llmbench.config.job import environment
+from llmbench.errors import UserError, missing_packages_refused
+
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@contextmanager
+def as_guest(quiet: bool = False) -> Iterator[None]:
+    """Inside the block, every mistake is a UserError."""
+    with ExitStack() as stack:
+        stack.enter_context(missing_packages_refused())
+        stack.enter_context(environment(NO_TELEMETRY))
+        stack.enter_context(_callers_loop_hidden())
+        if quiet:
+            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stderr(_OnlyWarnings(sys.stderr)))
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as fault:
+            raise UserError(str(fault)) from fault
+
+
+@contextmanager
+def _callers_loop_hidden() -> Iterator[None]:
+    """asyncio refuses to start our event loop inside a running one, such as Jupyter's.
+
+    The caller's loop is blocked until we return in any case. Staying on its thread keeps Ctrl-C working, which a
+    helper thread would not. asyncio exports this function for the authors of event loops.
+    """
+    running = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(running)
+
+
+class _OnlyWarnings(io.StringIO):
+    def __init__(self, target: TextIO) -> None:
+        super().__init__()
+        self._target = target
+
+    def write(self, text: str) -> int:
+        return self._target.write(text) if text.startswith("Warning:") else len(text)

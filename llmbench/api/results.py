@@ -1,0 +1,248 @@
+"""What the Python API returns. A run or a sweep reads its folder, each part when it is first asked for."""
+
+import html
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from llmbench.errors import UserError, require_package
+from llmbench.records import Record
+from llmbench.run_folder import RunFolder, read_json
+from llmbench.sweep_folder import SweepFolder
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from llmbench.analysis import comparison
+
+Json = dict[str, Any]
+REPORT_HEIGHT_PX = 720
+
+
+@dataclass(frozen=True)
+class Run:
+    """One measured run. In a notebook it shows as its report."""
+
+    folder: Path
+
+    @cached_property
+    def summary(self) -> Json:
+        """`summary.json`. For a run that was killed before writing it, it is computed from the records."""
+        saved = RunFolder(self.folder).read_summary()
+        if saved is not None:
+            return saved
+        from llmbench.analysis.summary import analyse
+
+        return analyse(RunFolder(self.folder)).summary
+
+    @cached_property
+    def config(self) -> Json:
+        """Every key with its value. Secrets are masked."""
+        return RunFolder(self.folder).read_config()
+
+    @property
+    def ok(self) -> bool:
+        """False if the run ended early, or if more than `client.max_failure_rate` of its requests failed."""
+        failure_rate = self.summary["failure_rate"] or 0
+        return not self.summary["partial"] and failure_rate <= self.config["client"]["max_failure_rate"]
+
+    @property
+    def checks(self) -> dict[str, str]:
+        """The name and message of each reason to doubt the numbers. It is empty for a healthy run."""
+        return {check["name"]: check["message"] for check in self.summary["checks"]}
+
+    @cached_property
+    def requests(self) -> "DataFrame":
+        """One row for each measured request, with the columns of `requests.jsonl`."""
+        return _struct_frame(RunFolder(self.folder).read_records(), Record)
+
+    @cached_property
+    def samples(self) -> "DataFrame":
+        """The server's and the GPUs' state over time: `at_s`, and one column for each series."""
+        return _frame({"at_s": each.at_s, **each.values} for each in RunFolder(self.folder).read_samples())
+
+    def _repr_html_(self) -> str | None:
+        return _inline(RunFolder(self.folder).report_path)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep or a capacity search. In a notebook it shows as its report."""
+
+    folder: Path
+    ok: bool
+    """False if a job failed, ended early or had too many failed requests."""
+
+    @classmethod
+    def open(cls, path: Path) -> "Sweep":
+        folder = SweepFolder(path)
+        if not folder.holds_sweep():
+            raise UserError(f"{path} holds no sweep or search. For a single run, call llmbench.open_run")
+        return cls(path, _went_well(folder))
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """Its jobs in order: the variants of a paired sweep, or the probes of a search."""
+        return [Run(each.path) for each in SweepFolder(self.folder).runs()]
+
+    @cached_property
+    def searches(self) -> list["Sweep"]:
+        """Its jobs, if each of them is a search."""
+        return [Sweep.open(each.path) for each in SweepFolder(self.folder).searches()]
+
+    @cached_property
+    def summaries(self) -> "DataFrame":
+        """One row for each job: its name, the swept keys, and the figures of its summary or its capacity."""
+        folder = SweepFolder(self.folder)
+        rows = [(run.folder, run.config, run.summary) for run in self.runs]
+        rows += [
+            (each.folder, each.runs[0].config, each.capacity or {}) for each in self.searches if each.runs
+        ]
+        swept = folder.read_listing().swept
+        return _frame(
+            {
+                "job": folder.job_name(path),
+                **_swept_values(swept, folder.job_name(path), config),
+                **_scalars(figures),
+            }
+            for path, config, figures in rows
+        )
+
+    @cached_property
+    def comparisons(self) -> "DataFrame":
+        """One row for each variant and metric: the change from the baseline, its interval and the decision."""
+        return _frame(self._comparison.get("comparisons", []), CHANGE_COLUMNS)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What weakens the comparison or the capacity."""
+        found = [*(self.capacity or {}).get("caveats", []), *self._comparison.get("warnings", [])]
+        return [each["message"] for each in found]
+
+    @cached_property
+    def capacity(self) -> Json | None:
+        """`capacity.json` of a search, and otherwise None."""
+        return _read_if_saved(_only_search(SweepFolder(self.folder)).capacity_path)
+
+    @cached_property
+    def best(self) -> list[Json]:
+        """After a sweeper plugin: the best trial, or with several objectives each trial that no other beats."""
+        from llmbench.study.trials import read_trials
+
+        trials = read_trials(self.folder)
+        return [msgspec.to_builtins(each) for each in trials.best()] if trials else []
+
+    @cached_property
+    def _comparison(self) -> Json:
+        return _read_if_saved(SweepFolder(self.folder).comparison_path) or {}
+
+    def _repr_html_(self) -> str | None:
+        return _inline(SweepFolder(self.folder).report_path)
+
+
+class Comparison:
+    """Runs compared with a baseline. In a notebook it shows as its report."""
+
+    def __init__(self, compared: "comparison.Comparison") -> None:
+        self._compared = compared
+
+    @cached_property
+    def comparisons(self) -> "DataFrame":
+        """As `Sweep.comparisons`."""
+        return _frame(self.to_dict()["comparisons"], CHANGE_COLUMNS)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What weakens the comparison."""
+        return [each.message for each in self._compared.warnings]
+
+    @property
+    def status(self) -> str:
+        """What a gate makes of it: `passed`, `regression`, `cannot_tell` or `nothing_to_compare`."""
+        from llmbench.analysis.gate import gate_status
+
+        return gate_status(self._compared).name.lower()
+
+    def to_dict(self) -> Json:
+        """What `llmbench compare --json` prints."""
+        plain: Json = msgspec.json.decode(msgspec.json.encode(self._compared))
+        return plain
+
+    def __repr__(self) -> str:
+        return f"Comparison({', '.join(repr(each.label) for each in self._compared.variants)})"
+
+    def _repr_html_(self) -> str | None:
+        from llmbench.report.comparison_report import write_comparison_report
+
+        with tempfile.TemporaryDirectory() as scratch:
+            write_comparison_report(Path(scratch, "report.html"), self._compared)
+            return _inline(Path(scratch, "report.html"))
+
+
+CHANGE_COLUMNS = ("variant", "metric", "baseline", "value", "change_pct", "low_pct", "high_pct", "decision")
+
+
+def _frame(rows: Iterable[Mapping[str, Any]], leading: tuple[str, ...] = ()) -> "DataFrame":
+    """`leading` columns come first, and exist even in a frame with no rows."""
+    require_package("pandas", "A data frame")
+    import pandas as pd
+
+    frame = pd.DataFrame(list(rows))
+    frame = frame.reindex(columns=[*leading, *frame.columns.drop(list(leading), errors="ignore")])
+    never_set = [name for name in frame if frame[name].isna().all()]
+    return frame.astype(dict.fromkeys(never_set, float))  # or plotting and arithmetic would meet None
+
+
+def _struct_frame(rows: Iterable[msgspec.Struct], kind: type[msgspec.Struct]) -> "DataFrame":
+    return _frame((msgspec.to_builtins(each) for each in rows), kind.__struct_fields__)
+
+
+def _scalars(figures: Json) -> Json:
+    return {
+        key: value for key, value in figures.items() if not isinstance(value, dict | list) and key != "format"
+    }
+
+
+def _swept_values(swept: list[str], job_name: str | None, config: Json) -> Json:
+    """A key's value comes from the config, so that it has its type. A group's comes from the job's name."""
+    named = dict(each.lstrip("+").partition("=")[::2] for each in (job_name or "").split(" "))
+    values = {}
+    for key in swept:
+        value: Any = config
+        for part in key.split("."):
+            value = value.get(part, {}) if isinstance(value, dict) else {}
+        values[key] = named.get(key) if isinstance(value, dict) else value
+    return values
+
+
+def _went_well(folder: SweepFolder) -> bool:
+    if folder.capacity_path.is_file():
+        from llmbench.analysis.capacity import Capacity
+
+        return read_json(folder.capacity_path, Capacity).went_well
+    jobs = [_went_well(each) for each in folder.searches()] + [Run(each.path).ok for each in folder.runs()]
+    return all(jobs) and len(jobs) == len(folder.read_listing().jobs)
+
+
+def _only_search(folder: SweepFolder) -> SweepFolder:
+    """`llmbench -m search=rate` with nothing swept keeps its one search as job 0."""
+    searches = folder.searches()
+    return searches[0] if len(searches) == 1 else folder
+
+
+def _read_if_saved(path: Path) -> Json | None:
+    return read_json(path, Json) if path.is_file() else None
+
+
+def _inline(report: Path) -> str | None:
+    """A frame of its own keeps the report's styles out of the notebook. None makes the notebook show the repr."""
+    if not report.is_file():
+        return None
+    page = html.escape(report.read_text(encoding="utf-8"))
+    style = f"width:100%;height:{REPORT_HEIGHT_PX}px;border:0"
+    return f'<iframe sandbox title="llmbench report" style="{style}" srcdoc="{page}"></iframe>'

@@ -1,0 +1,122 @@
+"""The verb that compares saved runs, and gates a change on the comparison."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from llmbench.api import commands
+from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser, exit_status
+from llmbench.config.rules import require_range
+from llmbench.errors import UserError
+
+if TYPE_CHECKING:
+    from llmbench.analysis.comparison import Comparison
+
+
+def compare(arguments: list[str]) -> int:
+    """Compare saved runs or sweeps. The first is the baseline, and runs with equal configs count as repeats."""
+    options = _parser().read(arguments)
+    require_range("--fail-on-regression", options.fail_on_regression, 0)
+    if options.gate is not None and options.fail_on_regression is not None:
+        raise UserError("--gate and --fail-on-regression both set the exit status, so give only one")
+    question = commands.Question(
+        options.runs,
+        options.baseline,
+        options.gate,
+        [each.strip() for each in options.metrics.split(",")] if options.metrics is not None else [],
+        options.drift_pct,
+        options.tracking_uri,
+    )
+    comparison = commands.compare(question)
+    _show(comparison, options)
+    if options.gate is not None:
+        from llmbench.analysis.gate import gate_status
+
+        return int(gate_status(comparison))
+    if options.fail_on_regression is not None:
+        return exit_status(_is_free_of_regressions(comparison, options.fail_on_regression))
+    return EXIT_OK
+
+
+def _parser() -> Parser:
+    parser = Parser("compare", compare.__doc__)
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help=RUN_HELP)
+    add(
+        "--gate",
+        metavar="METRIC:PCT,...",
+        help="exit with 0 if each metric is shown to be worse by no more than its margin, with 1 on a regression, "
+        "with 3 if the runs cannot tell, and with 2 if there is nothing to compare",
+    )
+    add(
+        "--metrics",
+        metavar="METRIC,...",
+        help="compare these metrics of the summary, in place of the main ones",
+    )
+    add(
+        "--baseline",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="RUN",
+        help="earlier runs of the same command. They become the baseline, and show how far results drift over time",
+    )
+    add(
+        "--drift-pct",
+        type=float,
+        metavar="PCT",
+        help="how far the machine may have drifted between runs that were made at different times",
+    )
+    add(
+        "--fail-on-regression",
+        type=float,
+        metavar="PCT",
+        help="exit with 1 if a metric is worse by more than this",
+    )
+    add("--json", action="store_true", help="print the comparison as JSON")
+    add("--markdown", type=Path, metavar="FILE", help="also write it as Markdown")
+    add("--csv", type=Path, metavar="FILE", help="also write it as CSV")
+    add("--html", type=Path, metavar="FILE", help="also write it as a report")
+    parser.add_mlflow_arguments()
+    return parser
+
+
+def _show(comparison: "Comparison", options: Namespace) -> None:
+    from llmbench.report import export
+    from llmbench.report.comparison_report import print_comparison, write_comparison_report
+
+    as_gate = options.gate is not None
+    if options.json:
+        print(msgspec.json.format(msgspec.json.encode(comparison)).decode())
+    else:
+        print_comparison(comparison, as_gate=as_gate)
+    if options.markdown:
+        export.write_markdown(options.markdown, comparison, as_gate=as_gate)
+    if options.csv:
+        export.write_csv(options.csv, comparison)
+    if options.html:
+        write_comparison_report(options.html, comparison, as_gate=as_gate)
+
+
+def _is_free_of_regressions(comparison: "Comparison", threshold_pct: float) -> bool:
+    from llmbench.analysis.comparison import regressions
+    from llmbench.report.grid import plain
+
+    lines = list(comparison.failing)
+    if not lines and not comparison.comparisons:
+        raise UserError(
+            "--fail-on-regression found nothing to compare: it needs a baseline and another variant"
+        )
+    for each in regressions(comparison, threshold_pct):
+        amount = "" if each.change_pct is None else f" {each.change_pct:+.1f}%"
+        lines += (
+            []
+            if each.fails_more and comparison.failing
+            else [f"{each.metric}{amount} in {each.variant} ({each.verdict})"]
+        )
+    for line in lines:
+        print(plain(f"Regression: {line}"), file=sys.stderr)
+    return not lines

@@ -1,0 +1,107 @@
+"""Turns one job's overrides into a validated Job."""
+
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from llmbench.config.compose.callbacks import Callbacks
+from llmbench.config.compose.loader import CommandLine, CommandSchema, as_current, load
+from llmbench.config.compose.mistakes import explain, refuse_unknown_keys
+from llmbench.config.compose.rerun import ENV_PREFIX, primary_config_name
+from llmbench.config.job import Job
+from llmbench.config.rules import require_choice
+from llmbench.config.run import RunConfig
+from llmbench.config.workload import WORKLOADS
+from llmbench.errors import UserError
+from llmbench.redaction import mask_config, mask_override
+
+WHOLE_RUNS = "verdict.name=none"
+
+
+@dataclass(frozen=True)
+class JobFactory:
+    """Holds what the jobs of one command share."""
+
+    line: CommandLine
+    whole: DictConfig
+    """The command's config, with its swept keys left at their defaults."""
+    folder: Path
+    axes: list[str]
+    callbacks: Callbacks
+
+    def compose(self, loader: ConfigLoader, overrides: list[str], number: int) -> Job:
+        """Makes the job with this number in a sweep."""
+        name = " ".join(mask_override(each) for each in overrides if each.partition("=")[0] in self.axes)
+        try:
+            composed = load(loader, primary_config_name(loader, self.line, overrides), overrides, RunMode.RUN)
+            OmegaConf.copy_cache(self.whole, composed)  # so that ${now:...} is the same in every job
+            composed.hydra.job.id = composed.hydra.job.num = number
+            return self.convert(composed, overrides, self.folder / str(number), name)
+        except (HydraException, OmegaConfBaseException, UserError) as fault:
+            message = str(fault if isinstance(fault, UserError) else explain(fault, overrides))
+            raise UserError(f"{message} (in the job {name})" if name else message) from None
+
+    def convert(self, composed: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Job:
+        if OmegaConf.get_type(composed) is not CommandSchema:
+            raise UserError(
+                f"{self.line.config_name}.yaml must start from llmbench's own config: give it "
+                "`defaults: [config, _self_]`"
+            )
+        settings = composed.hydra
+        OmegaConf.update(composed, "hydra.runtime.output_dir", str(folder.absolute()))
+        with as_current(composed):
+            config = _run_config(composed)
+            env = {name: str(value) for name, value in settings.job.env_set.items()}
+        command = ["--config-dir", self.line.config_dir] if self.line.config_dir else []
+        command += ["--config-name", self.line.config_name] if self.line.config_name != "config" else []
+        command += [mask_override(each) for each in overrides if _describes_the_run(each)]
+        command += [_env_override(*each) for each in env.items() if each[0] not in settings.job.env_copy]
+        if config.verdict.is_paired:
+            command.append(WHOLE_RUNS)  # a variant that runs alone has nothing to be paired with
+        return Job(config, command, name, env, partial(self.callbacks.around_job, composed, env))
+
+
+def _run_config(composed: DictConfig) -> RunConfig:
+    if not hasattr(OmegaConf.get_type(composed.workload), "__dataclass_fields__"):
+        typed_workload = _with_schema(composed.workload)
+        with open_dict(composed):
+            composed.workload = typed_workload
+    refuse_unknown_keys(composed, allowed={"hydra"})
+    values = {each.name: composed[each.name] for each in fields(RunConfig)}
+    return RunConfig(
+        **{
+            key: OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
+            for key, value in values.items()
+        }  # type: ignore[arg-type]
+    )
+
+
+def _with_schema(workload: DictConfig) -> DictConfig:
+    """For a user's option that names no schema. Beside a `_target_`, other keys are the target's arguments."""
+    values = cast(dict[str, Any], OmegaConf.to_container(workload))
+    name = values.setdefault("name", "python" if "_target_" in values else "")
+    require_choice("workload.name", name, WORKLOADS)
+    if "_target_" in values:
+        known = {each.name for each in fields(WORKLOADS[name])}
+        arguments = {key: values.pop(key) for key in list(values) if key not in known}
+        values["args"] = values.get("args", {}) | arguments
+    typed = OmegaConf.merge({"workload": OmegaConf.structured(WORKLOADS[name])}, {"workload": values})
+    return cast(DictConfig, typed.workload)
+
+
+def _describes_the_run(override: str) -> bool:
+    return not override.lstrip("+~").startswith(("hydra.", "hydra/", "objective="))
+
+
+def _env_override(name: str, value: str) -> str:
+    """A run's config has no place for these variables, so its command keeps them for `rerun`."""
+    masked = mask_config(value, ("hydra", "job", "env_set", name))
+    return f"++{ENV_PREFIX}{name}={QuotedString(masked, Quote.single).with_quotes()}"

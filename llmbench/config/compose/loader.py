@@ -1,0 +1,126 @@
+"""Sets Hydra up to read llmbench's configs, and leaves a caller's own Hydra as it found it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, make_dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from hydra import initialize_config_dir
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
+from hydra.version import VersionBase
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from llmbench.config.compose.mistakes import explain
+from llmbench.config.run import RunConfig
+from llmbench.config.workload import WORKLOADS
+from llmbench.errors import UserError
+from llmbench.paths import CONF_DIR
+from llmbench.redaction import mask_override
+
+SCHEMA_GROUP = "workload_schema"
+
+# RunConfig as Hydra sees it. The workload takes its type from the chosen option, so that a user's option can
+# be a bare `_target_`. The objective belongs to a sweep, and is no part of any run's config.
+CommandSchema = make_dataclass(
+    "CommandSchema",
+    [
+        ("workload", Any, field(default=MISSING))
+        if each.name == "workload"
+        else (each.name, each.type, copy.copy(each))
+        for each in fields(RunConfig)
+    ]
+    + [("objective", Any, field(default=None))],
+    kw_only=True,
+)
+CommandSchema.__module__ = __name__  # so that a callback can pickle a config
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    config: dict[str, Any]
+    command: list[str]
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    overrides: list[str]
+    multirun: bool = False
+    config_dir: str | None = None
+    config_name: str = "config"
+    saved: SavedRun | None = None
+    """For `rerun`: the run whose config takes the place of `config_name`."""
+
+
+class UserFolder(SearchPathPlugin):
+    """Adds `--config-dir` to the search path. It does nothing while another program sets Hydra up."""
+
+    path: ClassVar[Path | None] = None
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.path is not None:
+            search_path.append("command-line", f"file://{self.path}")
+
+
+@contextmanager
+def open_loader(line: CommandLine) -> Iterator[ConfigLoader]:
+    """Whatever Hydra refuses inside the block becomes a UserError."""
+    if line.config_dir is not None and not Path(line.config_dir).is_dir():
+        raise UserError(f"--config-dir {line.config_dir} is not a folder")
+    store = ConfigStore.instance()
+    if "run_schema.yaml" not in store.list(""):
+        store.store("run_schema", CommandSchema)
+        for name, schema in WORKLOADS.items():
+            store.store(name, schema, group=SCHEMA_GROUP)
+    Plugins.instance().register(UserFolder)
+    hydra, version = GlobalHydra.instance(), VersionBase.instance()
+    before = (hydra.hydra, version.version_base, JobRuntime().get("name"))
+    try:
+        hydra.clear()
+        UserFolder.path = Path(line.config_dir).resolve() if line.config_dir else None
+        initialize_config_dir(str(CONF_DIR), "llmbench", version_base="1.3")
+        UserFolder.path = None
+        yield hydra.config_loader()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as fault:
+        raise explain(fault, line.overrides) from None
+    finally:
+        hydra.hydra, version.version_base, job_name = before
+        JobRuntime().set("name", job_name)
+
+
+def load(loader: ConfigLoader, config_name: str, overrides: list[str], mode: RunMode) -> DictConfig:
+    """Composes a config. Hydra's record of the overrides is masked, since it can end up in a folder's name."""
+    composed = loader.load_configuration(config_name, overrides, mode)
+    settings = composed.hydra
+    record: Any = OmegaConf.to_container(settings.overrides)
+    dirname: str = dict(settings.job.items_ex(resolve=False, keys=["override_dirname"]))["override_dirname"]
+    for kind, texts in record.items():
+        settings.overrides[kind] = [mask_override(text) for text in texts]
+        for text in texts:
+            dirname = dirname.replace(text.partition("=")[2], mask_override(text).partition("=")[2])
+    settings.job.override_dirname = dirname
+    return composed
+
+
+@contextmanager
+def as_current(composed: DictConfig) -> Iterator[None]:
+    """Makes `${hydra:...}` and `HydraConfig.get()` answer from this config."""
+    current = HydraConfig.instance()
+    before = current.cfg
+    current.set_config(composed)
+    try:
+        yield
+    finally:
+        current.cfg = before
