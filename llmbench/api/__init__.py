@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +66,10 @@ def sweep(
     The other arguments are those of `run`. A job that fails raises nothing: see `Sweep.ok`.
     """
     with as_guest(quiet):
-        invocation = commands.compose(_command_line(overrides, True, conversations, config_dir, config_name))
+        line = _command_line(overrides, True, conversations, config_dir, config_name)
+        invocation = commands.compose(line)
+        if not invocation.swept and invocation.jobs[0].config.search.name != "none":
+            invocation = commands.compose(replace(line, multirun=False))  # one search, not a sweep of one
         went_well = commands.execute(invocation)
         return Sweep(invocation.folder.absolute(), went_well)
 

@@ -14,6 +14,7 @@ from llmbench.run_folder import RunFolder
 from llmbench.sweep_folder import SweepFolder, find_runs
 
 if TYPE_CHECKING:
+    from llmbench.analysis.choice import Choice
     from llmbench.analysis.comparison import Comparison
     from llmbench.config.compose import CommandLine
 
@@ -75,11 +76,12 @@ class Question:
     tracking_uri: str | None
 
 
-def compare(question: Question) -> "Comparison":
+def compare(question: Question) -> "Comparison | Choice":
     from llmbench.analysis import comparison
     from llmbench.analysis.gate import parse_gate
     from llmbench.analysis.matchups import DEFAULT_DRIFT_PCT
     from llmbench.metrics import find_metric
+    from llmbench.runner.search_conclusion import compare_searches, is_search
 
     if not question.runs:
         raise UserError("Name the runs or sweeps to compare")
@@ -93,6 +95,12 @@ def compare(question: Question) -> "Comparison":
         [locate(each, question.tracking_uri) for each in names]
         for names in (question.runs, question.baseline)
     )
+    if question.gate is not None and any(is_search(SweepFolder(path)) for path in paths + earlier):
+        raise UserError("A gate compares runs at one load, so it cannot judge a search. Compare searches without it")
+    if choice := compare_searches(paths):
+        if margins_pct or earlier or question.drift_pct is not None:
+            raise UserError("Searches are compared by capacity and cost, so they take no metrics, baseline or drift")
+        return choice
     return comparison.compare(
         find_runs(paths),
         margins_pct=margins_pct or None,
@@ -120,7 +128,7 @@ def log(path: Path, tracking_uri: str | None, experiment: str | None) -> bool:
     from llmbench.report.progress import print_whereabouts
     from llmbench.runner.jobs import rebuild
 
-    runs = find_runs([each.path for each in SweepFolder(path).searches() if each.runs()] or [path])
+    runs = find_runs([path])
     for run in runs:
         if run.read_summary() is None:
             rebuild(run)

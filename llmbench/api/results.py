@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from llmbench.analysis import comparison
+    from llmbench.analysis.choice import Choice
 
 Json = dict[str, Any]
 REPORT_HEIGHT_PX = 720
@@ -115,8 +116,11 @@ class Sweep:
 
     @cached_property
     def comparisons(self) -> "DataFrame":
-        """One row for each variant and metric: the change from the baseline, its interval and the decision."""
-        return _frame(self._comparison.get("comparisons", []), CHANGE_COLUMNS)
+        """One row for each variant and metric, with the change from the baseline, its interval and the decision.
+
+        A sweep over searches has one row for each search instead, with the best first.
+        """
+        return _comparisons_frame(self._comparison)
 
     @property
     def warnings(self) -> list[str]:
@@ -127,7 +131,7 @@ class Sweep:
     @cached_property
     def capacity(self) -> Json | None:
         """`capacity.json` of a search, and otherwise None."""
-        return _read_if_saved(_only_search(SweepFolder(self.folder)).capacity_path)
+        return _read_if_saved(SweepFolder(self.folder).capacity_path)
 
     @cached_property
     def best(self) -> list[Json]:
@@ -139,22 +143,25 @@ class Sweep:
 
     @cached_property
     def _comparison(self) -> Json:
-        return _read_if_saved(SweepFolder(self.folder).comparison_path) or {}
+        folder = SweepFolder(self.folder)
+        if folder.capacity_path.is_file():  # the probes of a search are not rivals
+            return {}
+        return _read_if_saved(folder.choice_path) or _read_if_saved(folder.comparison_path) or {}
 
     def _repr_html_(self) -> str | None:
         return _inline(SweepFolder(self.folder).report_path)
 
 
 class Comparison:
-    """Runs compared with a baseline. In a notebook it shows as its report."""
+    """Runs compared with a baseline, or searches ranked by cost. In a notebook it shows as its report."""
 
-    def __init__(self, compared: "comparison.Comparison") -> None:
+    def __init__(self, compared: "comparison.Comparison | Choice") -> None:
         self._compared = compared
 
     @cached_property
     def comparisons(self) -> "DataFrame":
         """As `Sweep.comparisons`."""
-        return _frame(self.to_dict()["comparisons"], CHANGE_COLUMNS)
+        return _comparisons_frame(self.to_dict())
 
     @property
     def warnings(self) -> list[str]:
@@ -164,9 +171,11 @@ class Comparison:
     @property
     def status(self) -> str:
         """What a gate makes of it: `passed`, `regression`, `cannot_tell` or `nothing_to_compare`."""
-        from llmbench.analysis.gate import gate_status
+        from llmbench.analysis.choice import Choice
+        from llmbench.analysis.gate import GateStatus, gate_status
 
-        return gate_status(self._compared).name.lower()
+        compared = self._compared
+        return (GateStatus.NOTHING_TO_COMPARE if isinstance(compared, Choice) else gate_status(compared)).name.lower()
 
     def to_dict(self) -> Json:
         """What `llmbench compare --json` prints."""
@@ -174,14 +183,21 @@ class Comparison:
         return plain
 
     def __repr__(self) -> str:
-        return f"Comparison({', '.join(repr(each.label) for each in self._compared.variants)})"
+        return f"Comparison({len(self.to_dict().get('comparisons', []))} changes, status={self.status!r})"
 
     def _repr_html_(self) -> str | None:
-        from llmbench.report.comparison_report import write_comparison_report
+        from llmbench.api.views import view_of
 
         with tempfile.TemporaryDirectory() as scratch:
-            write_comparison_report(Path(scratch, "report.html"), self._compared)
+            view_of(self._compared).write_html(Path(scratch, "report.html"))
             return _inline(Path(scratch, "report.html"))
+
+
+def _comparisons_frame(saved: Json) -> "DataFrame":
+    """Takes comparison.json, or choice.json, whose searches come best first."""
+    if "candidates" in saved:
+        return _frame({"variant": each["label"], **_scalars(each["result"] or {})} for each in saved["candidates"])
+    return _frame(saved.get("comparisons", []), CHANGE_COLUMNS)
 
 
 CHANGE_COLUMNS = ("variant", "metric", "baseline", "value", "change_pct", "low_pct", "high_pct", "decision")
@@ -227,12 +243,6 @@ def _went_well(folder: SweepFolder) -> bool:
         return read_json(folder.capacity_path, Capacity).went_well
     jobs = [_went_well(each) for each in folder.searches()] + [Run(each.path).ok for each in folder.runs()]
     return all(jobs) and len(jobs) == len(folder.read_listing().jobs)
-
-
-def _only_search(folder: SweepFolder) -> SweepFolder:
-    """`llmbench -m search=rate` with nothing swept keeps its one search as job 0."""
-    searches = folder.searches()
-    return searches[0] if len(searches) == 1 else folder
 
 
 def _read_if_saved(path: Path) -> Json | None:

@@ -1,7 +1,6 @@
 """The verb that compares saved runs, and gates a change on the comparison."""
 
 import sys
-from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,15 +29,27 @@ def compare(arguments: list[str]) -> int:
         options.drift_pct,
         options.tracking_uri,
     )
-    comparison = commands.compare(question)
-    _show(comparison, options)
-    if options.gate is not None:
-        from llmbench.analysis.gate import gate_status
+    compared = commands.compare(question)
 
-        return int(gate_status(comparison))
+    from llmbench.analysis.choice import Choice
+    from llmbench.analysis.gate import gate_status
+    from llmbench.api.views import view_of
+
+    if isinstance(compared, Choice) and options.fail_on_regression is not None:
+        raise UserError("--fail-on-regression compares runs at one load, so it cannot judge searches")
+    view = view_of(compared, as_gate=options.gate is not None, as_changes=options.fail_on_regression is not None)
+    if options.json:
+        print(msgspec.json.format(msgspec.json.encode(compared)).decode())
+    else:
+        view.print()
+    for path, write in ((options.markdown, view.write_markdown), (options.csv, view.write_csv), (options.html, view.write_html)):
+        if path is not None:
+            write(path)
+    if isinstance(compared, Choice):
+        return EXIT_OK
     if options.fail_on_regression is not None:
-        return exit_status(_is_free_of_regressions(comparison, options.fail_on_regression))
-    return EXIT_OK
+        return exit_status(_is_free_of_regressions(compared, options.fail_on_regression))
+    return EXIT_OK if options.gate is None else int(gate_status(compared))
 
 
 def _parser() -> Parser:
@@ -82,23 +93,6 @@ def _parser() -> Parser:
     add("--html", type=Path, metavar="FILE", help="also write it as a report")
     parser.add_mlflow_arguments()
     return parser
-
-
-def _show(comparison: "Comparison", options: Namespace) -> None:
-    from llmbench.report import export
-    from llmbench.report.comparison_report import print_comparison, write_comparison_report
-
-    as_gate = options.gate is not None
-    if options.json:
-        print(msgspec.json.format(msgspec.json.encode(comparison)).decode())
-    else:
-        print_comparison(comparison, as_gate=as_gate)
-    if options.markdown:
-        export.write_markdown(options.markdown, comparison, as_gate=as_gate)
-    if options.csv:
-        export.write_csv(options.csv, comparison)
-    if options.html:
-        write_comparison_report(options.html, comparison, as_gate=as_gate)
 
 
 def _is_free_of_regressions(comparison: "Comparison", threshold_pct: float) -> bool:

@@ -25,7 +25,7 @@ def _run_job(invocation: Invocation, runner: JobRunner) -> bool:
             return run_single(job, invocation.folder, runner)
         from llmbench.runner.search import run_search
 
-        return getattr(run_search(job, invocation.folder, invocation.name, runner), "went_well", True)
+        return run_search(job, invocation.folder, invocation.name, runner).went_well
 
 
 def _run_sweep(invocation: Invocation, runner: JobRunner) -> bool:

@@ -11,7 +11,8 @@ from llmbench.report.grid import plain
 from llmbench.report.progress import say
 from llmbench.runner.conclusion import conclude_sweep
 from llmbench.runner.jobs import JobRunner, went_well
-from llmbench.runner.search import run_search
+from llmbench.runner.search import run_search, validate_search
+from llmbench.runner.search_conclusion import conclude_search
 from llmbench.runner.sweep_run import SweepRun, open_sweep
 from llmbench.study.trials import Trial, Trials, write_trials
 from llmbench.sweep_folder import Listing, SweepFolder
@@ -30,7 +31,10 @@ def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> boo
     for job in invocation.jobs:
         try:
             with job.environment():
-                runner.preparer.validate(job.config)
+                if job.config.search.name == "none":
+                    runner.preparer.validate(job.config)
+                else:
+                    validate_search(job, folder.job(0).path, runner)
         except UserError as fault:
             raise UserError(f"{fault} (in the job {job.name})") from None
     trials = Trials(dict(zip(tuning.objectives, tuning.maximized, strict=True)))
@@ -47,7 +51,7 @@ def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> boo
             runner.host.close()
             if trials.ranked():
                 with redirect_stdout(io.StringIO()):  # trial 0 is no baseline, so the ranking is the answer
-                    conclude_sweep(folder)
+                    (conclude_search if folder.searches() else conclude_sweep)(folder)
                 print_trials(trials)
     return not sweep.failed
 

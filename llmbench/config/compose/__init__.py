@@ -19,7 +19,7 @@ from llmbench.config.compose.loader import CommandLine, SavedRun, as_current, lo
 from llmbench.config.compose.mistakes import parse_overrides
 from llmbench.config.compose.overrides import grid, latest_by_key, text_of
 from llmbench.config.compose.rerun import primary_config_name, refuse_masked_values, saved_environment
-from llmbench.config.compose.settings import ONE_AT_A_TIME, has_plugin_sweeper, refuse_unsupported
+from llmbench.config.compose.settings import ONE_AT_A_TIME, has_own_sweep_dir, has_plugin_sweeper, refuse_unsupported
 from llmbench.config.compose.tuning import edges, plan_tuning
 from llmbench.config.job import Invocation, Job
 from llmbench.config.unused import refuse_unused_keys, without_unused_overrides
@@ -44,9 +44,7 @@ def compose(line: CommandLine) -> Invocation:
         is_tuned = has_plugin_sweeper(whole.hydra)
         _refuse_misplaced_sweep_settings(whole, is_sweep, is_tuned, axes)
         whole.hydra.mode = RunMode.MULTIRUN if is_sweep else RunMode.RUN
-        with as_current(whole):
-            folder = Path(whole.hydra.sweep.dir if is_sweep else whole.hydra.run.dir).expanduser()
-        OmegaConf.set_readonly(whole.hydra, False)
+        folder = _output_folder(whole, is_sweep)
         factory = JobFactory(line, whole, folder, axes, Callbacks(whole))
         if is_sweep:
             combinations = edges(overrides) if is_tuned else grid(overrides)
@@ -66,6 +64,16 @@ def compose(line: CommandLine) -> Invocation:
             partial(factory.callbacks.around_command, is_sweep),
             plan_tuning(factory, overrides, jobs[0]) if is_tuned else None,
         )
+
+
+def _output_folder(whole: DictConfig, is_sweep: bool) -> Path:
+    """A search makes several runs without being a sweep, so it takes hydra.sweep.dir only if the user has set it."""
+    is_search = OmegaConf.select(whole, "search.name", default="none") != "none"
+    uses_sweep_dir = is_sweep or (is_search and has_own_sweep_dir(whole.hydra))
+    with as_current(whole):
+        folder = Path(whole.hydra.sweep.dir if uses_sweep_dir else whole.hydra.run.dir).expanduser()
+    OmegaConf.set_readonly(whole.hydra, False)
+    return folder
 
 
 def load_whole(loader: ConfigLoader, line: CommandLine, typed: list[Override]) -> DictConfig:

@@ -7,6 +7,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from llmbench.errors import UserError
+from llmbench.paths import CONF_DIR
 
 ONE_AT_A_TIME = (
     "llmbench runs jobs one at a time, because parallel jobs on one server or GPU would slow each other down. "
@@ -42,6 +43,11 @@ def refuse_unsupported(settings: DictConfig) -> None:
 
 def has_plugin_sweeper(settings: DictConfig) -> bool:
     return not settings.sweeper._target_.endswith(".BasicSweeper")
+
+
+def has_own_sweep_dir(settings: DictConfig) -> bool:
+    raw: Any = OmegaConf.to_container(settings.sweep)
+    return bool(raw["dir"] != yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["hydra"]["sweep"]["dir"])
 
 
 def _as_shipped(group: str, option: str) -> Any:

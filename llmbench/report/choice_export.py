@@ -1,0 +1,31 @@
+"""A ranking of searches as Markdown and as CSV."""
+
+import csv
+from pathlib import Path
+
+from llmbench.analysis.capacity import Capacity
+from llmbench.analysis.choice import Choice
+from llmbench.report.choice_view import choice_answer, choice_grid
+from llmbench.report.export import _cell, _escaped, _markdown_blocks
+
+NOT_FIGURES = ("format", "slo", "tenant_slos", "probes", "caveats")
+
+
+def write_markdown(path: Path, choice: Choice) -> None:
+    blocks = [
+        *map(_escaped, choice_answer(choice)),
+        *(f"> **Warning** {_escaped(f'({each.name}) {each.message}')}" for each in choice.warnings),
+        *_markdown_blocks(choice_grid(choice)),
+    ]
+    path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, choice: Choice) -> None:
+    """One row for each search, best first, with the figures of its capacity.json."""
+    figures = [name for name in Capacity.__struct_fields__ if name not in NOT_FIGURES]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["variant", *figures, "warnings"])
+        for each in choice.candidates:
+            warnings = " ".join(caveat.name for caveat in each.result.caveats) if each.result else "failed"
+            writer.writerow(map(_cell, [each.label, *(getattr(each.result, name, None) for name in figures), warnings]))
