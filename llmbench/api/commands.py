@@ -96,10 +96,14 @@ def compare(question: Question) -> "Comparison | Choice":
         for names in (question.runs, question.baseline)
     )
     if question.gate is not None and any(is_search(SweepFolder(path)) for path in paths + earlier):
-        raise UserError("A gate compares runs at one load, so it cannot judge a search. Compare searches without it")
+        raise UserError(
+            "A gate compares runs at one load, so it cannot judge a search. Compare searches without it"
+        )
     if choice := compare_searches(paths):
         if margins_pct or earlier or question.drift_pct is not None:
-            raise UserError("Searches are compared by capacity and cost, so they take no metrics, baseline or drift")
+            raise UserError(
+                "Searches are compared by capacity and cost, so they take no metrics, baseline or drift"
+            )
         return choice
     return comparison.compare(
         find_runs(paths),

@@ -175,7 +175,9 @@ class Comparison:
         from llmbench.analysis.gate import GateStatus, gate_status
 
         compared = self._compared
-        return (GateStatus.NOTHING_TO_COMPARE if isinstance(compared, Choice) else gate_status(compared)).name.lower()
+        return (
+            GateStatus.NOTHING_TO_COMPARE if isinstance(compared, Choice) else gate_status(compared)
+        ).name.lower()
 
     def to_dict(self) -> Json:
         """What `llmbench compare --json` prints."""
@@ -196,7 +198,9 @@ class Comparison:
 def _comparisons_frame(saved: Json) -> "DataFrame":
     """Takes comparison.json, or choice.json, whose searches come best first."""
     if "candidates" in saved:
-        return _frame({"variant": each["label"], **_scalars(each["result"] or {})} for each in saved["candidates"])
+        return _frame(
+            {"variant": each["label"], **_scalars(each["result"] or {})} for each in saved["candidates"]
+        )
     return _frame(saved.get("comparisons", []), CHANGE_COLUMNS)
 
 

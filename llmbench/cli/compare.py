@@ -37,12 +37,18 @@ def compare(arguments: list[str]) -> int:
 
     if isinstance(compared, Choice) and options.fail_on_regression is not None:
         raise UserError("--fail-on-regression compares runs at one load, so it cannot judge searches")
-    view = view_of(compared, as_gate=options.gate is not None, as_changes=options.fail_on_regression is not None)
+    view = view_of(
+        compared, as_gate=options.gate is not None, as_changes=options.fail_on_regression is not None
+    )
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(compared)).decode())
     else:
         view.print()
-    for path, write in ((options.markdown, view.write_markdown), (options.csv, view.write_csv), (options.html, view.write_html)):
+    for path, write in (
+        (options.markdown, view.write_markdown),
+        (options.csv, view.write_csv),
+        (options.html, view.write_html),
+    ):
         if path is not None:
             write(path)
     if isinstance(compared, Choice):

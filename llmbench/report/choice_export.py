@@ -28,4 +28,6 @@ def write_csv(path: Path, choice: Choice) -> None:
         writer.writerow(["variant", *figures, "warnings"])
         for each in choice.candidates:
             warnings = " ".join(caveat.name for caveat in each.result.caveats) if each.result else "failed"
-            writer.writerow(map(_cell, [each.label, *(getattr(each.result, name, None) for name in figures), warnings]))
+            writer.writerow(
+                map(_cell, [each.label, *(getattr(each.result, name, None) for name in figures), warnings])
+            )

@@ -19,7 +19,12 @@ from llmbench.config.compose.loader import CommandLine, SavedRun, as_current, lo
 from llmbench.config.compose.mistakes import parse_overrides
 from llmbench.config.compose.overrides import grid, latest_by_key, text_of
 from llmbench.config.compose.rerun import primary_config_name, refuse_masked_values, saved_environment
-from llmbench.config.compose.settings import ONE_AT_A_TIME, has_own_sweep_dir, has_plugin_sweeper, refuse_unsupported
+from llmbench.config.compose.settings import (
+    ONE_AT_A_TIME,
+    has_own_sweep_dir,
+    has_plugin_sweeper,
+    refuse_unsupported,
+)
 from llmbench.config.compose.tuning import edges, plan_tuning
 from llmbench.config.job import Invocation, Job
 from llmbench.config.unused import refuse_unused_keys, without_unused_overrides

@@ -47,7 +47,9 @@ def has_plugin_sweeper(settings: DictConfig) -> bool:
 
 def has_own_sweep_dir(settings: DictConfig) -> bool:
     raw: Any = OmegaConf.to_container(settings.sweep)
-    return bool(raw["dir"] != yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["hydra"]["sweep"]["dir"])
+    return bool(
+        raw["dir"] != yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["hydra"]["sweep"]["dir"]
+    )
 
 
 def _as_shipped(group: str, option: str) -> Any:
