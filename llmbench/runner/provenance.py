@@ -34,7 +34,7 @@ def describe_run(job: Job, plan: Plan, engine: Engine, logit_bias: dict[int, flo
         plan_hash=plan.digest(),
         planned_requests=None if plan.ends_by_time else plan.num_requests,
         open_loop=plan.is_open_loop,
-        synthetic=plan.is_synthetic,
+        synthetic=any(each.is_synthetic and each.corpus is None for each in plan.by_tenant().values()),
         prefix_sharing=bool(plan.source.ideal_prefix_reuse)
         or any(map(_shares_text, plan.by_tenant().values())),
         logit_bias={"size": len(logit_bias), "digest": bias_digest} if logit_bias else None,

@@ -105,6 +105,8 @@ def _text_batches(
         return f"{lap:06d} {texts[at]}" if lap and workload.unique_prompts else texts[at]
 
     requests = []
+    if step > 1:  # a batch holds rows of several categories
+        rows = tuple(replace(each, category=None) for each in rows)
     for index, row in enumerate(rows):
         end = (index + 1) * step
         batch = [
@@ -114,7 +116,8 @@ def _text_batches(
             )
         ]
         requests.append(_request(row, batch[0] if takes_query else "", tuple(batch[takes_query:])))
-    plan = replace(plan, conversations=tuple(requests))
+    notes = tuple(note for note in plan.source.notes if "output_len" not in note)
+    plan = replace(plan, conversations=tuple(requests), source=replace(plan.source, notes=notes))
     plan = plan.noting(f"{len(requests):,} requests take the rows' first prompts in order, {step} for each.")
     if sends_each_once or workload.unique_prompts:
         return plan

@@ -103,10 +103,13 @@ def fit_context(
         return min(tokens, cut_at or tokens)
 
     counted: dict[object, int] = {}
+    surely_fits = -limits.excess(0, 0)
 
     def excess(conversation: Conversation) -> int:
         first = conversation.turns[0]
         if isinstance(first.prompt, Synthetic) and len(conversation.turns) == 1:
+            if first.inputs is None and first.prompt.length + first.max_tokens <= surely_fits:
+                return 0
             return limits.excess(count_input(conversation, 0), first.max_tokens)
         # A row that repeats to fill a duration is the same objects, and is tokenized once.
         row = tuple(

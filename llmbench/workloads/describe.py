@@ -78,12 +78,12 @@ def _describe_conversations(plan: Plan, tokenizer: Tokenizer | None) -> dict[str
     if tokenizer is not None or not _has_text(plan):
         inputs = np.array([input_tokens(plan, each, index, tokenizer) for each, index, _ in requests])
     times_s = [turn.at_s for turn in plan.turns() if turn.at_s is not None]
-    at_s = np.sort(times_s) if times_s else None
+    at_s = np.sort(times_s) if plan.is_open_loop else None
     shape = {
         "conversations": len(plan.conversations),
         "endpoint": ", ".join(plan.endpoints),
         "concurrency": plan.concurrency,
-    } | _stages(plan.stages, at_s if plan.is_open_loop else None)
+    } | _stages(plan.stages, at_s)
     if images := sum(map(images_of, plan.turns())):
         shape["images"] = images
         text = "" if inputs is None else f" The text alone has {inputs.sum():,} tokens."

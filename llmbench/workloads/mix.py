@@ -11,6 +11,10 @@ from llmbench.plan import Plan, Source
 from llmbench.workloads.variation import salt_of
 
 FORMAT = "mix"
+UNEQUAL_LENGTHS = (
+    "A tenant that runs out of prompts leaves the server to the others. "
+    "Set workload.duration_s to keep all of them sending to the end."
+)
 
 
 def load_mix(workload: MixConfig, seed: int, build: Callable[[WorkloadConfig, int], Plan]) -> Plan:
@@ -32,7 +36,9 @@ def load_mix(workload: MixConfig, seed: int, build: Callable[[WorkloadConfig, in
         if sum(len(each.conversations) for each in parts.values()) > MAX_REQUESTS:
             raise UserError(f"The tenants together are past the limit of {MAX_REQUESTS:,} conversations")
     first = next(iter(parts.values()))
-    source = Source(f"mix of {', '.join(map(str, parts))}", FORMAT)
+    ends_by_count = (each.duration_s is None and not each.stages for each in workload.workloads.values())
+    notes = (UNEQUAL_LENGTHS,) if len(parts) > 1 and any(ends_by_count) else ()
+    source = Source(f"mix of {', '.join(map(str, parts))}", FORMAT, notes=notes)
     return joined(Plan((), source, first.endpoint, seed, stream=first.stream), parts)
 
 

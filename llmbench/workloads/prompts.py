@@ -37,12 +37,13 @@ class PromptBuilder:
                 "The completions endpoint needs messages rendered with the model's chat template: "
                 "set engine.tokenizer, or workload.endpoint=chat"
             )
-        kinds = {
-            (each.tenant, self._sends_ids(each, turn))
+        examples = {
+            (each.tenant, turn.endpoint, len(each.turns) > 1 and each.id): (each, turn)
             for each in plan.conversations
             for turn in each.turns
-            if Synthetic in (type(turn.prompt), type(turn.inputs))
+            if isinstance(turn.inputs or turn.prompt, Synthetic)
         }
+        kinds = {(each.tenant, self._sends_ids(each, turn)) for each, turn in examples.values()}
         for tenant, ids in kinds:  # now, because reading a vocabulary would delay a send
             self._synthesizer(tenant, ids)
         if not writes_text and all(ids for _, ids in kinds):

@@ -59,11 +59,14 @@ class Synthesizer:
 
         SHAKE's output is a stream, so a short block is a prefix of the whole one, in any process or version.
         """
-        segments = list(self._segments(recipe, item))
+        segments = self._segments(recipe, item)
         if self._corpus is None:
-            drawn = b"".join(shake_128(name).digest(2 * size) for name, size in segments)
-            return list(self._random[np.frombuffer(drawn, "<u2", recipe.length)].tolist())
-        return list(np.concatenate(list(self._passages(segments, *self._corpus)))[: recipe.length].tolist())
+            numbers = b"".join([shake_128(name).digest(2 * size) for name, size in segments])
+            tokens = self._random[np.frombuffer(numbers, "<u2", recipe.length)]
+        else:
+            tokens = np.concatenate(list(self._passages(segments, *self._corpus)))[: recipe.length]
+        drawn: list[Any] = tokens.tolist()
+        return drawn
 
     def _segments(self, recipe: Synthetic, item: int) -> Iterator[tuple[bytes, int]]:
         size = recipe.block_size
@@ -74,7 +77,7 @@ class Synthesizer:
             yield b"%d stream %d" % (self._seed, recipe.stream) + (b" item %d" % item if item else b""), rest
 
     def _passages(
-        self, segments: list[tuple[bytes, int]], tokens: Tokens, word_starts: NDArray[np.int64]
+        self, segments: Iterator[tuple[bytes, int]], tokens: Tokens, word_starts: NDArray[np.int64]
     ) -> Iterator[Tokens]:
         """Each segment opens with a few random tokens, so that two which drew one passage still differ.
 

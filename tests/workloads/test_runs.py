@@ -143,3 +143,11 @@ def test_a_tenants_model_is_checked_against_what_the_server_has(serve, tmp_path)
     run = llmbench(*mix, "+workload.tenants.a.model=large", folder=tmp_path / "1")
     assert "may ignore the name large" in run.checks["unlisted_model"]
     assert server.calls[-1].body["model"] == "large"
+
+
+def test_only_random_tokens_are_marked_as_synthetic(serve, tmp_path):
+    poisson = [*attached(serve()), "workload=poisson", "workload.num_prompts=1"]
+    runs = [
+        llmbench(*poisson, f"workload.text={text}", folder=tmp_path / text) for text in ("null", "spec_bench")
+    ]
+    assert [run.json("provenance.json")["synthetic"] for run in runs] == [True, False]
