@@ -33,6 +33,7 @@ def attached(url: str, *overrides: str) -> list[str]:
         f"engine.url={url}",
         f"engine.tokenizer={TOKENIZER}",
         "hydra.run.dir=run",
+        "mlflow.tracking_uri=sqlite:///mlflow.db",
         *overrides,
     ]
 
@@ -48,8 +49,8 @@ def streams(folder: Path) -> None:
         f"workload.num_prompts={STREAMS}",
         "workload.output_len=64",
     ]
-    with metronome(ttft_ms=50, itl_ms=250) as url:
-        seen = observe(attached(url, *load, "warmup=0"), url, folder)
+    with metronome(ttft_ms=50, itl_ms=250) as server:
+        seen = observe(attached(server.url, *load, "warmup=0"), server, folder)
     summary = json.loads((folder / "run/summary.json").read_text())
     at_once = int((seen.last_s > seen.arrived_s[-1]).sum())
     judge(f"streams open at once at the server, {STREAMS:,}", at_once, at_once == STREAMS)
@@ -59,9 +60,11 @@ def streams(folder: Path) -> None:
 
 def start(folder: Path) -> None:
     waits_s = []
-    with metronome(ttft_ms=50, itl_ms=10) as url:
+    with metronome(ttft_ms=50, itl_ms=10) as server:
         for _ in range(3):
-            seen = observe(attached(url, "workload=poisson", "workload.rate=100", "warmup=0"), url, folder)
+            seen = observe(
+                attached(server.url, "workload=poisson", "workload.rate=100", "warmup=0"), server, folder
+            )
             waits_s.append(seen.arrived_s[0] - seen.launched_s)
             shutil.rmtree(folder / "run")
     judge("seconds to the first measured request, at most 3", np.median(waits_s), np.median(waits_s) <= 3)
@@ -70,8 +73,8 @@ def start(folder: Path) -> None:
 def mooncake(folder: Path) -> None:
     """All 145 million prompt tokens, at 30 times the recorded pace."""
     trace = ["workload=trace", "workload.source=mooncake_conversation", "workload.speedup=30", "warmup=0"]
-    with metronome(ttft_ms=50, itl_ms=10) as url:
-        seen = observe(attached(url, *trace), url, folder)
+    with metronome(ttft_ms=50, itl_ms=10) as server:
+        seen = observe(attached(server.url, *trace), server, folder)
     summary, wait_s = (
         json.loads((folder / "run/summary.json").read_text()),
         seen.arrived_s[0] - seen.launched_s,
@@ -80,7 +83,7 @@ def mooncake(folder: Path) -> None:
     judge("seconds to the first request, at most 10", wait_s, wait_s <= 10)
     judge("peak memory in MB, under 1,000", seen.peak_bytes / 1e6, seen.peak_bytes < 1e9)
     median, p99 = summary["median_send_lag_ms"], summary["p99_send_lag_ms"]
-    print(f"       send lag in ms, in bursts of up to 28: median {median:.1f}, p99 {p99:.1f}")
+    judge(f"median send lag in ms, in bursts of up to 28, at most 0.5 (p99 {p99:.1f})", median, median <= 0.5)
 
 
 def analysis(folder: Path) -> None:

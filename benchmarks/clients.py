@@ -17,17 +17,20 @@ class Load:
     tokenizer: str
     rate: float
     requests: int
-    even: bool
     seed: int
+    chat: bool = False
+    ca_file: str | None = None
+    """Set for HTTPS."""
 
 
 @dataclass(frozen=True)
 class Reported:
     ttft_ms: tuple[float, float]
-    """The median and p99."""
+    """The median and p99. llmbench's counts from the scheduled time, and a peer's from when it began to send."""
     median_tpot_ms: float
-    ttft_from_connect_ms: tuple[float, float] | None = None
-    schedule_s: np.ndarray | None = None
+    median_itl_ms: float | None = None
+    ttft_from_write_ms: float | None = None
+    p99_send_lag_ms: float | None = None
     flagged: bool | None = None
     """Whether the run said that the client was the limit."""
     merged_share: float | None = None
@@ -39,7 +42,7 @@ class Client:
     read: Callable[[Path], Reported]
 
 
-def llmbench_command(_: str, load: Load) -> list[str]:
+def llmbench_command(checkout: str, load: Load) -> list[str]:
     settings = {
         "engine": "vllm",
         "engine.url": load.url,
@@ -47,26 +50,30 @@ def llmbench_command(_: str, load: Load) -> list[str]:
         "workload": "poisson",
         "workload.rate": load.rate,
         "workload.num_prompts": load.requests,
-        "workload.burstiness": "inf" if load.even else 1,
+        "workload.endpoint": "chat" if load.chat else "completions",
         "workload.input_len": INPUT_TOKENS,
         "workload.output_len": OUTPUT_TOKENS,
+        "client.ca_file": load.ca_file or "null",
+        "mlflow.tracking_uri": "sqlite:///mlflow.db",
         "seed": load.seed,
         "warmup": 0,
         "hydra.run.dir": "run",
     }
-    return [sys.executable, "-m", "llmbench", *(f"{key}={value}" for key, value in settings.items())]
+    program = ["env", f"PYTHONPATH={checkout}", sys.executable, "-m", "llmbench"]
+    return [*program, *(f"{key}={value}" for key, value in settings.items())]
 
 
 def llmbench_read(folder: Path) -> Reported:
     summary = json.loads((folder / "run/summary.json").read_text())
     records = [json.loads(line) for line in (folder / "run/requests.jsonl").read_bytes().splitlines()]
-    from_connect = [each["ttft_ms"] + 1000 * (each["sent_s"] - each["started_s"]) for each in records]
-    median, p99 = np.percentile(from_connect, [50, 99])
+    lag_ms = np.array([1000 * (each["sent_s"] - each["scheduled_s"]) for each in records])
+    median, p99 = np.percentile(lag_ms + [each["ttft_ms"] for each in records], [50, 99])
     return Reported(
-        (summary["median_ttft_ms"], summary["p99_ttft_ms"]),
-        summary["median_tpot_ms"],
         (median, p99),
-        np.sort([each["scheduled_s"] for each in records]),
+        summary["median_tpot_ms"],
+        summary["median_itl_ms"],
+        summary["median_ttft_ms"],
+        float(np.percentile(lag_ms, 99)),
         any(check["name"] == "client_limit" for check in summary["checks"]),
         summary["merged_chunk_share"],
     )
@@ -75,17 +82,20 @@ def llmbench_read(folder: Path) -> Reported:
 def vllm_command(program: str, load: Load) -> list[str]:
     """The Rust client and the Python one take the same flags."""
     return [
-        *(program, "bench", "serve", "--backend", "openai", "--base-url", load.url, "--model", "metronome"),
+        *(program, "bench", "serve", "--base-url", load.url, "--model", "metronome"),
+        *(("--backend", "openai-chat", "--endpoint", "/v1/chat/completions") if load.chat else ()),
+        *(("--insecure",) if load.ca_file else ()),
         *("--tokenizer", load.tokenizer, "--dataset-name", "random", "--seed", str(load.seed)),
         *("--random-input-len", str(INPUT_TOKENS), "--random-output-len", str(OUTPUT_TOKENS)),
         *("--num-prompts", str(load.requests), "--request-rate", str(load.rate)),
-        *("--burstiness", "inf" if load.even else "1", "--save-result", "--result-filename", "result.json"),
+        *("--save-result", "--result-filename", "result.json"),
     ]
 
 
 def vllm_read(folder: Path) -> Reported:
     result = json.loads((folder / "result.json").read_text())
-    return Reported((result["median_ttft_ms"], result["p99_ttft_ms"]), result["median_tpot_ms"])
+    ttft_ms = (result["median_ttft_ms"], result["p99_ttft_ms"])
+    return Reported(ttft_ms, result["median_tpot_ms"], result["median_itl_ms"])
 
 
 def aiperf_command(program: str, load: Load) -> list[str]:
@@ -94,7 +104,7 @@ def aiperf_command(program: str, load: Load) -> list[str]:
         *("--endpoint-type", "completions", "--streaming", "--use-server-token-count"),
         *("--isl", str(INPUT_TOKENS), "--osl", str(OUTPUT_TOKENS), "--random-seed", str(load.seed)),
         *("--request-rate", str(load.rate), "--request-count", str(load.requests)),
-        *("--arrival-pattern", "constant" if load.even else "poisson", "--artifact-dir", "artifacts"),
+        *("--arrival-pattern", "poisson", "--artifact-dir", "artifacts"),
         *("--no-gpu-telemetry", "--no-server-metrics", "--ui-type", "simple"),  # or it probes other ports
     ]
 
@@ -113,7 +123,7 @@ def guidellm_command(program: str, load: Load) -> list[str]:
             "--backend",
             f"kind=openai_http,target={load.url},model=metronome,request_format=/v1/completions",
         ),
-        *("--profile", f"kind={'constant' if load.even else 'poisson'},rate={load.rate}"),
+        *("--profile", f"kind=poisson,rate={load.rate}"),
         *(
             "--constraint",
             f"kind=max_requests,count={load.requests}",
@@ -138,6 +148,7 @@ def guidellm_read(folder: Path) -> Reported:
 
 CLIENTS = {
     "llmbench": Client(llmbench_command, llmbench_read),
+    "baseline": Client(llmbench_command, llmbench_read),
     "vllm-rs": Client(vllm_command, vllm_read),
     "vllm": Client(vllm_command, vllm_read),
     "aiperf": Client(aiperf_command, aiperf_read),

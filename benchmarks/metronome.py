@@ -1,6 +1,7 @@
 """Runs the server of known timing on one core, and a client under observation on another."""
 
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -13,11 +14,19 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import trustme
 
 SERVER_CORE, CLIENT_CORE = sorted(os.sched_getaffinity(0))[:2]
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOK_EVERY_S = 0.2
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    ca_file: str
+    """The certificate to trust when the same port is used for HTTPS."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,9 @@ class Observed:
     cpu: np.ndarray
     """Rows of a time and the CPU seconds that the client's processes had used by then."""
     peak_bytes: int
+    """Over the whole command, with its report and its logging."""
+    load_peak_bytes: int
+    """Until the last reply had ended."""
 
     def cpu_us_per_token(self) -> float:
         """Over the steady part of the run, so that no client pays for its start-up or its report."""
@@ -46,42 +58,70 @@ class Observed:
 
 
 @contextmanager
-def metronome(ttft_ms: float, itl_ms: float) -> Iterator[str]:
-    """Yields its address."""
+def metronome(ttft_ms: float, itl_ms: float) -> Iterator[Server]:
     os.sched_setaffinity(0, {SERVER_CORE})
     with tempfile.TemporaryDirectory() as scratch:
-        program = f"{scratch}/metronome"
-        subprocess.run(["cc", "-O2", "-o", program, Path(__file__).with_suffix(".c")], check=True)
+        program, pem, ca_file = (f"{scratch}/{name}" for name in ("metronome", "server.pem", "ca.pem"))
+        source = Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", "-O2", "-o", program, source, "-lssl", "-lcrypto"], check=True)
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(ca_file)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        with subprocess.Popen([program, str(port), str(ttft_ms), str(itl_ms), "3600"]) as server:
+        with subprocess.Popen([program, str(port), str(ttft_ms), str(itl_ms), "3600", pem]) as server:
             try:
                 time.sleep(0.2)
-                yield f"http://127.0.0.1:{port}"
+                yield Server(f"http://127.0.0.1:{port}", ca_file)
             finally:
                 server.kill()
 
 
-def observe(command: list[str], url: str, folder: Path) -> Observed:
+def observe(command: list[str], server: Server, folder: Path) -> Observed:
     """Runs the command in `folder`, pinned to the client's core."""
-    _truth(url)
-    launched_s, used_s, looks, peak_bytes = time.monotonic(), {}, [], 0
+    _truth(server.url)
+    launched_s, used_s, looks = time.monotonic(), {}, []
     with (folder / "output.log").open("w") as log:
         pinned = ["taskset", "-c", str(CLIENT_CORE), *command]
         client = psutil.Popen(pinned, cwd=folder, stdout=log, stderr=log, env=os.environ | NO_TELEMETRY)
     while client.poll() is None:
-        resident = 0
-        with suppress(psutil.NoSuchProcess):
-            for process in [client, *client.children(recursive=True)]:
+        peak_bytes = 0
+        with suppress(psutil.NoSuchProcess, OSError):
+            for process in _family(client.pid):
                 used_s[process.pid] = sum(process.cpu_times()[:2])
-                resident += process.memory_info().rss
-        looks.append((time.monotonic(), sum(used_s.values())))
-        peak_bytes = max(peak_bytes, resident)
+                peak_bytes += _peak_bytes(process.pid)
+        looks.append((time.monotonic(), sum(used_s.values()), peak_bytes))
         time.sleep(LOOK_EVERY_S)
-    truth = _truth(url)
+    truth, seen = _truth(server.url), np.array(looks)
     if not len(truth) or client.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{(folder / 'output.log').read_text()[-3000:]}")
-    return Observed(launched_s, *truth[truth[:, 0].argsort()].T, np.array(looks), peak_bytes)
+        raise SystemExit(f"{' '.join(command)} failed:\n{(folder / 'output.log').read_text()[-3000:]}")
+    peaks = (seen[:, 2].max(), seen[seen[:, 0] <= truth[:, 2].max(), 2].max())
+    return Observed(launched_s, *truth[truth[:, 0].argsort()].T, seen[:, :2], *map(int, peaks))
+
+
+def bare_timer_p99_ms(rate: float, seconds: float) -> float:
+    """How late a loop that only sleeps wakes on the client's core, which is what the machine itself allows."""
+    due_s = time.monotonic() + np.random.default_rng(0).exponential(1 / rate, round(rate * seconds)).cumsum()
+    late_s = []
+    os.sched_setaffinity(0, {CLIENT_CORE})
+    for moment_s in due_s.tolist():
+        time.sleep(max(moment_s - time.monotonic(), 0))
+        late_s.append(time.monotonic() - moment_s)
+    os.sched_setaffinity(0, {SERVER_CORE})
+    return 1000 * float(np.percentile(late_s, 99))
+
+
+def _family(pid: int) -> Iterator[psutil.Process]:
+    """psutil's own search reads every process on the machine, and would hold up the server on this core."""
+    yield psutil.Process(pid)
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in listing.read_text().split():
+            yield from _family(int(child))
+
+
+def _peak_bytes(pid: int) -> int:
+    found = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 def _truth(url: str) -> np.ndarray:
