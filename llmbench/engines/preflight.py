@@ -111,13 +111,3 @@ def _judge(
         return PreflightFinding(setting, *probe()) if probe else PreflightFinding(setting, "not_shown")
     except ProbeError as error:
         return PreflightFinding(setting, "not_shown", f"a probe failed: {error}")
-
-
-def run_preflight(
-    engine: Engine, sampling: SamplingConfig, endpoint: str, adapters: Sequence[str]
-) -> list[PreflightFinding]:
-    prober = Prober(engine, sampling, endpoint)
-    speculation = (
-        [_judge("speculation", prober, None, partial(probe_speculation, prober))] if engine.speculates else []
-    )
-    return [*_probe_settings(prober, adapters), *speculation]

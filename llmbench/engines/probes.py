@@ -19,8 +19,11 @@ OPEN_PROMPTS = (
     "Make up a poem about a lighthouse. It begins: The light, the",
     "List some things that you might find in an attic: a lamp, a",
 )
-# The first round shows nearly every setting that works. The long ones are needed to prove that one does not.
-ROUNDS = ((OPEN_PROMPTS[0], 8), *((prompt, 48) for prompt in OPEN_PROMPTS))
+# A round is a prompt and a number of tokens. The short ones show nearly every setting that works, and the long
+# ones are needed to prove that one does not.
+SHORT_ROUNDS = ((OPEN_PROMPTS[0], 8), (OPEN_PROMPTS[0], 16))
+LONG_ROUNDS = tuple((prompt, 48) for prompt in OPEN_PROMPTS)
+ROUNDS = SHORT_ROUNDS + LONG_ROUNDS
 MIN_PROOF_TOKENS = 96
 SHORT_ANSWER = "What is 2+2? Answer with one word."
 PROSE_QUESTION = "In one sentence, why is the sky blue?"
@@ -90,7 +93,7 @@ def _probe_penalty(prober: Prober, key: str) -> Finding:
         prober, [{"values": {key: each}} for each in (low, high)], {"exact": True}, ROUNDS
     ):
         return finding
-    replies = [prober.ask(text, max_tokens, exact=True) for text, max_tokens in ROUNDS[1:]]
+    replies = [prober.ask(text, max_tokens, exact=True) for text, max_tokens in LONG_ROUNDS]
     tokens = sum(each.output_tokens or len(each.chunk_ends) for each in replies if each.output)
     unchanged = f"{low} and {high} changed none of {tokens} greedy tokens"
     # The other two grow until any model gives way. Presence stays at 2, which a confident model withstands.
@@ -101,7 +104,7 @@ def _probe_penalty(prober: Prober, key: str) -> Finding:
 
 def _has_close_choice(prober: Prober) -> bool:
     """Until a token repeats, the frequency penalty equals the presence penalty, so what it changes, both must."""
-    for (text, max_tokens), value in itertools.product(ROUNDS[1:], PENALTY_EXTREMES["frequency_penalty"]):
+    for (text, max_tokens), value in itertools.product(LONG_ROUNDS, PENALTY_EXTREMES["frequency_penalty"]):
         variant = {"values": {"frequency_penalty": value}}
         plain = prober.says(text, max_tokens, exact=True)
         penalized = prober.says(text, max_tokens, exact=True, **variant)
@@ -224,7 +227,7 @@ def _answer(prober: Prober, values: dict[str, Any]) -> Reply:
 
 
 def probe_adapter(prober: Prober, adapter: str) -> Finding:
-    if finding := _find_change(prober, [{"adapter": adapter}], {}, ROUNDS[:3]):
+    if finding := _find_change(prober, [{"adapter": adapter}], {}, ROUNDS[:-1]):
         return finding
     if adapter not in prober.engine.adapters and not refusal_of(prober, adapter="llmbench-no-such-adapter"):
         return "ignored", "the server does not list it, takes any name, and answers as the base model does"

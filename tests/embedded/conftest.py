@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -33,3 +35,11 @@ def tiny_adapters(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="session")
 def tiny_engine(tiny_model, tiny_adapters):
     return start_engine(tiny_model, adapters=tiny_adapters)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every test here needs torch, and most need a model."""
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.slow)

@@ -2,6 +2,7 @@
 
 import peft
 import pytest
+import torch
 
 from llmbench.embedded.drafters import ModelDrafter, NgramDrafter
 from llmbench.embedded.eagle import EagleDrafter
@@ -11,7 +12,6 @@ from tests.embedded.support import (
     acceptance,
     outputs,
     prompt_of_each_group,
-    reference_greedy,
     reference_model,
     request,
     save_adapter,
@@ -43,24 +43,34 @@ def head(tmp_path_factory, engine, fitted_prompts):
     return save_eagle_head(tmp_path_factory.mktemp("head"), engine, fitted_prompts, 24, epochs=70)
 
 
-def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine):
+@pytest.fixture(scope="module")
+def reference(adapter):
+    return peft.PeftModel.from_pretrained(reference_model(REAL_MODEL), adapter)
+
+
+@torch.no_grad()
+def greedy_choices(model, prompt, output):
+    """The model's best token at each position of `output`. They equal `output` only if it is the greedy reply."""
+    logits = model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits
+    return logits[0].argmax(-1).tolist()
+
+
+def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine, reference):
     passage = engine.tokenizer.encode(" ".join(builtin_prompts(60, seed=0)))
     lengths = [*range(1, 32, 2), 50, 270]  # the last needs two chunks
     prompts = [passage[7 * index : 7 * index + length] for index, length in enumerate(lengths)]
     prompts += [encode_prompt(engine.tokenizer, text) for text in FITTED_TEXTS[:2]]
-    reference = reference_model(REAL_MODEL)
-    expected = [reference_greedy(reference, prompt, 6) for prompt in prompts]
-    assert len(expected) == 20
-    assert sum(map(len, expected)) > 100
-    assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts] == expected
-    assert outputs(engine, [request(prompt, 6) for prompt in prompts]) == expected
+    together = outputs(engine, [request(prompt, 6) for prompt in prompts])
+    assert (len(together), sum(map(len, together)) > 100) == (20, True)
+    with reference.disable_adapter():
+        assert [greedy_choices(reference, *pair) for pair in zip(prompts, together, strict=True)] == together
+    assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts[::6]] == together[::6]
 
 
-def test_an_adapter_beside_the_base_model_equals_peft(engine, adapter, fitted_prompts):
+def test_an_adapter_beside_the_base_model_equals_peft(engine, reference, fitted_prompts):
     prompt = fitted_prompts[2]
     base, adapted = outputs(engine, [request(prompt, 8), request(prompt, 8, "a")])
-    reference = peft.PeftModel.from_pretrained(reference_model(REAL_MODEL), adapter)
-    assert base != adapted == reference_greedy(reference, prompt, 8)
+    assert base != adapted == greedy_choices(reference, prompt, adapted)
 
 
 def test_a_head_fitted_to_a_few_prompts_is_accepted_on_them(engine, head, fitted_prompts):

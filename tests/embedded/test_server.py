@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import time
 
 import aiohttp
 import openai
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -19,7 +21,8 @@ from tests.embedded.support import (
     wait_until,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+# The OpenAI client calls /v1/completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 TOKENIZER = byte_tokenizer()
 A, B = TOKENIZER.encode("ab", add_special_tokens=False)
@@ -294,3 +297,12 @@ def test_hundreds_of_queued_requests_each_get_their_own_reply(url):
             return await asyncio.gather(*(ask(session, token) for token in range(256)))
 
     assert asyncio.run(ask_all()) == [[token] * 2 for token in range(256)]
+
+
+def test_an_idle_engine_uses_no_cpu(url):
+    complete(url)
+    children = [each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE]
+    (server,) = [each for each in children if url.rpartition(":")[2] in each.cmdline()]
+    before_s = sum(server.cpu_times()[:2])
+    time.sleep(0.5)
+    assert sum(server.cpu_times()[:2]) - before_s < 0.1

@@ -3,22 +3,30 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from transformers import AutoConfig
 
+from llmbench.embedded import __main__ as entry
 from llmbench.embedded.__main__ import bind, parse_adapters
 from llmbench.embedded.options import StartupError
 from llmbench.embedded.processors import import_processor
-from tests.embedded.support import (
-    REPOSITORY,
-    call,
-    engine_command,
-    free_port,
-    running_server,
-    start_engine,
-    wait_until,
-)
+from tests.embedded.support import REPOSITORY, free_port, start_engine
+
+# The entry point, with a stand-in for the module that would import torch and serve.
+WITHOUT_A_MODEL = """
+import os, sys, time, types
+from llmbench.embedded.__main__ import main
+
+def serve(*_):
+    print(f"{os.environ['OMP_WAIT_POLICY']}, torch loaded: {'torch' in sys.modules}", flush=True)
+    time.sleep(60)
+    print("it outlived its parent")
+
+sys.modules["llmbench.embedded.server"] = types.SimpleNamespace(serve=serve)
+main(["--model", "any", "--port", sys.argv[1]])
+"""
 
 
 @pytest.mark.parametrize(
@@ -69,19 +77,20 @@ def test_a_port_in_use_is_refused():
         bind(taken.getsockname()[1])
 
 
-def test_a_refusal_is_one_last_line_without_a_traceback(tmp_path):
-    command = engine_command(free_port(), "--model", str(tmp_path / "absent"))
-    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1
-    assert (
-        result.stderr.splitlines()[-1]
-        == f"error: can't load model {tmp_path}/absent: there is no such folder"
-    )
-    assert "Traceback" not in result.stderr
+def test_a_refusal_is_one_line_without_a_traceback(tmp_path, monkeypatch):
+    monkeypatch.setattr(entry, "exit_with_parent", lambda _: None)
+    monkeypatch.setattr(entry, "logging", Mock())
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
+    with pytest.raises(SystemExit) as refusal:
+        entry.main(["--port", str(free_port()), "--model", str(tmp_path / "absent")])
+    assert refusal.value.code == f"error: can't load model {tmp_path}/absent: there is no such folder"
 
 
-def test_the_engine_ends_when_its_parent_is_killed(tiny_model):
+def test_the_engine_keeps_its_threads_from_spinning_and_ends_with_its_parent(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     launcher = [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"]
-    with running_server("--model", tiny_model, launcher=launcher) as (url, parent):
+    command = [*launcher, sys.executable, "-c", WITHOUT_A_MODEL, str(free_port())]
+    with subprocess.Popen(command, cwd=REPOSITORY, stdout=subprocess.PIPE, text=True) as parent:
+        announced = parent.stdout.readline()
         parent.kill()
-        wait_until(lambda: call(f"{url}/health")[0] is None, timeout_s=30)
+        assert (announced, parent.stdout.read()) == ("PASSIVE, torch loaded: False\n", "")  # the pipe closed

@@ -32,6 +32,7 @@ def write_random(tmp_path_factory):
     return write
 
 
+@pytest.mark.slow
 def test_peft_loads_every_matrix_of_a_random_adapter_and_the_logits_change(write_random):
     import peft
     import torch

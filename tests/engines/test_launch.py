@@ -46,6 +46,7 @@ def survivors(processes):
     return alive
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_engine_process_outlives_llmbench(toy_command, tmp_path, ending):
     command = json.dumps([sys.executable, "-c", FAMILY, toy_command[1]])

@@ -67,6 +67,7 @@ def test_one_penalty_costs_under_a_hundred_tokens_and_the_next_job_one(serve_toy
         assert 0 < sum(body["max_completion_tokens"] for body in toy.bodies) <= most_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("traits", "tries"),
     [({"noise": 0.1}, 20), ({"noise": 0.5}, 60), ({"takes_turns": 2}, 2), ({"takes_turns": 3}, 3)],
