@@ -12,7 +12,7 @@ MOVED_SHARE = 0.02
 MOVED_CACHE_SHARE = 0.05
 MOVED_SETTING_SHARE = 0.05  # the size of a KV cache differs a little between launches
 MISSED_REUSE_SHARE = 0.1
-NOTABLE_SHORTFALL = 1.5
+NOTABLE_UNDERSTATEMENT = 2
 
 # What should be equal: its name, how to read it, and the swept keys that would explain a difference.
 PROMPT_KEYS = ("workload*", "seed", "engine.model", "engine.tokenizer")
@@ -126,12 +126,12 @@ def _limits_of_design(matchup: Matchup) -> Iterator[Check]:
             "The variants ran on separate servers. A lasting difference between their machines or launches can't "
             "be told from the change under test. Swap the servers' roles and compare again to rule it out.",
         )
-    if (shortfall := matchup.pairing.shortfall) > NOTABLE_SHORTFALL:
+    if matchup.pairing.understatement > NOTABLE_UNDERSTATEMENT:
         yield Check(
             "short_blocks",
-            f"The server's queue takes about {shortfall:.1f} times longer to settle than the blocks gave it, so a "
-            "long run would show higher latencies and a larger change. The intervals are widened to allow for "
-            "that. A larger verdict.budget_s gives longer blocks.",
+            "Requests queue at this rate, and a queue builds further in a long run than in a block. A long run "
+            "would show higher latencies and a larger change, so the intervals are widened to allow for that. "
+            "For a sharper answer, compare throughput in a closed loop, or latency at a lower rate.",
         )
     ideal, cached = (runs[0].summary.get(key) for key in ("ideal_prefix_reuse", "cached_token_share"))
     if ideal and cached is not None and ideal - cached > MISSED_REUSE_SHARE:

@@ -8,7 +8,7 @@ from functools import cached_property
 from llmbench.analysis.changes import Evidence
 from llmbench.analysis.measurement import Measurement
 from llmbench.analysis.rounds import half_width, look_alpha
-from llmbench.analysis.settling import settling_s
+from llmbench.analysis.settling import congestion, settling_s
 from llmbench.metrics import Metric
 from llmbench.records import Block
 
@@ -18,6 +18,10 @@ DRIFT_PRIOR = 0.5
 # A decision within the first half of the budget needs this much, or a slow drift could pass for a change.
 MIN_ROUNDS = 8
 MIN_DRIFTING_LOAD_S = 60.0
+# These two come from simulations near capacity, which benchmarks/verdict_accuracy.py repeats.
+HARMLESS_CONGESTION = 0.04
+CONGESTION_FACTOR = 9.0
+MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper end
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,18 @@ class Side:
     blocks: Sequence[Block]
 
     @cached_property
-    def shortfall(self) -> float:
-        """How many times longer the lead-ins should have been for the server's queue to settle."""
+    def understatement(self) -> float:
+        """The most by which an open loop's blocks may understate a change. It is 1 where no queue forms.
+
+        A queue magnifies a change in speed. A block shows less of that than a long run does, because its lead-in
+        may end before the queue has settled, and because it can't collect the backlog of a slow spell.
+        """
         window_s = sum(block.window_s or 0 for block in self.blocks)
-        if not window_s or not len(self.measurement.requests):
+        lead_in_s = sum(block.lead_in_s * (block.window_s or 0) for block in self.blocks) / (window_s or 1)
+        if not lead_in_s or not len(self.measurement.requests):
             return 1.0
-        lead_in_s = sum(block.lead_in_s * (block.window_s or 0) for block in self.blocks) / window_s
-        return max(settling_s(self.measurement, window_s) / lead_in_s, 1.0) if lead_in_s else 1.0
+        backlog = 1 + CONGESTION_FACTOR * (congestion(self.measurement) - HARMLESS_CONGESTION)
+        return max(settling_s(self.measurement, window_s) / lead_in_s, backlog, 1.0)
 
 
 @dataclass(frozen=True)
@@ -85,13 +94,12 @@ class Pairing:
         if width is None or (centre := log_ratio(rounds)) is None:
             return None
         low, high = centre - width, centre + width
-        # A queue magnifies a change in speed. Blocks that are too short for it to build show too little of that.
-        low, high = min(low, low * self.shortfall), max(high, high * self.shortfall)
-        return math.exp(low), math.exp(high) if high < 700 else math.inf
+        low, high = min(low, low * self.understatement), max(high, high * self.understatement)
+        return math.exp(low), math.exp(high) if high < math.log(MAX_BOUND) else math.inf
 
     @property
-    def shortfall(self) -> float:
-        return max(side.shortfall for side in self._sides)
+    def understatement(self) -> float:
+        return max(side.understatement for side in self._sides)
 
     @property
     def _sides(self) -> tuple[Side, Side]:

@@ -27,10 +27,27 @@ def _queue_s(measured: Measurement, rate: float) -> float:
 
     That is the relaxation time of a queue in heavy traffic, written in terms that a client can see.
     """
-    for name in ("scheduled_ttft", "scheduled_e2el"):
-        if len(waits_ms := _known(measured.latency_ms(name))):
-            return QUEUE_FACTOR * rate * float(waits_ms.std() / 1000) ** 2
-    return 0.0
+    return QUEUE_FACTOR * rate * _wait_spread_s(measured) ** 2
+
+
+def congestion(measured: Measurement) -> float:
+    """How much the waits in the queue spread, as a share of the time that a request takes. 0 is no queue."""
+    tenants = measured.groups("tenant").values() or [measured]
+    return max(
+        1000 * _wait_spread_s(each) / (_percentile(each.latency_ms("e2el"), 25) or np.inf) for each in tenants
+    )
+
+
+def _wait_spread_s(measured: Measurement) -> float:
+    """The standard deviation of the time to the first output, less the part that the request's size explains."""
+    times_ms, sizes = measured.latency_ms("scheduled_ttft"), ["prompt_tokens"]
+    if not len(_known(times_ms)):
+        times_ms, sizes = measured.latency_ms("scheduled_e2el"), ["prompt_tokens", "output_tokens"]
+    known = np.isfinite(times_ms)
+    terms = np.nan_to_num([np.ones(len(known)), *(measured.requests[name] for name in sizes)]).T[known]
+    if len(terms) <= len(sizes) + 1:
+        return 0.0
+    return float((times_ms[known] - terms @ np.linalg.lstsq(terms, times_ms[known])[0]).std()) / 1000
 
 
 def _percentile(values: Floats, percent: float) -> float:

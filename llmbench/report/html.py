@@ -7,12 +7,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.summary import Analysis
 from llmbench.analysis.variants import flatten
 from llmbench.metrics import METRICS, SHARE
 from llmbench.records import Metrics, Record
-from llmbench.report import run_charts, run_view, sweep_charts, sweep_view
+from llmbench.report import run_charts, run_view
 from llmbench.report.grid import marked_figure, number, plain
 from llmbench.report.run_answer import answer
 
@@ -57,24 +56,6 @@ def write_run_report(analysis: Analysis) -> None:
         acceptance_charts=run_charts.acceptance_charts(summary),
         records=_shown_records(analysis),
         about={name: _settings(values) for name, values in (about | {"engine": provenance.engine}).items()},
-    )
-
-
-def write_sweep_report(path: Path, comparison: Comparison, capacity: None = None) -> None:
-    lead, grids = sweep_view.comparison_lead(comparison), list(sweep_view.comparison_grids(comparison))
-    write_page(
-        path,
-        "sweep.html",
-        title="Comparison",
-        axes=list(comparison.variants[0].axes),
-        subject=comparison.subject,
-        lead=lead,
-        warnings=comparison.warnings,
-        grids=grids,
-        capacity_charts=[],
-        means_grid=sweep_view.means_grid(comparison),
-        metric_charts=sweep_charts.metric_charts(comparison),
-        tradeoff_charts=sweep_charts.tradeoff_charts(comparison),
     )
 
 

@@ -3,12 +3,12 @@
 import math
 from itertools import cycle
 
-from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.comparison import Comparison, Variant
 from llmbench.analysis.variants import short_name
+from llmbench.metrics import find_metric
 from llmbench.report import charts
 from llmbench.report.charts import Chart, chart
-from llmbench.report.sweep_view import LOAD_UNITS, METRIC_NAMES, shown_metrics
+from llmbench.report.comparison_view import shown_metrics
 
 AXIS_UNITS = {
     "workload.rate": " (req/s)",
@@ -17,13 +17,36 @@ AXIS_UNITS = {
 }
 
 
+def change_charts(comparison: Comparison) -> list[Chart]:
+    """Each deciding metric's changes with their intervals, over a band that shows the margin."""
+    found: list[Chart] = []
+    axes_of = {variant.label: variant.axes for variant in comparison.variants}
+    for metric in map(find_metric, comparison.deciding):
+        changes = [
+            each for each in comparison.comparisons if each.metric == metric.key and each.high_pct is not None
+        ]
+        if not changes:
+            continue
+        title, height_in = f"Change in {metric.label}", charts.rows_height_in(len(changes))
+        with chart(found, title, "Change from the baseline (%)", "", height_in=height_in) as axes:
+            margin_pct = changes[0].margin_pct or 0
+            axes.axvspan(-margin_pct, margin_pct, color=charts.GREY, alpha=0.2, linewidth=0, label="margin")
+            for row, each in enumerate(changes):
+                colour = charts.RED if each.decision == "regression" else charts.BLUE
+                axes.plot([each.low_pct or 0, each.high_pct or 0], [row, row], "|-", color=colour)
+                axes.plot([each.change_pct or 0], [row], "o", color=colour)
+            charts.name_rows(
+                axes, [" ".join(axes_of[each.variant].values()) or each.variant for each in changes]
+            )
+    return found
+
+
 def metric_charts(comparison: Comparison) -> list[Chart]:
     """Lines along a swept number, or else a row for each variant."""
     found: list[Chart] = []
     axis = _numeric_axis(comparison.variants)
     for metric in shown_metrics(comparison):
-        name = METRIC_NAMES[metric]
-        title = name.partition(" (")[0]
+        title, name = find_metric(metric).label, find_metric(metric).title
         variants = [variant for variant in comparison.variants if metric in variant.metrics]
         if axis is None:
             with chart(found, title, name, "", height_in=charts.rows_height_in(len(variants))) as axes:
@@ -44,35 +67,19 @@ def metric_charts(comparison: Comparison) -> list[Chart]:
 def tradeoff_charts(comparison: Comparison) -> list[Chart]:
     found: list[Chart] = []
     for metric in ("median_ttft_ms", "median_tpot_ms"):
-        if not (variants := [variant for variant in comparison.variants if metric in variant.metrics]):
+        if not (
+            variants := [
+                each for each in comparison.variants if {metric, "output_throughput"} <= {*each.metrics}
+            ]
+        ):
             continue
-        name = METRIC_NAMES[metric]
-        title = f"{name.partition(' (')[0]} against throughput"
-        with chart(found, title, METRIC_NAMES["output_throughput"], name, wide=True) as axes:
+        title, name = f"{find_metric(metric).label} against throughput", find_metric(metric).title
+        with chart(found, title, find_metric("output_throughput").title, name, wide=True) as axes:
             for variant, marker in zip(variants, cycle(charts.MARKERS)):
                 x, x_error = _estimates([variant], "output_throughput")
                 y, y_error = _estimates([variant], metric)
                 axes.errorbar(x, y, y_error, x_error, marker, markersize=7, label=charts.label(variant.label))
             charts.scale_to_fit(axes, "y", [variant.metrics[metric].mean for variant in variants])
-    return found
-
-
-def capacity_charts(result: Capacity) -> list[Chart]:
-    found: list[Chart] = []
-    x_label = f"Load ({LOAD_UNITS[result.search]})"
-    with chart(found, "Attainment at each probe", x_label, "Requests within the SLO (%)", wide=True) as axes:
-        for passed, style, colour, legend in (
-            (True, "o", charts.BLUE, "met"),
-            (False, "X", charts.RED, "missed"),
-        ):
-            probes = [probe for probe in result.probes if probe.passed == passed]
-            shares = [100 * (probe.attainment or 0) for probe in probes]
-            axes.plot(
-                [probe.load for probe in probes], shares, style, color=colour, markersize=7, label=legend
-            )
-        axes.axhline(100 * result.slo.attainment, color=charts.GREY, linestyle=":", label="needed")
-        axes.set_ylim(-5, 105)
-        charts.scale_to_fit(axes, "x", [probe.load for probe in result.probes])
     return found
 
 

@@ -10,17 +10,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.summary import Analysis
 from llmbench.records import Record
-from llmbench.report import run_view, sweep_view
+from llmbench.report import run_view
 from llmbench.report.grid import Grid, number, one_line, plain
 from llmbench.report.run_answer import answer
 
 MIN_WIDTH = 60
 PIPED_WIDTH = 100
 COLUMN_GAP = 2
-VERDICT_STYLES = {"better": "bold blue", "worse": "bold red"}
+VERDICT_STYLES = dict.fromkeys(("better", "improvement"), "bold blue") | dict.fromkeys(
+    ("worse", "regression"), "bold red"
+)
 HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
@@ -37,22 +38,6 @@ def print_run(analysis: Analysis) -> None:
         console.print("\nErrors", style="bold red")
         for error in summary["errors"]:
             console.print(f"{error['count']:,} x {one_line(error['message'])}", soft_wrap=True)
-
-
-def print_comparison(comparison: Comparison) -> None:
-    console = open_console()
-    print_grids(console, [sweep_view.means_grid(comparison), *sweep_view.comparison_grids(comparison)])
-    console.print()
-    for line in sweep_view.comparison_lead(comparison):
-        console.print(one_line(line), soft_wrap=True)
-    print_warnings(console, [f"({each.name}) {each.message}" for each in comparison.warnings])
-
-
-def print_capacity(result: Any) -> None:
-    console = open_console()
-    print_grids(console, [sweep_view.probes_grid(result)])
-    console.print("\n" + "\n".join(sweep_view.capacity_lead(result)), style="bold", soft_wrap=True)
-    print_warnings(console, [f"({each.name}) {each.message}" for each in result.caveats])
 
 
 def print_outputs(records: Iterable[Record]) -> None:

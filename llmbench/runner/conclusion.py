@@ -5,6 +5,7 @@ from pathlib import Path
 from llmbench.analysis.comparison import compare
 from llmbench.analysis.curves import find_curves
 from llmbench.report import terminal
+from llmbench.report.comparison_report import print_comparison, write_comparison_report
 from llmbench.report.curve_view import print_curves, write_curve_report
 from llmbench.run_folder import RunFolder, write_json
 from llmbench.runner.jobs import rebuild
@@ -25,8 +26,6 @@ def report_folder(path: Path, *, print_output: bool = False) -> None:
 
 
 def conclude_sweep(folder: SweepFolder) -> None:
-    from llmbench.report.html import write_sweep_report
-
     if is_search(folder):
         conclude_search(folder)
         return
@@ -36,5 +35,5 @@ def conclude_sweep(folder: SweepFolder) -> None:
         print_curves(curves, comparison)
         write_curve_report(folder.report_path, curves, comparison)
     else:
-        terminal.print_comparison(comparison)
-        write_sweep_report(folder.report_path, comparison)
+        print_comparison(comparison)
+        write_comparison_report(folder.report_path, comparison)

@@ -3,8 +3,9 @@ from msgspec.structs import replace
 
 from llmbench.analysis.comparison import compare
 from llmbench.records import Acceptance, Check, Sample
+from llmbench.report.comparison_report import write_comparison_report
 from llmbench.report.grid import plain
-from llmbench.report.html import write_run_report, write_sweep_report
+from llmbench.report.html import write_run_report
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
 
@@ -68,7 +69,7 @@ def test_a_sweep_report_draws_each_metric_along_the_swept_number(tmp_path):
         for stop in ("a", HOSTILE)
         for rate in (1, 2, 4)
     ]
-    write_sweep_report(tmp_path / "report.html", compare(save_sweep(tmp_path, jobs)))
+    write_comparison_report(tmp_path / "report.html", compare(save_sweep(tmp_path, jobs)))
     charts = chart_texts(tmp_path / "report.html")
     assert "workload.rate (req/s)" in charts["Output throughput"]
     assert "stop=a" in charts["Median end-to-end"]
@@ -82,7 +83,7 @@ def test_runs_with_no_good_request_have_reports(tmp_path, records):
         tmp_path / "0", records, {"slo.ttft_ms": 1}, state="aborted", stop_reason="the server died"
     )
     write_run_report(analysis)
-    write_sweep_report(tmp_path / "report.html", compare([analysis.folder]))
+    write_comparison_report(tmp_path / "report.html", compare([analysis.folder]))
     assert "the server died" in analysis.folder.report_path.read_text()
     assert "the server died" in (tmp_path / "report.html").read_text()
 

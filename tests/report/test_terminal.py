@@ -4,10 +4,10 @@ import pytest
 
 from llmbench.analysis.comparison import compare
 from llmbench.records import Acceptance, Check, PreflightFinding, Sample
+from llmbench.report.comparison_report import print_comparison
 from llmbench.report.grid import number, percent
 from llmbench.report.terminal import (
     plain,
-    print_comparison,
     print_outputs,
     print_plan,
     print_run,

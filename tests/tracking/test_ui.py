@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from llmbench.analysis.comparison import compare
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
-from llmbench.report.html import write_sweep_report
+from llmbench.report.comparison_report import write_comparison_report
 from llmbench.tracking import close_parent, fetch_runs, log_run, open_parent, serve_ui
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import at_pace, save_run
@@ -27,7 +27,7 @@ def test_the_printed_link_leads_to_a_sweeps_runs_and_report(tmp_path, config):
     parent = open_parent(sweep, config, "my study")
     for job in jobs:
         log_run(job, config, f"seed={job.config['seed']}", parent.run_id)
-    write_sweep_report(sweep / "report.html", compare([job.folder for job in jobs]))
+    write_comparison_report(sweep / "report.html", compare([job.folder for job in jobs]))
     close_parent(sweep, config, "FINISHED")
     with closing(socket.create_server(("127.0.0.1", 0))) as free:
         port = free.getsockname()[1]
