@@ -264,6 +264,7 @@ class Queueing:
         self._origin_s, self._streams, self._stepping = time.monotonic(), {}, None
         app = web.Application(client_max_size=1 << 28)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._models)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._complete)
         if metrics:
@@ -381,7 +382,7 @@ def main():
     for each in fields(Model):
         kind = {"action": "store_true"} if each.type is bool else {"type": each.type, "default": each.default}
         parser.add_argument("--" + each.name.replace("_", "-"), **kind)
-    options = vars(parser.parse_args())
+    options = vars(parser.parse_known_args()[0])  # as a launched engine it is given vLLM's flags
     port, metrics = options.pop("port"), not options.pop("no_metrics")
     with Queueing(Model(**options), port=port, metrics=metrics) as server:
         server.bodies = deque(maxlen=0)

@@ -18,4 +18,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
+      repeat: range(5)  # only with verdict=none
       sampling.frequency_penalty: 0,0.5

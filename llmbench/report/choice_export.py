@@ -6,16 +6,16 @@ from pathlib import Path
 from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.choice import Choice
 from llmbench.report.choice_view import choice_answer, choice_grid
-from llmbench.report.export import _cell, _escaped, _markdown_blocks
+from llmbench.report.export import csv_cell, markdown_blocks, markdown_text
 
 NOT_FIGURES = ("format", "slo", "tenant_slos", "probes", "caveats")
 
 
 def write_markdown(path: Path, choice: Choice) -> None:
     blocks = [
-        *map(_escaped, choice_answer(choice)),
-        *(f"> **Warning** {_escaped(f'({each.name}) {each.message}')}" for each in choice.warnings),
-        *_markdown_blocks(choice_grid(choice)),
+        *map(markdown_text, choice_answer(choice)),
+        *(f"> **Warning** {markdown_text(f'({each.name}) {each.message}')}" for each in choice.warnings),
+        *markdown_blocks(choice_grid(choice)),
     ]
     path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
 
@@ -29,5 +29,5 @@ def write_csv(path: Path, choice: Choice) -> None:
         for each in choice.candidates:
             warnings = " ".join(caveat.name for caveat in each.result.caveats) if each.result else "failed"
             writer.writerow(
-                map(_cell, [each.label, *(getattr(each.result, name, None) for name in figures), warnings])
+                map(csv_cell, [each.label, *(getattr(each.result, name, None) for name in figures), warnings])
             )

@@ -17,11 +17,11 @@ WARNINGS_COLUMN = 9  # newer fields come after it, so that no column ever moves
 def write_markdown(path: Path, comparison: Comparison, *, as_gate: bool = False) -> None:
     grids = [*comparison_view.comparison_grids(comparison), comparison_view.means_grid(comparison)]
     blocks = [
-        f"## {_escaped(comparison.subject)}",
-        *map(_escaped, comparison_view.answer(comparison, as_gate=as_gate)),
-        *(f"> **Warning** {_escaped(f'({each.name}) {each.message}')}" for each in comparison.warnings),
-        *(block for grid in grids for block in _markdown_blocks(grid)),
-        _escaped(" ".join(comparison_view.method(comparison))),
+        f"## {markdown_text(comparison.subject)}",
+        *map(markdown_text, comparison_view.answer(comparison, as_gate=as_gate)),
+        *(f"> **Warning** {markdown_text(f'({each.name}) {each.message}')}" for each in comparison.warnings),
+        *(block for grid in grids for block in markdown_blocks(grid)),
+        markdown_text(" ".join(comparison_view.method(comparison))),
     ]
     path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
 
@@ -35,21 +35,21 @@ def write_csv(path: Path, comparison: Comparison) -> None:
         writer = csv.writer(file)
         writer.writerow(columns)
         for change in comparison.comparisons:
-            writer.writerow(_cell(getattr(change, name, warnings)) for name in columns)
+            writer.writerow(csv_cell(getattr(change, name, warnings)) for name in columns)
 
 
-def _markdown_blocks(grid: Grid) -> list[str]:
-    header, *rows = [[_escaped(cell) for cell in row] for row in (grid.header, *grid.rows)]
+def markdown_blocks(grid: Grid) -> list[str]:
+    header, *rows = [[markdown_text(cell) for cell in row] for row in (grid.header, *grid.rows)]
     rule = [":--", *["--:"] * (len(header) - 1)]
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-    return [f"### {_escaped(grid.title)}", table, _escaped(grid.note)]
+    return [f"### {markdown_text(grid.title)}", table, markdown_text(grid.note)]
 
 
-def _escaped(text: str) -> str:
+def markdown_text(text: str) -> str:
     return MARKDOWN_SYNTAX.sub(r"\\\g<0>", one_line(text))
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = one_line(value)

@@ -75,7 +75,7 @@ def show_progress(planned: int | None) -> Iterator[Progress]:
 
 def say(message: str, *, is_warning: bool = False) -> None:
     text = Text(f"Warning: {plain(message)}", style="bold yellow") if is_warning else Text(plain(message))
-    Console(stderr=True).print(text, soft_wrap=True)
+    Console(stderr=True, force_jupyter=False).print(text, soft_wrap=True)
 
 
 def say_brief(summary: Metrics) -> None:

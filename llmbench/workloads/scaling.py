@@ -95,7 +95,8 @@ def _longer(workload: WorkloadConfig, duration_s: float) -> Changes:
     if workload.stages or rate == math.inf or lap(workload, 0) is not None:
         return {}
     asked_s = min((workload.num_prompts or math.inf) / rate, workload.duration_s or math.inf)
-    return {} if duration_s <= asked_s < math.inf else {"num_prompts": None, "duration_s": duration_s}
+    lengthened = {"num_prompts": None, "duration_s": duration_s, "unique_prompts": True}
+    return {} if duration_s <= asked_s < math.inf else lengthened
 
 
 def _changed_tenants(mix: MixConfig, changes: dict[str, Changes]) -> tuple[MixConfig, list[str]]:

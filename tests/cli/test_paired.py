@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 from mlflow import MlflowClient
 
+from tests import queueing
 from tests.commands import attached, finish, line_count, llmbench, start, wait_for
-from tests.engines import toy_server
 from tests.queueing import Model, Queueing
 from tests.scripted import steady
 
@@ -129,7 +129,11 @@ def test_launched_engines_stay_alive_side_by_side_or_are_launched_in_each_round(
         )
     result = llmbench(
         *PENALTY[:2],
-        *["engine=vllm", "engine.model=toy", f"engine.command=[{sys.executable},{toy_server.__file__}]"],
+        *[
+            "engine=vllm",
+            "engine.model=queueing",
+            f"engine.command=[{sys.executable},{queueing.__file__},--step-s,0.02]",
+        ],
         "engine.max_batch=1,2",
         *[*CLOSED, NEVER_DECIDED, "verdict.budget_s=2", "preflight=false", "mlflow.enabled=false"],
         folder=tmp_path,
