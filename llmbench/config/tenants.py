@@ -47,7 +47,7 @@ def _tenants(workload: WorkloadConfig) -> dict[str, TenantConfig]:
 
 
 def _headers(name: str, tenant: TenantConfig) -> dict[str, str]:
-    headers = {key: str(value) for key, value in tenant.headers.items()}
+    headers = {key: str(value) for key, value in tenant.headers.items() if value is not None}
     try:
         ClientConfig(headers=headers)
     except UserError as error:

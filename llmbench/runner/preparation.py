@@ -135,9 +135,6 @@ class JobPlanner:
         return None if isinstance(found, UserError) else found
 
 
-Preparer = JobPlanner
-
-
 def _parts(config: RunConfig, plan: Plan) -> Iterator[_Part]:
     """The tenants of a saved mix have no config of their own, and take the run's."""
     workloads = config.workload.workloads if isinstance(config.workload, MixConfig) else {}

@@ -17,7 +17,16 @@ from llmbench.engines.engine import Engine
 from llmbench.plan import Plan, Synthetic
 from llmbench.records import Provenance, Stage
 
-PACKAGES = ("llmbench", "aiohttp", "hydra-core", "numpy", "tokenizers", "torch", "transformers")
+PACKAGES = (
+    "llmbench",
+    "llmbench-client",
+    "aiohttp",
+    "hydra-core",
+    "numpy",
+    "tokenizers",
+    "torch",
+    "transformers",
+)
 PROMPTS_SAMPLED = 200
 SHARED_TEXT_SHARE = 0.1
 

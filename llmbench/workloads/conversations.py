@@ -10,7 +10,7 @@ from llmbench.config.workload import FileConfig, RecordingConfig
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source
 from llmbench.workloads.arrivals import Schedule, schedule_in_order, schedule_recorded
-from llmbench.workloads.variation import salt_of, varied
+from llmbench.workloads.variation import lap_salt, varied
 
 MAX_LABELS_LISTED = 50
 
@@ -60,7 +60,7 @@ def assemble(
         times_used[index] += 1
         conversation = replace(row, id=f"{row.id}#{lap}" if lap else row.id, turns=tuple(turns))
         if lap and schedule.lap_rows:
-            conversation = varied(conversation, salt_of("lap", lap), keep_system=True)
+            conversation = varied(conversation, lap_salt(lap), keep_system=True)
         conversations.append(conversation)
     source = schedule.annotate(source)
     return Plan(

@@ -13,7 +13,7 @@ from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import Integers, Schedule
 from llmbench.workloads.prefixes import Blocks, ideal_reuse
-from llmbench.workloads.variation import salt_of, varied
+from llmbench.workloads.variation import lap_salt, varied
 
 
 @dataclass
@@ -62,7 +62,7 @@ class LengthPlan:
         )
         if (rows_each := schedule.lap_rows) and self.blocks:  # without blocks, each prompt is new already
             conversations = tuple(
-                varied(each, salt_of("lap", index // rows_each)) for index, each in enumerate(conversations)
+                varied(each, lap_salt(index // rows_each)) for index, each in enumerate(conversations)
             )
         return Plan(
             conversations,

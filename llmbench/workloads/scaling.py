@@ -8,6 +8,7 @@ from typing import Any
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import MixConfig, RecordingConfig, WorkloadConfig
 from llmbench.errors import UserError
+from llmbench.plan import Plan
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.mix import blaming
@@ -21,13 +22,23 @@ Lap = tuple[float, int]
 
 def lap(workload: WorkloadConfig, seed: int) -> Lap | None:
     """None unless the workload's rows have times of their own."""
+    plan = _as_recorded(workload, seed)
+    if plan is not None and plan.tenants:
+        raise UserError(
+            f"{plan.source.location} is a saved mix, whose tenants can't be scaled. "
+            "Search with the workload=mix config that it came from"
+        )
+    return (lap_length_s(plan), len(plan.conversations)) if plan and plan.is_open_loop else None
+
+
+def _as_recorded(workload: WorkloadConfig, seed: int) -> Plan | None:
+    """The plan of a file with no load of the user's. It is a closed loop if the rows have no times."""
     if not isinstance(workload, RecordingConfig) or not workload.keep_times or workload.stages:
         return None
-    recorded = _changed(
+    unpaced = _changed(
         workload, rate=None, speedup=1.0, laps=1, burstiness=None, num_prompts=None, concurrency=1
     )
-    plan = build_plan(recorded, seed)
-    return (lap_length_s(plan), len(plan.conversations)) if plan.is_open_loop else None
+    return build_plan(unpaced, seed)
 
 
 def tenant_loads(workload: MixConfig, axis: str, seed: int = 0) -> dict[str, float]:
@@ -92,7 +103,9 @@ def lasting(workload: WorkloadConfig, duration_s: float) -> WorkloadConfig:
 
 def _longer(workload: WorkloadConfig, duration_s: float) -> Changes:
     rate = _own_load(workload, None).get("rate", math.inf)
-    if workload.stages or rate == math.inf or lap(workload, 0) is not None:
+    if workload.stages or rate == math.inf:
+        return {}
+    if (recorded := _as_recorded(workload, 0)) and recorded.is_open_loop:
         return {}
     asked_s = min((workload.num_prompts or math.inf) / rate, workload.duration_s or math.inf)
     lengthened = {"num_prompts": None, "duration_s": duration_s, "unique_prompts": True}
@@ -143,8 +156,10 @@ def _changes(
         length_s = recorded[0] / load if axis == "speedup" else recorded[1] / load
         return changes | {"laps": max(math.ceil(duration_s / length_s), 1)}
     if isinstance(workload, RecordingConfig):
-        changes |= {"keep_times": False, "speedup": 1.0, "laps": 1} if recorded else {}
-        changes |= {"shuffle": True} if recorded is None and hasattr(workload, "shuffle") else {}
+        changes |= {"keep_times": False, "speedup": 1.0, "laps": 1}
+        # A probe may end early, so any first part must be a fair sample. Rows with times keep their order,
+        # which decides what the prefix cache still holds.
+        changes |= {"shuffle": True} if recorded is None and workload.keep_times else {}
     return changes | {"duration_s": duration_s}
 
 

@@ -8,6 +8,7 @@ from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
 
+MARKS = 10**6
 MARK_TOKENS = 8  # the most that the digits before a text can add
 INSTRUCTION_ROLES = ("system", "developer")
 
@@ -15,6 +16,11 @@ INSTRUCTION_ROLES = ("system", "developer")
 def salt_of(*parts: object) -> int:
     """63 bits that depend on the parts alone, in any process."""
     return int.from_bytes(hashlib.shake_128(repr(parts).encode()).digest(8)) >> 1
+
+
+def lap_salt(lap: int) -> int:
+    """It ends in the lap's number, so that no two laps put the same digits before a text."""
+    return salt_of("lap", lap) // (2 * MARKS) * MARKS + lap % MARKS
 
 
 def fresh(plan: Plan, salt: object, *, keep_system: bool = False) -> Plan:
@@ -31,7 +37,7 @@ def varied(conversation: Conversation, salt: int, *, keep_system: bool = False) 
 
     With `keep_system`, the digits go after the system prompt, which a server in production has cached too.
     """
-    mark = f"{salt % 10**6:06d} "
+    mark = f"{salt % MARKS:06d} "
 
     def vary(index: int, turn: Turn) -> Turn:
         prompt, inputs = turn.prompt, turn.inputs
@@ -68,7 +74,7 @@ def in_laps(plan: Plan, laps: int) -> Plan:
         raise UserError(f"workload.laps={laps} is past the limit of {MAX_REQUESTS:,} conversations or a year")
     conversations = list(plan.conversations)
     for lap in range(1, laps):
-        salt = salt_of("lap", lap)
+        salt = lap_salt(lap)
         for each in plan.conversations:
             turns = (
                 turn if turn.at_s is None else replace(turn, at_s=turn.at_s + lap * length_s)

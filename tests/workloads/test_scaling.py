@@ -13,6 +13,7 @@ from llmbench.config.workload import (
 )
 from llmbench.errors import UserError
 from llmbench.workloads.build import build_plan
+from llmbench.workloads.native import write_trace
 from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.scaling import at_load, lap, lasting, tenant_loads
 from llmbench.workloads.variation import fresh
@@ -105,3 +106,18 @@ def test_only_drawn_arrivals_are_lengthened():
     ]
     for workload in (TraceConfig(), TraceConfig(rate=5), SpecBenchConfig(), PoissonConfig(num_prompts=100)):
         assert lasting(workload, 60) == workload
+
+
+def test_a_single_prompt_is_new_in_each_of_ten_thousand_laps(write):
+    probe, _ = at_load(DatasetConfig(path=write([{"prompt": "a"}])), "concurrency", 1, duration_s=1)
+    prompts = [turn.prompt for turn in build_plan(probe, 0).turns()]
+    assert len(set(prompts)) == len(prompts) == 10_000
+
+
+def test_a_saved_closed_loop_fills_a_probe_and_a_saved_mix_is_refused(tmp_path):
+    write_trace(build_plan(SpecBenchConfig(), 0), tmp_path / "closed.jsonl")
+    probe, _ = at_load(TraceConfig(path=str(tmp_path / "closed.jsonl")), "concurrency", 2, duration_s=1)
+    assert len(build_plan(probe, 0).conversations) == 10_000
+    write_trace(build_plan(MixConfig(tenants=TENANTS), 0), tmp_path / "mix.jsonl")
+    with pytest.raises(UserError, match="saved mix"):
+        at_load(TraceConfig(path=str(tmp_path / "mix.jsonl")), "rate", 2, duration_s=1)
