@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmbench.load.stream import ReplyDecoder, decode_reply, error_message
+from llmbench.endpoints import ENDPOINTS, error_message
 from llmbench.records import Acceptance
 from tests.scripted import DONE, delta, event, usage
 
@@ -23,6 +23,7 @@ ERRORS_INSIDE_200 = {
     )
 }
 FINISH = delta("stop")
+ReplyDecoder, decode_reply = ENDPOINTS["chat"].decoder, ENDPOINTS["chat"].decode
 
 
 def captured(name):
@@ -172,3 +173,64 @@ def test_slicing_never_changes_a_reply(name, size):
     for start in range(0, len(body), size):
         decoder.feed(body[start : start + size])
     assert decoder.finish() == captured(name)
+
+
+@pytest.mark.parametrize("reason", ["insufficient_system_resource", "network_error", "MALFORMED_FUNCTION_CALL"])
+def test_a_finish_reason_that_reports_a_failure_fails_the_request(reason):
+    reply = decode_reply(delta(content="a") + delta(reason) + usage(1) + DONE)
+    assert (reply.status, reply.finish_reason) == ("error", reason.lower())
+    assert reason.lower() in reply.error
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"), [("eos", "stop"), ("STOP", "stop"), ("model_length", "length"), ("tired", "tired")]
+)
+def test_other_words_for_a_finish_reason_become_openais_and_unknown_ones_are_kept(given, kept):
+    reply = decode_reply(delta("null", content="a") + delta(given) + DONE)
+    assert (reply.status, reply.finish_reason) == ("ok", kept)
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        b'error: {"message": "boom"}\n\n',
+        b'event: error\ndata: {"code": 500, "error": "boom"}\n\n',
+        b"event: error\ndata: boom\n\n",
+        event(detail="boom"),
+        event(choices=[{"delta": {}, "error": {"message": "boom"}}]),
+        event(choices=[{"delta": {}}], x_groq={"error": "boom"}),
+    ],
+)
+def test_an_error_in_a_rarer_spelling_is_not_hidden_by_a_clean_ending(failure):
+    reply = decode_reply(delta(content="a") + failure + FINISH + DONE)
+    assert (reply.status, reply.error) == ("error", "boom")
+
+
+def test_a_failure_after_a_finish_reason_still_counts():
+    assert decode_reply(delta("stop", content="a") + delta("error") + DONE).status == "error"
+
+
+def test_content_in_parts_is_an_ordinary_reply():
+    thinking = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}]
+    reply = decode_reply(delta(content=thinking) + delta("stop", content=[{"type": "text", "text": "a"}]) + DONE)
+    assert (reply.status, reply.reasoning, reply.text) == ("ok", "hm", "a")
+    assert reply.first_answer_end == reply.chunk_ends[1]
+
+
+def call_piece(index, arguments, name=None, call_id=None):
+    return delta(tool_calls=[{"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [(0, "", "f", "1"), (1, "[", "g", "2"), (0, "{}"), (1, "]")],
+        [(0, "{}", "f", "1"), (0, "[]", "g", "2")],
+        [(0, "{", "f", "1"), (0, "}", "f", "1"), (1, "[]", "g", "2")],
+    ],
+    ids=["interleaved", "one index for all", "name repeated"],
+)
+def test_the_pieces_of_parallel_tool_calls_are_put_together(pieces):
+    reply = decode_reply(b"".join(call_piece(*each) for each in pieces) + delta("tool_calls") + DONE)
+    calls = [(each["id"], *each["function"].values()) for each in reply.message["tool_calls"]]
+    assert calls == [("1", "f", "{}"), ("2", "g", "[]")]
