@@ -64,7 +64,8 @@ class Constraint:
     def fault(self, reply: Reply) -> str | None:
         """Why the answer is not valid, or None if it is."""
         fault = next(self._faults(reply), None)
-        if fault and reply.finish_reason == "length":
+        is_prose = not reply.tool_calls and reply.text.lstrip()[:1] not in ("", "{", "[", '"')
+        if fault and reply.finish_reason == "length" and not is_prose:
             return "the answer reached its limit of output tokens before it was complete"
         return fault and fault[:MAX_REASON_CHARS]
 

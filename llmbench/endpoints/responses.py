@@ -182,8 +182,8 @@ def _read_content(content: str | list[Fields]) -> str | list[Fields]:
 
 def _read_part(part: Fields) -> Fields:
     if part["type"] == "input_image" and part.get("image_url"):
-        image = {"url": part["image_url"], "detail": part.get("detail", "auto")}
-        return {"type": "image_url", "image_url": image}
+        detail = {} if part.get("detail") in (None, "auto") else {"detail": part["detail"]}
+        return {"type": "image_url", "image_url": {"url": part["image_url"], **detail}}
     return {"type": "text", "text": part["text"]} if part["type"] in ("input_text", "output_text") else part
 
 

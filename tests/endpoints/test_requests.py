@@ -59,9 +59,9 @@ def body_for(endpoint, prompt=HI, row=None, **options):
 )
 def test_a_request_reads_back_as_what_was_sent(endpoint, prompt):
     body = body_for(endpoint, prompt, extra_body={"user": "u"})
-    asked = ENDPOINTS[endpoint].read_request(json.loads(json.dumps(body).replace(', "detail": "auto"', "")))
+    asked = ENDPOINTS[endpoint].read_request(body)
     generates = ENDPOINTS[endpoint].generates
-    assert json.dumps(asked.prompt, default=repr).replace(', "detail": "auto"', "") == json.dumps(prompt, default=repr)
+    assert asked.prompt == prompt
     assert (asked.model, asked.stream, asked.max_tokens) == ("m", generates, 5 if generates else None)
     assert asked.rest["user"] == "u"
 
@@ -193,7 +193,7 @@ def calling(name, arguments):
     [
         ({"json_schema": SCHEMA}, Reply(text=' {"city": "Oslo"}\n'), None),
         ({"json_schema": SCHEMA}, Reply(text='{"city": 3}'), "breaks the schema's 'type' at $.city"),
-        ({"json_schema": SCHEMA}, Reply(text="Oslo"), "is not JSON"),
+        ({"json_schema": SCHEMA}, Reply(text="Oslo", finish_reason="length"), "is not JSON"),
         ({"json_schema": SCHEMA}, Reply(text='{"ci', finish_reason="length"), "limit of output tokens"),
         ({"tools": TOOLS}, calling("weather", {"city": "Oslo"}), None),
         ({"tools": TOOLS}, calling("weather", {}), "breaks the schema's 'required'"),

@@ -94,7 +94,7 @@ def test_the_scripted_replies_have_the_sdks_types():
 
     wholes = {"chat": ChatCompletion, "responses": Response, "messages": Message}
     for endpoint, shape in (wholes | {"completions": Completion, "embeddings": CreateEmbeddingResponse}).items():
-        assert shape.model_validate_json(AGENT.whole(endpoint)).usage
+        assert shape.model_validate_json((AGENT if endpoint in wholes else Answer()).whole(endpoint)).usage
     streams = {"chat": ChatCompletionChunk, "responses": ResponseStreamEvent, "messages": RawMessageStreamEvent}
     for endpoint, shape in streams.items():
         events = map(json.loads, re.findall(rb"data: (\{.*)", b"".join(AGENT.events(endpoint))))
