@@ -78,10 +78,16 @@ class ChoiceDecoder(ReplyDecoder):
 
     def take_event(self, event: _Event, end: int) -> None:
         if event.choices:
-            choice = event.choices[0]
-            if choice.text:
+            choice, reply = event.choices[0], self.reply
+            delta = choice.delta
+            text = delta.content if delta else choice.text
+            has_more = delta and (delta.tool_calls or delta.reasoning or delta.reasoning_content)
+            if text and type(text) is str and reply.first_answer_end and not has_more:
+                self.texts.append(text)  # what add_text does here, without the cost of two calls for each token
+                reply.chunk_ends.append(end)
+            elif choice.text:
                 self.add_text(choice.text, end)
-            elif not (choice.delta and self._take_delta(choice.delta, end)) and not choice.finish_reason:
+            elif not (delta and self._take_delta(delta, end)) and not choice.finish_reason:
                 self.textless_ends.append(end)
             if choice.finish_reason and choice.finish_reason != "null":
                 self.end_with(choice.finish_reason, end)

@@ -1,6 +1,7 @@
 """Reads a reply's bytes, as server-sent events or as one JSON document. Each API says what an event means."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -24,6 +25,7 @@ FAILED_FINISH_REASONS = (
         "schema_enforcement_failed",
     ),
 )
+CLOSING_BRACE = ord("}")
 MALFORMED = (ValueError, RecursionError)
 
 
@@ -41,6 +43,7 @@ class ReplyDecoder:
 
     def __init__(self) -> None:
         self.reply = Reply()
+        self.texts: list[str] = []
         self.textless_ends: list[int] = []
         """The events that may hold a token with no text."""
         self._whole: list[bytes] | None = None
@@ -50,11 +53,9 @@ class ReplyDecoder:
         self._unparsed: list[bytes] = []  # the data lines of one event, when it has several
         self._in_error_event = False
         self._stray = b""
-        self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._calls: dict[object, tuple[str | None, list[str], list[str]]] = {}
-        self._first_usage: Usage | None = None
-        self._last_usage: Usage | None = None
+        self._usages: list[Usage] = []  # the first and the latest, which may leave out the prompt
         self._finish_end = 0
 
     def take_whole(self, body: bytes, end: int) -> None:
@@ -67,12 +68,9 @@ class ReplyDecoder:
         raise NotImplementedError
 
     def add_text(self, text: str, end: int) -> None:
-        self._texts.append(text)
-        ends = self.reply.chunk_ends
-        if not ends or ends[-1] != end:
-            ends.append(end)
-        if self.reply.first_answer_end is None:
-            self._begin_answer(text, end)
+        self.texts.append(text)
+        self._add_chunk(text, end)
+        self.reply.first_answer_end = self.reply.first_answer_end or end
 
     def add_thought(self, thought: str, end: int) -> None:
         self._thoughts.append(thought)
@@ -90,7 +88,7 @@ class ReplyDecoder:
     def add_usage(self, usage: Usage, end: int) -> None:
         if not usage.has_counts:
             return
-        self._first_usage, self._last_usage = self._first_usage or usage, usage
+        self._usages[1:] = [usage]
         if len(self.reply.chunk_ends) == 1 and self.reply.chunk_ends[0] == end:
             self.reply.first_chunk_tokens = usage.output
 
@@ -117,31 +115,39 @@ class ReplyDecoder:
             self._whole.append(data)
             return
         # Only LF ends a line: U+2028 and U+0085 appear unescaped inside the JSON.
-        *lines, rest = data.split(b"\n")
-        if lines:
-            lines[0] = b"".join([*self._unfinished_line, lines[0]])
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self._take_lines(b"".join([*self._unfinished_line, lines]))
             self._unfinished_line.clear()
         self._unfinished_line.append(rest)
-        end, read, take = self._offset, self.read_event, self.take_event
-        for line in lines:
-            end += len(line) + 1
-            if line[:5] == b"data:" and not self._unparsed and not self._in_error_event:
+
+    def _take_lines(self, lines: bytes) -> None:
+        """Nearly every event is one line and a blank one, and this loop sets the client's cost per token."""
+        end, read, take = self._offset - 1, self.read_event, self.take_event
+        self._offset += len(lines) + 1
+        is_between_events = not self._unparsed and not self._in_error_event
+        for piece in lines.split(b"\n\n"):
+            end += len(piece) + 2
+            if is_between_events and piece[:5] == b"data:" and piece[-1] == CLOSING_BRACE:
                 try:
-                    take(read(line[5:]), end)
+                    take(read(piece[5:]), end)
                     continue
                 except MALFORMED:
                     pass
-            if line or self._unparsed:
-                self._take_other(line.rstrip(b"\r"), end)
-        self._offset = end
+            line_end = end - len(piece) - 1
+            for line in (piece + b"\n" if end < self._offset else piece).split(b"\n"):
+                line_end += len(line) + 1
+                self._take_line(line.rstrip(b"\r"), line_end)
+            is_between_events = not self._unparsed and not self._in_error_event
 
     def finish(self) -> Reply:
         reply = self.reply
         if self._whole is None:
-            self.feed(b"\n\n")
+            if self._unparsed or any(self._unfinished_line):
+                self.feed(b"\n\n")
         else:
             self._finish_whole(b"".join(self._whole))
-        reply.text, reply.reasoning = "".join(self._texts), "".join(self._thoughts)
+        reply.text, reply.reasoning = "".join(self.texts), "".join(self._thoughts)
         reply.tool_calls = [
             {
                 "id": call_id or f"call_{index}",
@@ -150,9 +156,8 @@ class ReplyDecoder:
             }
             for index, (call_id, names, pieces) in enumerate(self._calls.values())
         ]
-        for usage in (self._first_usage, self._last_usage):  # the last one may leave out the prompt
-            if usage is not None:
-                read_usage(usage, reply)
+        for usage in self._usages:
+            read_usage(usage, reply)
         reply.error = reply.error or self._unfinished_business()
         if not reply.chunk_ends and reply.finish_reason == "length" and reply.output_tokens:
             # A forced length can be all special tokens. The work was done, and these events time it.
@@ -174,11 +179,6 @@ class ReplyDecoder:
         if not ends or ends[-1] != end:
             ends.append(end)
 
-    def _begin_answer(self, text: str, end: int) -> None:
-        self.reply.first_answer_end = end
-        if len(self.reply.chunk_ends) == 1:
-            self.reply.first_chunk_text += text
-
     def _finish_whole(self, body: bytes) -> None:
         self.reply.streamed = False
         try:
@@ -196,7 +196,10 @@ class ReplyDecoder:
             return f"the reply was not an event stream or JSON: {error_message(self._stray)}"
         return "the stream ended with no finish reason or final event"
 
-    def _take_other(self, line: bytes, end: int) -> None:
+    def _take_line(self, line: bytes, end: int) -> None:
+        if line[:5] == b"data:" and line[-1] == CLOSING_BRACE and not self._unparsed and not self._in_error_event:
+            with suppress(*MALFORMED):  # it may be the first of an event's several data lines
+                return self.take_event(self.read_event(line[5:]), end)
         if line.startswith(b"event:"):
             self._in_error_event = line[6:].strip() == b"error"
         elif line.startswith(b"data:"):

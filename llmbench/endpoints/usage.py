@@ -36,9 +36,8 @@ class Usage(Struct, gc=False):
     @property
     def has_counts(self) -> bool:
         """Some servers send a usage of zeros on the events that have none to report."""
-        return bool(self.output or self.prompt_tokens or self.input_tokens or self.total_tokens) or bool(
-            self.cache_read_input_tokens
-        )
+        prompt = self.prompt_tokens or self.input_tokens or self.cache_read_input_tokens
+        return bool(prompt or self.output or self.total_tokens)
 
 
 def read_usage(usage: Usage, reply: Reply) -> None:
@@ -81,4 +80,7 @@ def read_usage(usage: Usage, reply: Reply) -> None:
 
 def _first_count(*counts: int | None) -> int | None:
     """The first that is above zero. Otherwise 0 if any is 0, and None if none was given."""
-    return next((count for count in counts if count and count > 0), 0 if 0 in counts else None)
+    for count in counts:
+        if count and count > 0:
+            return count
+    return 0 if 0 in counts else None
