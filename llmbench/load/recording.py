@@ -10,32 +10,14 @@ import numpy as np
 
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.endpoints.advice import explain_refusal
-from llmbench.load.http import Exchange
+from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
-from llmbench.plan import Conversation, Message, Synthetic, Turn
+from llmbench.plan import Message
 from llmbench.records import Record
-from llmbench.target import Request, Route
+from llmbench.target import Request
 
 DECODE_SLICE_BYTES = 16 << 10
 NOT_STREAMED = "the reply was not an event stream. If the server cannot stream, set workload.stream=false"
-
-
-def blank_record(shard: Shard, conversation: Conversation, index: int) -> Record:
-    """Of a request that has not been answered."""
-    turn = conversation.turns[index]
-    asked_prompt_tokens, asked_output_tokens = shard.bodies.asked_tokens(turn)
-    return Record(
-        id=conversation.request_id(index),
-        status="cancelled",
-        conversation=conversation.id,
-        turn=index,
-        category=conversation.category,
-        adapter=conversation.adapter,
-        worker=shard.worker,
-        asked_prompt_tokens=asked_prompt_tokens,
-        asked_output_tokens=asked_output_tokens,
-        prompt=_own_text(turn),
-    )
 
 
 def note_times(record: Record, exchange: Exchange, origin_s: float) -> None:
@@ -45,21 +27,16 @@ def note_times(record: Record, exchange: Exchange, origin_s: float) -> None:
     record.ended_s = round(exchange.ended_s - origin_s, 6)
 
 
-async def note_reply(record: Record, exchange: Exchange, shard: Shard) -> str:
-    return str((await note_answer(record, exchange, Request(Route(""), b"", 0), shard))["content"] or "")
-
-
 async def note_answer(record: Record, exchange: Exchange, request: Request, shard: Shard) -> Message:
     """Returns the answer as the server gave it, for the next turn."""
     record.request_bytes, record.least_prompt_tokens = request.size_bytes, request.least_prompt_tokens
-    uploaded_s = getattr(exchange, "uploaded_s", None)
-    if uploaded_s is not None and exchange.sent_s is not None:
-        record.upload_ms = round((uploaded_s - exchange.sent_s) * 1000, 3)
+    if exchange.uploaded_s is not None and exchange.sent_s is not None:
+        record.upload_ms = round((exchange.uploaded_s - exchange.sent_s) * 1000, 3)
     if exchange.http_status in (200, None):
         reply = await _decode(record, exchange, request)
     else:
         reply = Reply("error", _refusal(record, exchange, request))
-        record.retry_after_s = _wait_s(getattr(exchange, "retry_after", None))
+        record.retry_after_s = _wait_s(exchange.retry_after)
     record.status, record.finish_reason = reply.status, reply.finish_reason
     record.error = reply.error and shard.secrets.mask(reply.error)
     record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
@@ -96,8 +73,8 @@ async def _decode(record: Record, exchange: Exchange, request: Request) -> Reply
 
 
 def _refusal(record: Record, exchange: Exchange, request: Request) -> str:
-    if location := getattr(exchange, "location", None):
-        address = location.partition("?")[0]  # a query can hold a key
+    if exchange.location:
+        address = exchange.location.partition("?")[0]  # a query can hold a key
         return f"HTTP {exchange.http_status}: the server redirects to {address}. Set engine.url to match"
     body, status = exchange.tape.body(), exchange.http_status or 0
     return explain_refusal(record.endpoint or "chat", status, body, request.optional_fields)
@@ -148,9 +125,3 @@ def _first_chunk_tokens(reply: Reply, shown_tokens: int) -> int:
         return most
     share = len(reply.first_chunk_text) / max(len(reply.output), 1)
     return min(reply.first_chunk_tokens or max(round(share * shown_tokens), 1), most)
-
-
-def _own_text(turn: Turn) -> str | None:
-    if isinstance(turn.prompt, list):
-        return str(turn.prompt[-1].get("content")) if turn.prompt else None
-    return None if isinstance(turn.prompt, Synthetic) else turn.prompt

@@ -145,17 +145,6 @@ class RequestBodies:
         is_asked = self.stream if turn.stream is None else turn.stream
         return is_asked and ENDPOINTS[turn.endpoint or self.endpoint].generates
 
-    @property
-    def path(self) -> str:
-        return "/v1" + ENDPOINTS[self.endpoint].path
-
-    def encode(self, conversation: Conversation, turn: int, answers: Sequence[str]) -> bytes:
-        return self.request(conversation, turn, answers).body
-
-    def asked_tokens(self, turn: Turn) -> tuple[int | None, int | None]:
-        record = self.blank_record(Conversation("", (turn,), tenant=next(iter(self.channels))[0]), 0)
-        return record.asked_prompt_tokens, record.asked_output_tokens
-
 
 def least_tokens(prompt: Prompt, cut_at: int | None) -> int:
     """A count that no tokenizer goes below. Tokenizing every prompt would cost more than sending it."""
