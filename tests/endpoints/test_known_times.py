@@ -184,7 +184,7 @@ def test_each_figure_is_right_or_flagged(spelling, chunking):
         if spelling == "none":
             assert "token_counts" in checks
             continue
-        totals = [summary[f"total_{kind}_tokens"] for kind in ("input", "cached", "output")]
+        totals = [summary[key] for key in ("total_input_tokens", "cached_tokens", "total_output_tokens")]
         assert totals == [3 * truth.prompt, 3 * truth.cached, 3 * truth.output], truth
         flags = checks & {"buffering", "large_first_chunk", "hidden_reasoning"}
         assert summary["median_e2el_ms"] == pytest.approx(truth.ttft_ms + (truth.output - 1) * truth.gap_ms, abs=0.01)
