@@ -49,6 +49,8 @@ async def note_answer(record: Record, exchange: Exchange, request: Request, shar
     if request.constraint is not None:
         if request.constraint.ends_the_answer:
             record.asked_output_tokens = None
+        if request.constraint.tools:  # the chat template adds their descriptions to the prompt
+            record.asked_prompt_tokens = None
         if reply.status == "ok" and request.constraint.covers(reply):
             fault = request.constraint.fault(reply)
             record.valid, record.invalid_reason = fault is None, fault and shard.secrets.mask(fault)

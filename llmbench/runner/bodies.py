@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llmbench.config.sampling import SamplingConfig
+from llmbench.config.tenants import TenantSettings
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
 from llmbench.endpoints.base import parts_of
 from llmbench.engines.engine import Engine
@@ -29,17 +29,11 @@ class _Channel:
     truncate_prompt_tokens: int | None
 
     @classmethod
-    def of(
-        cls,
-        engine: Engine,
-        endpoint: str,
-        sampling: SamplingConfig,
-        model: str | None,
-        headers: Mapping[str, str],
-    ) -> "_Channel":
+    def of(cls, engine: Engine, endpoint: str, settings: TenantSettings) -> "_Channel":
+        sampling, headers = settings.sampling, settings.headers
         request_format = engine.request_format(sampling, endpoint)
-        if model:
-            request_format = request_format.for_model(model)
+        if settings.model:
+            request_format = request_format.for_model(settings.model)
         own = {name.lower() for name in (*engine.target.headers, *headers)}
         route = request_format.route(bearer_token(headers) or engine.target.api_key)
         added = [(name, value) for name, value in route.headers if name not in own]
@@ -68,18 +62,18 @@ class RequestBodies:
         engine: Engine,
         sampling: SamplingConfig,
         tokenizer: Tokenizer | None,
-        tenants: Mapping[str, Any] | None = None,
+        tenants: Mapping[str, TenantSettings] | None = None,
     ) -> "RequestBodies":
         channels = {}
-        for name, part in plan.by_tenant().items():
-            own = (tenants or {}).get(name or "")
-            settings = (own.sampling, own.model, own.headers) if own else (sampling, None, {})
-            for endpoint in {plan.endpoint, *part.endpoints}:
-                channels[name, endpoint] = _Channel.of(engine, endpoint, *settings)
+        # A warm-up has its tenants' conversations without being a mix, so the conversations are asked.
+        in_use = {(each.tenant, turn.endpoint or plan.endpoint) for each in plan.conversations for turn in each.turns}
+        for name, endpoint in in_use:
+            settings = (tenants or {}).get(name or "", TenantSettings(sampling))
+            channels[name, endpoint] = _Channel.of(engine, endpoint, settings)
         prompts = PromptBuilder(plan, tokenizer, engine.takes_token_ids)
         return cls(prompts, channels, tokenizer, plan.endpoint, plan.stream)
 
-    def request(self, conversation: Conversation, turn: int, answers: Sequence[Any]) -> Request:
+    def request(self, conversation: Conversation, turn: int, answers: Sequence[Message | None]) -> Request:
         """`answers` are the live answers to the earlier turns, by turn."""
         planned = conversation.turns[turn]
         channel = self._channel(conversation, planned)
@@ -122,13 +116,15 @@ class RequestBodies:
             recorded_e2el_ms=recorded.e2el_ms,
             prompt=_own_text(planned),
         )
-        if isinstance(planned.prompt, Synthetic):
-            record.asked_prompt_tokens = min(
-                planned.prompt.length, channel.cut(planned) or planned.prompt.length
-            )
+        record.images = self.prompts.images(conversation, turn)
+        asked_tokens = self.prompts.asked_tokens(conversation, turn)
         if not ENDPOINTS[channel.request_format.endpoint].generates:
             inputs = planned.inputs
             record.inputs = inputs.count if isinstance(inputs, Synthetic) else len(inputs or [planned.prompt])
+        if asked_tokens is not None:
+            cut_at = channel.cut(planned)
+            record.asked_prompt_tokens = min(asked_tokens, cut_at * (record.inputs or 1)) if cut_at else asked_tokens
+        if record.inputs is not None:
             return record
         record.max_tokens = planned.max_tokens if channel.request_format.cap_field else None
         if planned.exact_output or (planned.sampling or {}).get("ignore_eos", channel.ignore_eos):

@@ -20,6 +20,13 @@ BF16 = gguf.GGMLQuantizationType.BF16
 HEAD_NAMES = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
+def convert(model, folder):
+    if "vision_config" in _read_json(model, "config.json"):
+        convert_vision(model, folder / "model.gguf", folder / "mmproj.gguf")
+    else:
+        convert_bert(model, folder / "model.gguf")
+
+
 def convert_bert(model, out):
     config, vocab = _read_json(model, "config.json"), _read_json(model, "tokenizer.json")["model"]["vocab"]
     ranks = config["architectures"] == ["BertForSequenceClassification"]
@@ -128,9 +135,5 @@ def _read_weights(model):
 
 
 if __name__ == "__main__":
-    model_name, folder = sys.argv[1], Path(sys.argv[2])
-    folder.mkdir(parents=True, exist_ok=True)
-    if "vision_config" in _read_json(model_name, "config.json"):
-        convert_vision(model_name, folder / "model.gguf", folder / "mmproj.gguf")
-    else:
-        convert_bert(model_name, folder / "model.gguf")
+    Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
+    convert(sys.argv[1], Path(sys.argv[2]))

@@ -167,8 +167,10 @@ def summarised(spelling, chunking, truth, draw):
 def truths(draw):
     for reasoning, shows in [(0, True), (40, True), (40, False), (draw.randint(5, 25), True)]:
         prompt = draw.randint(20, 500)
+        # A total that is larger by a number that equals both counts would fit either explanation.
+        cached = draw.choice([count for count in range(prompt) if count != reasoning])
         times = (draw.uniform(60, 400), draw.uniform(8, 40))
-        yield Truth(*times, prompt, draw.randrange(prompt), draw.randint(26, 38), reasoning, shows)
+        yield Truth(*times, prompt, cached, draw.randint(26, 38), reasoning, shows)
 
 
 @pytest.mark.parametrize(("spelling", "chunking"), product([*CHAT_ENDINGS, "responses", "messages"], CHUNKINGS))

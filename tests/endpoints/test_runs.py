@@ -12,6 +12,7 @@ from tests.endpoints.replies import GENERATING, Answer, embeddings, ranking
 from tests.endpoints.test_requests import SCHEMA, TOOLS
 from tests.scripted import DONE, delta, usage
 
+pytestmark = pytest.mark.slow
 KEY = "sk-0123456789abcdef"
 
 
@@ -41,7 +42,7 @@ def run(serve, tmp_path):
         if rows:
             (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
             workload = ["workload=dataset", f"workload.path={tmp_path / 'rows.jsonl'}"]
-        result = llmbench(*attached(server, "openai"), *workload, *overrides, folder=tmp_path / "run")
+        result = llmbench(*attached(server, "openai"), *workload, *overrides, folder=tmp_path / str(server.server_port))
         result.calls = server.calls
         return result
 
