@@ -83,7 +83,9 @@ class ChoiceDecoder(ReplyDecoder):
             text = delta.content if delta else choice.text
             has_more = delta and (delta.tool_calls or delta.reasoning or delta.reasoning_content)
             if text and type(text) is str and reply.first_answer_end and not has_more:
-                self.texts.append(text)  # what add_text does here, without the cost of two calls for each token
+                self.texts.append(
+                    text
+                )  # what add_text does here, without the cost of two calls for each token
                 reply.chunk_ends.append(end)
             elif choice.text:
                 self.add_text(choice.text, end)

@@ -197,7 +197,12 @@ class ReplyDecoder:
         return "the stream ended with no finish reason or final event"
 
     def _take_line(self, line: bytes, end: int) -> None:
-        if line[:5] == b"data:" and line[-1] == CLOSING_BRACE and not self._unparsed and not self._in_error_event:
+        if (
+            line[:5] == b"data:"
+            and line[-1] == CLOSING_BRACE
+            and not self._unparsed
+            and not self._in_error_event
+        ):
             with suppress(*MALFORMED):  # it may be the first of an event's several data lines
                 return self.take_event(self.read_event(line[5:]), end)
         if line.startswith(b"event:"):

@@ -20,7 +20,7 @@ def wire_names(dialect: Dialect, endpoint: str) -> dict[str, str]:
     """The sampling keys that this server reads on this API, and the field that each is sent as."""
     api = ENDPOINTS[endpoint]
     usual = dialect.fields if api.generates else dialect.fields.keys() & {"truncate_prompt_tokens"}
-    added = getattr(dialect, "keys_by_api", {}).get(endpoint, usual)
+    added = dialect.keys_by_api.get(endpoint, usual)
     return {**{key: dialect.fields.get(key, key) for key in added}, **api.sampling_fields}
 
 
@@ -61,10 +61,6 @@ class RequestFormat:
     @property
     def _api(self) -> Endpoint:
         return ENDPOINTS[self.endpoint]
-
-    @property
-    def path(self) -> str:
-        return "/v1" + self._api.path
 
     def for_model(self, model: str) -> "RequestFormat":
         """The same format, for another of the server's models."""
@@ -131,7 +127,7 @@ class RequestFormat:
             named["top_k"] = dialect.top_k_off if "top_k" in dialect.fields and not is_spared else None
         if api.skips_greedy_top_p and values["temperature"] == 0 and values["top_p"] == 1:
             named["top_p"] = None
-        fields = {
+        fields: Fields = {
             **(dialect.constants if api.generates else {}),
             **{name: value for name, value in named.items() if value not in (None, [], {})},
             **(_constraint_fields(api.constraints, values) if api.constraints else {}),

@@ -20,6 +20,12 @@ REQUIRED_FIELDS = ("model", "messages", "prompt", "input", "query", "documents",
 def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: str) -> None:
     """`endpoints` are those that this sampling is sent to. Without them, chat is assumed."""
     dialect = dialect_of(engine)
+    for name in endpoints:
+        if dialect.endpoints is not None and name not in dialect.endpoints:
+            raise UserError(
+                f"engine={engine.name} has no {name} API, only {' and '.join(dialect.endpoints)}. "
+                "Use engine=llamacpp or engine=vllm"
+            )
     # In a log that mixes endpoints, sampling is meant for the rows that generate.
     addressed = [name for name in endpoints if ENDPOINTS[name].generates] or endpoints
     objections = [

@@ -66,7 +66,11 @@ class RequestBodies:
     ) -> "RequestBodies":
         channels = {}
         # A warm-up has its tenants' conversations without being a mix, so the conversations are asked.
-        in_use = {(each.tenant, turn.endpoint or plan.endpoint) for each in plan.conversations for turn in each.turns}
+        in_use = {
+            (each.tenant, turn.endpoint or plan.endpoint)
+            for each in plan.conversations
+            for turn in each.turns
+        }
         for name, endpoint in in_use:
             settings = (tenants or {}).get(name or "", TenantSettings(sampling))
             channels[name, endpoint] = _Channel.of(engine, endpoint, settings)
@@ -101,6 +105,8 @@ class RequestBodies:
         """Of a request that has not been answered."""
         planned = conversation.turns[turn]
         channel, recorded = self._channel(conversation, planned), planned.recorded or NOTHING_RECORDED
+        if recorded.status not in ("ok", None):  # its times are those of a failure, or of a user's leaving
+            recorded = NOTHING_RECORDED
         record = Record(
             id=conversation.request_id(turn),
             status="cancelled",
@@ -123,7 +129,9 @@ class RequestBodies:
             record.inputs = inputs.count if isinstance(inputs, Synthetic) else len(inputs or [planned.prompt])
         if asked_tokens is not None:
             cut_at = channel.cut(planned)
-            record.asked_prompt_tokens = min(asked_tokens, cut_at * (record.inputs or 1)) if cut_at else asked_tokens
+            record.asked_prompt_tokens = (
+                min(asked_tokens, cut_at * (record.inputs or 1)) if cut_at else asked_tokens
+            )
         if record.inputs is not None:
             return record
         record.max_tokens = planned.max_tokens if channel.request_format.cap_field else None

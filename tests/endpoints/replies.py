@@ -99,7 +99,12 @@ def _responses_items(answer):
         yield item, item | {"content": content}, "output_text", answer.texts
     if answer.arguments:
         item = {"type": "function_call", "id": "f", "call_id": "call_1", "name": "weather", "arguments": ""}
-        yield item, item | {"arguments": "".join(answer.arguments)}, "function_call_arguments", answer.arguments
+        yield (
+            item,
+            item | {"arguments": "".join(answer.arguments)},
+            "function_call_arguments",
+            answer.arguments,
+        )
 
 
 def _responses_whole(answer):
@@ -137,7 +142,12 @@ def _responses_stream(answer):
 def _messages_blocks(answer):
     """Each block as it begins, with the type and field of its deltas and their pieces."""
     if answer.thoughts:
-        yield {"type": "thinking", "thinking": "", "signature": ""}, "thinking_delta", "thinking", answer.thoughts
+        yield (
+            {"type": "thinking", "thinking": "", "signature": ""},
+            "thinking_delta",
+            "thinking",
+            answer.thoughts,
+        )
     if answer.texts:
         yield {"type": "text", "text": ""}, "text_delta", "text", answer.texts
     if answer.arguments:
@@ -153,7 +163,11 @@ def _messages_whole(answer):
     written = min(4, answer.prompt_tokens - answer.cached_tokens)
     return {
         **{"id": "1", "type": "message", "role": "assistant", "model": "m", "content": content},
-        "stop_reason": "max_tokens" if answer.is_cut_short else "tool_use" if answer.arguments else "end_turn",
+        "stop_reason": "max_tokens"
+        if answer.is_cut_short
+        else "tool_use"
+        if answer.arguments
+        else "end_turn",
         "usage": {
             "input_tokens": answer.prompt_tokens - answer.cached_tokens - written,
             "cache_creation_input_tokens": written,
@@ -169,10 +183,14 @@ def _messages_stream(answer):
     yield named("message_start", message=opening)
     for index, (block, kind, field, pieces) in enumerate(_messages_blocks(answer)):
         yield named("content_block_start", index=index, content_block=block) + named("ping")
-        yield from (named("content_block_delta", index=index, delta={"type": kind, field: each}) for each in pieces)
+        yield from (
+            named("content_block_delta", index=index, delta={"type": kind, field: each}) for each in pieces
+        )
         yield named("content_block_stop", index=index)
     usage = {"output_tokens": answer.output_tokens}
-    yield named("message_delta", delta={"stop_reason": final["stop_reason"]}, usage=usage) + named("message_stop")
+    yield named("message_delta", delta={"stop_reason": final["stop_reason"]}, usage=usage) + named(
+        "message_stop"
+    )
 
 
 def embeddings(count, tokens=7):
@@ -186,9 +204,13 @@ def ranking(count, tokens=7):
     return {"results": results, "usage": {"total_tokens": tokens}}
 
 
-STREAMS = dict(zip(GENERATING, (_chat_stream, _completions_stream, _responses_stream, _messages_stream), strict=True))
+STREAMS = dict(
+    zip(GENERATING, (_chat_stream, _completions_stream, _responses_stream, _messages_stream), strict=True)
+)
 WHOLES = {
-    **dict(zip(GENERATING, (_chat_whole, _completions_whole, _responses_whole, _messages_whole), strict=True)),
+    **dict(
+        zip(GENERATING, (_chat_whole, _completions_whole, _responses_whole, _messages_whole), strict=True)
+    ),
     "embeddings": lambda answer: embeddings(len(answer.texts), answer.prompt_tokens),
     "rerank": lambda answer: ranking(len(answer.texts), answer.prompt_tokens),
 }

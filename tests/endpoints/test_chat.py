@@ -175,7 +175,9 @@ def test_slicing_never_changes_a_reply(name, size):
     assert decoder.finish() == captured(name)
 
 
-@pytest.mark.parametrize("reason", ["insufficient_system_resource", "network_error", "MALFORMED_FUNCTION_CALL"])
+@pytest.mark.parametrize(
+    "reason", ["insufficient_system_resource", "network_error", "MALFORMED_FUNCTION_CALL"]
+)
 def test_a_finish_reason_that_reports_a_failure_fails_the_request(reason):
     reply = decode_reply(delta(content="a") + delta(reason) + usage(1) + DONE)
     assert (reply.status, reply.finish_reason) == ("error", reason.lower())
@@ -212,13 +214,17 @@ def test_a_failure_after_a_finish_reason_still_counts():
 
 def test_content_in_parts_is_an_ordinary_reply():
     thinking = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}]
-    reply = decode_reply(delta(content=thinking) + delta("stop", content=[{"type": "text", "text": "a"}]) + DONE)
+    reply = decode_reply(
+        delta(content=thinking) + delta("stop", content=[{"type": "text", "text": "a"}]) + DONE
+    )
     assert (reply.status, reply.reasoning, reply.text) == ("ok", "hm", "a")
     assert reply.first_answer_end == reply.chunk_ends[1]
 
 
 def call_piece(index, arguments, name=None, call_id=None):
-    return delta(tool_calls=[{"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}])
+    return delta(
+        tool_calls=[{"index": index, "id": call_id, "function": {"name": name, "arguments": arguments}}]
+    )
 
 
 @pytest.mark.parametrize(

@@ -58,12 +58,19 @@ def last_event(usage):
 
 
 def anthropic(t):
-    return {"input_tokens": t.prompt - t.cached, "cache_read_input_tokens": t.cached, "output_tokens": t.output}
+    return {
+        "input_tokens": t.prompt - t.cached,
+        "cache_read_input_tokens": t.cached,
+        "output_tokens": t.output,
+    }
 
 
 def responses(t):
     names = {"prompt": "input", "completion": "output"}
-    return {"_".join(names.get(word, word) for word in name.split("_")): value for name, value in openai(t).items()}
+    return {
+        "_".join(names.get(word, word) for word in name.split("_")): value
+        for name, value in openai(t).items()
+    }
 
 
 def with_thinking(t):
@@ -77,7 +84,9 @@ CHAT_ENDINGS = {
     "reasoning outside, no total": lambda t: last_event(
         without(openai(t), "total_tokens") | {"completion_tokens": t.answer}
     ),
-    "reasoning in the total alone": lambda t: last_event(without(openai(t), DETAILS[1]) | {"completion_tokens": t.answer}),
+    "reasoning in the total alone": lambda t: last_event(
+        without(openai(t), DETAILS[1]) | {"completion_tokens": t.answer}
+    ),
     "cache outside": lambda t: last_event(openai(t) | {"prompt_tokens": t.prompt - t.cached}),
     "deepseek": lambda t: last_event(without(openai(t), DETAILS[0]) | {"prompt_cache_hit_tokens": t.cached}),
     "flat details": lambda t: last_event(
@@ -132,7 +141,9 @@ def timed_events(spelling, chunking, truth, draw):
         size = min(size, (truth.reasoning if is_thought else truth.output) - made)
         made += size
         text = "".join(draw.choices(WORDS, k=size))
-        events.append((truth.ttft_ms + (made - 1) * truth.gap_ms, output_event(spelling, text, is_thought, made)))
+        events.append(
+            (truth.ttft_ms + (made - 1) * truth.gap_ms, output_event(spelling, text, is_thought, made))
+        )
         size = 10_000 if chunking == "one event" else later_size()
     groups = [events[start : start + held] for start in range(0, len(events), held)]
     writes = [(group[-1][0], b"".join(data for _, data in group)) for group in groups]
@@ -173,7 +184,9 @@ def truths(draw):
         yield Truth(*times, prompt, cached, draw.randint(26, 38), reasoning, shows)
 
 
-@pytest.mark.parametrize(("spelling", "chunking"), product([*CHAT_ENDINGS, "responses", "messages"], CHUNKINGS))
+@pytest.mark.parametrize(
+    ("spelling", "chunking"), product([*CHAT_ENDINGS, "responses", "messages"], CHUNKINGS)
+)
 def test_each_figure_is_right_or_flagged(spelling, chunking):
     draw = random.Random(f"{spelling} {chunking}")
     for truth in truths(draw):
@@ -189,7 +202,9 @@ def test_each_figure_is_right_or_flagged(spelling, chunking):
         totals = [summary[key] for key in ("total_input_tokens", "cached_tokens", "total_output_tokens")]
         assert totals == [3 * truth.prompt, 3 * truth.cached, 3 * truth.output], truth
         flags = checks & {"buffering", "large_first_chunk", "hidden_reasoning"}
-        assert summary["median_e2el_ms"] == pytest.approx(truth.ttft_ms + (truth.output - 1) * truth.gap_ms, abs=0.01)
+        assert summary["median_e2el_ms"] == pytest.approx(
+            truth.ttft_ms + (truth.output - 1) * truth.gap_ms, abs=0.01
+        )
         assert flags or summary["median_ttft_ms"] == pytest.approx(truth.ttft_ms, abs=0.01), truth
         assert flags or summary["median_tpot_ms"] == pytest.approx(truth.gap_ms, rel=0.001), truth
         if "buffering" not in checks:  # the figure that an SLO is judged by
@@ -198,7 +213,9 @@ def test_each_figure_is_right_or_flagged(spelling, chunking):
             assert not flags | (checks & {"token_counts", "implausible_usage"}), truth
 
 
-@pytest.mark.parametrize(("completion", "total", "output"), [(5, 55, 45), (45, 55, 45), (45, None, 45), (5, None, 45)])
+@pytest.mark.parametrize(
+    ("completion", "total", "output"), [(5, 55, 45), (45, 55, 45), (45, None, 45), (5, None, 45)]
+)
 def test_reasoning_is_counted_once(completion, total, output):
     usage = {"prompt_tokens": 10, "completion_tokens": completion, "total_tokens": total}
     usage["completion_tokens_details"] = {"reasoning_tokens": 40}
@@ -210,6 +227,8 @@ def test_reasoning_is_counted_once(completion, total, output):
 
 def test_the_servers_own_count_of_the_first_event_is_used():
     writes = [(100 + 20 * at, output_event("on every event", " a", False, 20 + at)) for at in range(12)]
-    record = asyncio.run(record_of(0, "on every event", [*writes, (320, delta("stop") + DONE)], random.Random(0)))
+    record = asyncio.run(
+        record_of(0, "on every event", [*writes, (320, delta("stop") + DONE)], random.Random(0))
+    )
     assert record.first_chunk_tokens == 20
     assert summary_of([record])["median_decode_tpot_ms"] == pytest.approx(20)

@@ -31,7 +31,9 @@ SMALL += ["workload.input_len=12"]
 
 @contextmanager
 def launched(model, log_folder, *args):
-    config = EngineConfig("llamacpp", model=str(model), max_model_len=512, max_batch=1, args=["--threads", "1", *args])
+    config = EngineConfig(
+        "llamacpp", model=str(model), max_model_len=512, max_batch=1, args=["--threads", "1", *args]
+    )
     with open_engine(config, ClientConfig(), log_folder / "engine.log") as engine:
         yield engine.target
 
@@ -75,7 +77,9 @@ def test_token_counts_equal_the_servers_own(server, tmp_path, endpoint, stream):
 def constrained(server, folder, endpoint):
     overrides = [f"workload.endpoint={endpoint}", "workload.output_len=24", "preflight=true"]
     schema = "{type:object,properties:{ok:{type:boolean}},required:[ok],additionalProperties:false}"
-    return llmbench(*attached(server, "llamacpp"), *SMALL, *overrides, f"sampling.json_schema={schema}", folder=folder)
+    return llmbench(
+        *attached(server, "llamacpp"), *SMALL, *overrides, f"sampling.json_schema={schema}", folder=folder
+    )
 
 
 def test_a_schema_is_shown_to_apply_and_every_answer_is_valid(server, tmp_path):
@@ -109,10 +113,17 @@ def test_a_batch_has_the_tokens_that_the_models_tokenizer_counts(request, tmp_pa
     assert (summary["total_inputs"], summary["total_input_tokens"]) == (2, expected)
 
 
-@pytest.mark.skipif(not os.environ.get("LLMBENCH_VISION"), reason="set LLMBENCH_VISION=1: it takes minutes on a CPU")
+@pytest.mark.skipif(
+    not os.environ.get("LLMBENCH_VISION"), reason="set LLMBENCH_VISION=1: it takes minutes on a CPU"
+)
 def test_no_cache_serves_a_synthetic_image(request, tmp_path):
     folder = convert(request.config, gguf_models.VISION_MODEL)
-    overrides = ["workload.endpoint=chat", "workload.images=1", "workload.image_size=128", "workload.output_len=4"]
+    overrides = [
+        "workload.endpoint=chat",
+        "workload.images=1",
+        "workload.image_size=128",
+        "workload.output_len=4",
+    ]
     with launched(folder / "model.gguf", tmp_path, "--mmproj", str(folder / "mmproj.gguf")) as target:
         result = llmbench(*attached(target, "llamacpp"), *SMALL, *overrides, folder=tmp_path / "run")
     assert [each["prompt_tokens"] - each["cached_tokens"] > 64 for each in result.records] == [True, True]

@@ -43,7 +43,11 @@ def test_text_and_counts_are_read(endpoint, stream, is_cut_short, reason):
 @pytest.mark.parametrize("endpoint", CHATTING)
 def test_reasoning_and_a_tool_call_become_the_next_turns_history(endpoint, stream):
     reply = ENDPOINTS[endpoint].decode(body_of(AGENT, endpoint, stream))
-    call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
+    call = {
+        "id": "call_1",
+        "type": "function",
+        "function": {"name": "weather", "arguments": '{"city":"Oslo"}'},
+    }
     assert reply.message == {"role": "assistant", "content": "Héllo 世界", "tool_calls": [call]}
     assert (reply.reasoning, reply.finish_reason, reply.output_tokens) == ("I think", "tool_calls", 7)
     assert reply.first_answer_end == reply.chunk_ends[2 if stream else 0]
@@ -91,7 +95,9 @@ def test_an_error_document_inside_a_200_fails_the_request(endpoint, error):
     assert (reply.status, reply.error) == ("error", "boom")
 
 
-@pytest.mark.parametrize("body", [b"", b"{}", b"[]", b"<html>Sign in</html>", b"[" * 100_000, b"data: [DONE]\n\n"])
+@pytest.mark.parametrize(
+    "body", [b"", b"{}", b"[]", b"<html>Sign in</html>", b"[" * 100_000, b"data: [DONE]\n\n"]
+)
 @pytest.mark.parametrize("endpoint", ENDPOINTS)
 def test_a_200_with_no_answer_is_no_success(endpoint, body):
     assert ENDPOINTS[endpoint].decode(body).status != "ok"

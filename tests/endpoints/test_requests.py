@@ -130,7 +130,9 @@ def test_omitted_fields_stay_out_even_when_a_row_sets_them():
 
 def test_an_omitted_limit_is_sent_under_its_other_name():
     assert body_for("chat", omit="max_tokens")["max_completion_tokens"] == 5
-    assert not [name for name in body_for("chat", omit=["max_tokens", "max_completion_tokens"]) if "max" in name]
+    assert not [
+        name for name in body_for("chat", omit=["max_tokens", "max_completion_tokens"]) if "max" in name
+    ]
 
 
 def test_an_unknown_server_is_told_that_top_k_is_off_only_where_it_matters():
@@ -178,7 +180,9 @@ def test_sampling_is_accepted_for_a_log_that_also_has_embeddings():
 def test_a_schema_and_tools_are_read_from_files_in_any_apis_shape(tmp_path, encoding):
     wrapped = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
     (tmp_path / "schema").write_text(json.dumps(wrapped), encoding)
-    (tmp_path / "tools").write_text(json.dumps([{"name": "weather", "input_schema": SCHEMA, "strict": False}]), encoding)
+    (tmp_path / "tools").write_text(
+        json.dumps([{"name": "weather", "input_schema": SCHEMA, "strict": False}]), encoding
+    )
     sampling = SamplingConfig(json_schema=str(tmp_path / "schema"), tools=str(tmp_path / "tools"))
     assert (sampling.json_schema, sampling.tools) == (SCHEMA, TOOLS)
 
@@ -199,7 +203,11 @@ def calling(name, arguments):
         ({"tools": TOOLS}, calling("weather", {}), "breaks the schema's 'required'"),
         ({"tools": TOOLS}, calling("clock", {}), "did not allow"),
         ({"tools": TOOLS, "tool_choice": "required"}, Reply(text="Sunny"), "called no tool"),
-        ({"tools": [*TOOLS, {"name": "clock"}], "tool_choice": "weather"}, calling("clock", {}), "did not allow"),
+        (
+            {"tools": [*TOOLS, {"name": "clock"}], "tool_choice": "weather"},
+            calling("clock", {}),
+            "did not allow",
+        ),
         ({"extra_body": {"tools": TOOLS}}, calling("weather", "{oops"), "is not JSON"),
     ],
 )
@@ -218,7 +226,12 @@ def test_prose_from_a_model_that_may_choose_is_neither_valid_nor_invalid():
     ("endpoint", "status", "message", "advice"),
     [
         ("chat", 400, "Unsupported value: 'temperature' does not support 0", "sampling.omit=[temperature]"),
-        ("chat", 400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'", "omit=[max_tokens]"),
+        (
+            "chat",
+            400,
+            "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'",
+            "omit=[max_tokens]",
+        ),
         ("chat", 400, "Penalty is not enabled for this model", "omit=[frequency_penalty,presence_penalty]"),
         ("chat", 422, "property 'stream_options' is unsupported", "sampling.omit=[stream_options]"),
         ("completions", 404, "Not Found", "workload.endpoint=chat"),

@@ -38,11 +38,18 @@ def answering(answer=None, missing_results=0):
 def run(serve, tmp_path):
     def run_against(script, *overrides, rows=None):
         server = serve(script)
-        workload = ["workload=poisson", "workload.rate=inf", "workload.num_prompts=2", "workload.input_len=20"]
+        workload = [
+            "workload=poisson",
+            "workload.rate=inf",
+            "workload.num_prompts=2",
+            "workload.input_len=20",
+        ]
         if rows:
             (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
             workload = ["workload=dataset", f"workload.path={tmp_path / 'rows.jsonl'}"]
-        result = llmbench(*attached(server, "openai"), *workload, *overrides, folder=tmp_path / str(server.server_port))
+        result = llmbench(
+            *attached(server, "openai"), *workload, *overrides, folder=tmp_path / str(server.server_port)
+        )
         result.calls = server.calls
         return result
 
@@ -71,7 +78,9 @@ def test_a_batch_reports_inputs_and_tokens_a_second(run, endpoint):
 
 def test_a_batch_that_comes_back_short_is_a_failure(run):
     result = run(answering(missing_results=1), "workload.endpoint=embeddings", "workload.batch_size=4")
-    assert {each["error"] for each in result.records} == {"the reply held 3 results, and the request asked for 4"}
+    assert {each["error"] for each in result.records} == {
+        "the reply held 3 results, and the request asked for 4"
+    }
 
 
 @pytest.mark.parametrize("override", ["workload.stream=false", "workload.endpoint=embeddings"])
@@ -92,7 +101,9 @@ def test_the_messages_api_gets_its_own_authentication_and_nothing_saves_the_key(
     result = run(answering(), "workload.endpoint=messages", "engine.api_key_env=THE_KEY")
     headers = {name.lower(): value for name, value in result.calls[0].headers.items()}
     assert (headers["x-api-key"], headers["anthropic-version"]) == (KEY, "2023-06-01")
-    assert not [path for path in result.folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    assert not [
+        path for path in result.folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
+    ]
 
 
 @pytest.mark.parametrize("endpoint", ["chat", "responses", "messages"])
@@ -106,7 +117,9 @@ def test_a_live_answer_is_the_next_turns_history(run, endpoint):
 def test_images_are_all_different_and_stay_out_of_the_run_folder(run, endpoint):
     result = run(answering(), f"workload.endpoint={endpoint}", "workload.images=2", "workload.image_size=64")
     contents = [ENDPOINTS[endpoint].read_request(call.body).prompt[-1]["content"] for call in result.calls]
-    urls = {part["image_url"]["url"] for content in contents for part in content if part["type"] == "image_url"}
+    urls = {
+        part["image_url"]["url"] for content in contents for part in content if part["type"] == "image_url"
+    }
     assert (len(urls), [each["images"] for each in result.records]) == (4, [2, 2])
     saved = b"".join(path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
     assert not [url for url in urls if url[-80:].encode() in saved]
@@ -117,7 +130,11 @@ def test_the_share_of_valid_answers_is_reported(run, tmp_path):
         answering(Answer(texts=('{"city": ', '"Oslo"}' if call.number else "3}")))(call)
 
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
-    overrides = ["workload.endpoint=chat", "workload.num_prompts=4", f"sampling.json_schema={tmp_path}/schema.json"]
+    overrides = [
+        "workload.endpoint=chat",
+        "workload.num_prompts=4",
+        f"sampling.json_schema={tmp_path}/schema.json",
+    ]
     result = run(script, *overrides)
     assert (result.summary["completed"], result.summary["valid_share"]) == (4, 0.75)
     assert "output_length" not in result.checks
@@ -125,7 +142,9 @@ def test_the_share_of_valid_answers_is_reported(run, tmp_path):
 
 def test_a_rows_tools_are_sent_beside_the_runs_extra_body_and_its_calls_are_checked(run):
     rows = [{"messages": [{"role": "user", "content": "Weather?"}], "tools": TOOLS}]
-    result = run(answering(Answer(texts=(), arguments=('{"town"', ":1}"))), "+sampling.extra_body.x=1", rows=rows)
+    result = run(
+        answering(Answer(texts=(), arguments=('{"town"', ":1}"))), "+sampling.extra_body.x=1", rows=rows
+    )
     assert result.calls[0].body.items() >= {"x": 1, "tools": TOOLS}.items()
     assert result.records[0].items() >= {"status": "ok", "tool_calls": 1, "valid": False}.items()
 

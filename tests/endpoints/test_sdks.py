@@ -30,13 +30,23 @@ def ours(endpoint):
     reply = ENDPOINTS[endpoint].decode(b"".join(AGENT.events(endpoint)))
     (call,) = reply.tool_calls
     arguments = json.loads(call["function"]["arguments"])
-    return reply.text, call["id"], call["function"]["name"], arguments, reply.prompt_tokens, reply.output_tokens
+    return (
+        reply.text,
+        call["id"],
+        call["function"]["name"],
+        arguments,
+        reply.prompt_tokens,
+        reply.output_tokens,
+    )
 
 
 def test_a_chat_stream_reads_as_openais_sdk_reads_it(url):
     import openai
 
-    with openai.OpenAI(base_url=url, api_key="k") as client, client.chat.completions.stream(model="m", messages=[]) as stream:
+    with (
+        openai.OpenAI(base_url=url, api_key="k") as client,
+        client.chat.completions.stream(model="m", messages=[]) as stream,
+    ):
         final = stream.get_final_completion()
     message, usage = final.choices[0].message, final.usage
     (call,) = message.tool_calls
@@ -47,7 +57,10 @@ def test_a_chat_stream_reads_as_openais_sdk_reads_it(url):
 def test_a_responses_stream_reads_as_openais_sdk_reads_it(url):
     import openai
 
-    with openai.OpenAI(base_url=url, api_key="k") as client, client.responses.stream(model="m", input="") as stream:
+    with (
+        openai.OpenAI(base_url=url, api_key="k") as client,
+        client.responses.stream(model="m", input="") as stream,
+    ):
         final = stream.get_final_response()
     call = final.output[-1]
     theirs = (final.output_text, call.call_id, call.name, json.loads(call.arguments))
@@ -57,7 +70,10 @@ def test_a_responses_stream_reads_as_openais_sdk_reads_it(url):
 def test_a_messages_stream_reads_as_anthropics_sdk_reads_it(url):
     import anthropic
 
-    with anthropic.Anthropic(base_url=url, api_key="k") as client, client.messages.stream(model="m", max_tokens=9, messages=[]) as stream:
+    with (
+        anthropic.Anthropic(base_url=url, api_key="k") as client,
+        client.messages.stream(model="m", max_tokens=9, messages=[]) as stream,
+    ):
         final = stream.get_final_message()
     (_, text, call), usage = final.content, final.usage
     prompt_tokens = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
@@ -93,9 +109,15 @@ def test_the_scripted_replies_have_the_sdks_types():
     from openai.types.responses import Response, ResponseStreamEvent
 
     wholes = {"chat": ChatCompletion, "responses": Response, "messages": Message}
-    for endpoint, shape in (wholes | {"completions": Completion, "embeddings": CreateEmbeddingResponse}).items():
+    for endpoint, shape in (
+        wholes | {"completions": Completion, "embeddings": CreateEmbeddingResponse}
+    ).items():
         assert shape.model_validate_json((AGENT if endpoint in wholes else Answer()).whole(endpoint)).usage
-    streams = {"chat": ChatCompletionChunk, "responses": ResponseStreamEvent, "messages": RawMessageStreamEvent}
+    streams = {
+        "chat": ChatCompletionChunk,
+        "responses": ResponseStreamEvent,
+        "messages": RawMessageStreamEvent,
+    }
     for endpoint, shape in streams.items():
         events = map(json.loads, re.findall(rb"data: (\{.*)", b"".join(AGENT.events(endpoint))))
         assert len(validated(list[shape], [each for each in events if each.get("type") != "ping"])) > 7
