@@ -113,7 +113,8 @@ class ChoiceDecoder(ReplyDecoder):
         """Returns whether it held anything, a role included."""
         text, thought = delta.content or delta.refusal, delta.reasoning or delta.reasoning_content
         if isinstance(text, list):
-            text, thought = _text_of(text), "".join(_text_of(part.thinking) for part in text)
+            thought = "".join(_text_of(part.thinking) for part in text)
+            text = _text_of(text)
         if thought:
             self.add_thought(thought, end)
         if text:

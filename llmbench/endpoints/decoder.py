@@ -197,14 +197,11 @@ class ReplyDecoder:
         return "the stream ended with no finish reason or final event"
 
     def _take_line(self, line: bytes, end: int) -> None:
-        if (
-            line[:5] == b"data:"
-            and line[-1] == CLOSING_BRACE
-            and not self._unparsed
-            and not self._in_error_event
-        ):
+        may_be_whole_event = line[:5] == b"data:" and line[-1] == CLOSING_BRACE
+        if may_be_whole_event and not self._unparsed and not self._in_error_event:
             with suppress(*MALFORMED):  # it may be the first of an event's several data lines
-                return self.take_event(self.read_event(line[5:]), end)
+                self.take_event(self.read_event(line[5:]), end)
+                return
         if line.startswith(b"event:"):
             self._in_error_event = line[6:].strip() == b"error"
         elif line.startswith(b"data:"):

@@ -120,7 +120,8 @@ class RequestFormat:
     def _translate(self, values: dict[str, Any]) -> Settings:
         """A value that is off is sent too, so that the server's own default never applies."""
         api, dialect = self._api, self._dialect
-        named = {name: values[key] for key, name in self._names.items()} | {"cache_salt": self._salt}
+        named: Fields = {name: values[key] for key, name in self._names.items()}
+        named["cache_salt"] = self._salt
         # Servers disagree on how top_k is turned off, so an unknown one is told only where it would matter.
         is_spared = dialect.owner is None and values["temperature"] == 0
         if "top_k" in named and named["top_k"] <= 0:

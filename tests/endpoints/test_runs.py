@@ -1,8 +1,10 @@
 """Each API through the command line, against a scripted server."""
 
 import json
+import re
 import time
 from email.utils import formatdate
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from tests.endpoints.test_requests import SCHEMA, TOOLS
 from tests.scripted import DONE, delta, usage
 
 pytestmark = pytest.mark.slow
+SYNTHETIC = ["workload=poisson", "workload.rate=inf", "workload.num_prompts=2", "workload.input_len=20"]
 KEY = "sk-0123456789abcdef"
 
 
@@ -36,14 +39,8 @@ def answering(answer=None, missing_results=0):
 
 @pytest.fixture
 def run(serve, tmp_path):
-    def run_against(script, *overrides, rows=None):
+    def run_against(script, *overrides, rows=None, workload=SYNTHETIC):
         server = serve(script)
-        workload = [
-            "workload=poisson",
-            "workload.rate=inf",
-            "workload.num_prompts=2",
-            "workload.input_len=20",
-        ]
         if rows:
             (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
             workload = ["workload=dataset", f"workload.path={tmp_path / 'rows.jsonl'}"]
@@ -180,3 +177,43 @@ def test_a_cut_prompt_and_an_ignored_limit_are_flagged(run):
 
     result = run(script, "workload.output_len=16", rows=[{"prompt": "word " * 6000}])
     assert result.checks.keys() >= {"prompt_truncated", "output_limit_ignored"}
+
+
+def test_the_manuals_new_api_needs_only_its_module_and_one_entry(run, monkeypatch):
+    module = {}
+    exec(
+        re.search(
+            r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/endpoints.md").read_text(), re.S
+        )[1],
+        module,
+    )
+    monkeypatch.setitem(ENDPOINTS, "classify", module["ENDPOINT"])
+    result = run(answering(), "workload.endpoint=classify", "workload.batch_size=3")
+    assert (result.summary["total_inputs"], result.calls[0].path) == (6, "/v1/classify")
+
+
+def test_a_log_that_mixes_apis_replays_each_row_to_its_own(run):
+    bodies = {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+        "/v1/embeddings": {"input": ["a", "b"]},
+        "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9},
+        "/v1/rerank": {"query": "q", "documents": ["a", "b", "c"]},
+        "/v1/responses": {"input": "Hi"},
+    }
+    result = run(answering(), rows=[{"url": url, "body": body} for url, body in bodies.items()])
+    assert sorted(call.path for call in result.calls) == list(bodies)
+    assert (result.summary["completed"], result.summary["total_inputs"]) == (5, 5)
+
+
+def test_each_tenant_has_its_own_api_model_sampling_and_key(run):
+    other = "workload:{name:poisson,rate:inf,num_prompts:1,endpoint:messages},sampling:{temperature:0.5},model:big"
+    tenants = [
+        "+workload.tenants.a={workload:{name:poisson,rate:inf,num_prompts:1,endpoint:chat}}",
+        f"+workload.tenants.b={{{other},headers:{{Authorization:'Bearer {KEY}'}}}}",
+    ]
+    calls = run(answering(), *tenants, workload=["workload=mix"]).calls
+    sent = {
+        call.path: (call.body["model"], call.body["temperature"], call.headers.get("x-api-key"))
+        for call in calls
+    }
+    assert sent == {"/v1/chat/completions": ("scripted", 0, None), "/v1/messages": ("big", 0.5, KEY)}

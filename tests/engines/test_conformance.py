@@ -22,6 +22,8 @@ from llmbench.engines.adapters import prepare_adapters
 from tests import gguf_convert
 from tests.commands import llmbench, start
 
+pytestmark = pytest.mark.slow
+
 NAMED = shlex.split(os.environ.get("LLMBENCH_CONFORMANCE", ""))
 NAMED_KEYS = dict(override.split("=", 1) for override in NAMED)
 PROCESSORS = {
@@ -38,6 +40,7 @@ EXTENSIONS = {
     "min_tokens": (2, ["embedded", "vllm", "sglang"]),
     "truncate_prompt_tokens": (100, ["embedded", "vllm"]),
 }
+SPECULATION = ["engine/speculative=ngram", "engine.speculative.num_tokens=3"]
 QUIET = ["warmup=0", "mlflow.enabled=false"]
 # Longer than a block of any engine's prefix cache, and easy to draft from.
 PREFIX = "red green blue black white brown grey pink gold tan. " * 12
@@ -96,7 +99,11 @@ def attach(subject):
     if not subject.launch:
         yield subject.attach
         return
-    with start("serve", *subject.launch, *subject.adapters, *PROCESSORS.get(subject.name, [])) as server:
+    features = [*subject.adapters, *PROCESSORS.get(subject.name, [])]
+    # The embedded engine can do all at once, and is slow to start, so one server serves all its tests.
+    with start(
+        "serve", *subject.launch, *features, *(SPECULATION if subject.name == "embedded" else [])
+    ) as server:
         try:
             announcement = server.stdout.readline()
             assert announcement.startswith("Serving"), server.communicate()[1]
@@ -127,9 +134,8 @@ def test_attached_every_setting_and_adapter_takes_effect(subject, attach, tmp_pa
     if subject.launch and subject.name in PROCESSORS:
         settings["extra_args.no_repeat_ngram_size"] = 1
     sampling = [f"++sampling.{key}={value}" for key, value in settings.items()]
-    result = run(
-        *attach, *dataset(tmp_path, ["Hi", "Hello"]), "workload.output_len=4", *sampling, folder=tmp_path
-    )
+    workload = [*dataset(tmp_path, ["Hi", "Hello"]), "workload.output_len=4", "workload.endpoint=completions"]
+    result = run(*attach, *workload, *sampling, folder=tmp_path)
 
     adapters = [record["adapter"] for record in result.records if record["adapter"]]
     assert len(set(adapters)) == 2 or not subject.launch
@@ -150,19 +156,17 @@ def test_attached_lengths_are_exact_and_the_server_is_described(subject, attach,
         assert result.json("provenance.json")["engine"]["max_model_len"] == 512
 
 
-def test_launched_speculation_is_counted_and_a_second_run_starts_cold(subject, tmp_path):
+def test_speculation_is_counted_and_a_second_run_starts_cold(subject, request, tmp_path):
     if not subject.launch:
         pytest.skip("this test launches the engine, and engine.url attaches to one")
     workload = [
         *dataset(tmp_path, [PREFIX + "red green", PREFIX + "red green blue"]),
         "workload.output_len=8",
     ]
-    speculation = [
-        "engine/speculative=ngram",
-        "engine.speculative.num_tokens=3",
-        "workload.endpoint=completions",
-    ]
-    sweep = run("-m", *subject.launch, *workload, *speculation, "repeat=0,1", folder=tmp_path)
+    engine = [*subject.launch, *SPECULATION]
+    if subject.name == "embedded":
+        engine = [*request.getfixturevalue("attach"), "workload.adapter_mix=base"]
+    sweep = run("-m", *engine, *workload, "workload.endpoint=completions", "repeat=0,1", folder=tmp_path)
 
     for result in (replace(sweep, folder=sweep.folder / number) for number in "01"):
         summary, (first, second) = result.summary, result.records
