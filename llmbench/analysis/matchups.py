@@ -42,8 +42,9 @@ class Matchup:
         if more or others or len(starts) > 1 or not (first.is_paired and second.is_paired):
             return None
         baseline, variant = (Side(run.analysis.measurement, run.provenance.blocks) for run in (first, second))
-        engines = [(run.provenance.engine.get("url"), run.provenance.launches) for run in (first, second)]
-        is_one_server = engines[0] == engines[1] and engines[0][1] == 1
+        # A gateway may route by a header, and headers' values are not saved.
+        may_be_routed = "variant" in first.assumed and first.config["client"]["headers"]
+        is_one_server = first.config["engine"] == second.config["engine"] and not may_be_routed
         return Pairing(baseline, variant, is_one_server, first.sweep_load_s, first.verdict.budget_s)
 
     @cached_property

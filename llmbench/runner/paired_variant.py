@@ -46,7 +46,7 @@ class PairedVariant:
         self._prepared: Prepared | None = None
         self._engine: Engine | None = None
         self._provenance: Provenance | None = folder.read_provenance() if folder.holds_run() else None
-        self._unsaved_load_s = 0.0
+        self._unsaved_load_s, self._is_new_launch = 0.0, False
         if self._provenance is not None:
             folder.write_config(job.saved_config())  # the margin or the budget may be new
             drop_torn_line(folder.requests_path)
@@ -98,8 +98,7 @@ class PairedVariant:
         with self._ready() as ready:
             engine, plan = ready.engine, ready.prepared.plan
             if engine is not self._engine:
-                self._engine = engine
-                provenance.launches = provenance.launches + 1 if engine.process else 1
+                self._engine, self._is_new_launch = engine, engine.process is not None or not self.blocks
                 ready.warm_up()
             uncleared = {check.name for check in engine.fresh_cache(plan.endpoints, may_restart=False)}
             needs_salt = "prefix_cache" in uncleared or any(
@@ -161,6 +160,7 @@ class PairedVariant:
     def _save(self, chosen: Round, block: OpenBlock, samples: list[Sample]) -> None:
         """A variant's blocks lie end to end on its timeline, without the time that the other variants took."""
         provenance, started_s = self._started[0], self.load_s
+        provenance.launches, self._is_new_launch = provenance.launches + self._is_new_launch, False
         saved, records = block.placed(chosen.number, started_s)
         saved.launch, saved.load_s, self._unsaved_load_s = provenance.launches - 1, self._unsaved_load_s, 0.0
         provenance.blocks.append(saved)
