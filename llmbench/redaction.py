@@ -5,7 +5,7 @@ import os
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
@@ -42,7 +42,7 @@ KeyPath = tuple[str, ...]
 class Secrets:
     """Masks known values in text that may echo them, such as a server's error or log."""
 
-    values: tuple[str, ...] = ()
+    values: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> "Secrets":

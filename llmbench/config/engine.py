@@ -204,6 +204,10 @@ class EngineConfig:
             self.model = DEFAULT_MODEL
         if any(word.partition("=")[0] == "--port" for word in self.args):
             raise UserError("engine.args cannot hold --port: set engine.port")
+        if "CUDA_VISIBLE_DEVICES" in self.env and (self.gpu.devices or self.gpu.name == "cpu"):
+            raise UserError(
+                "engine.env.CUDA_VISIBLE_DEVICES would override the GPUs chosen in engine.gpu. Set only one"
+            )
         method = self.speculative.method
         if self.name == "embedded" and method in ("eagle3", "mtp"):
             raise UserError(

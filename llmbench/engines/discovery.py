@@ -19,6 +19,11 @@ from llmbench.target import Target
 
 MAX_NAMES_SHOWN = 10
 NO_SUCH_ROUTE = (403, 404, 405, 501)  # some gateways answer 403 for an unknown path
+TLS_HINTS = {
+    "CERTIFICATE_VERIFY": "Set client.ca_file",
+    "WRONG_VERSION_NUMBER": "It may not speak TLS: try http://",
+    "record layer failure": "It may not speak TLS: try http://",
+}
 
 
 class _Meta(Struct):
@@ -80,6 +85,8 @@ def discover(target: Target, dialect: Dialect, config: EngineConfig, timeout_s: 
 
 def compare_replicas(replicas: list[Replica]) -> list[Check]:
     """Every replica gets the same request bodies, so they must have one model's name and the same adapters."""
+    if len({each.control.target.api_address("") for each in replicas}) < len(replicas):
+        raise UserError("Two addresses in engine.url lead to the same API. Name each replica once")
     first = replicas[0]
     differences = []
     for other in replicas[1:]:
@@ -125,15 +132,18 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
                     return prefix, listing if isinstance(listing, list) else listing.data
     except NoReplyError as error:
         if not answers:
-            is_untrusted = "CERTIFICATE_VERIFY" in str(error)
-            hint = "Set client.ca_file" if is_untrusted else "Is a server running there?"
+            hint = next(
+                (hint for sign, hint in TLS_HINTS.items() if sign in str(error)), "Is a server running there?"
+            )
             raise UserError(f"engine.url: {url} did not answer ({error}). {hint}") from None
     # The second answer says more only where the first path does not exist, and no model can be assumed.
     answer = answers[-1] if answers[0].status == 404 and not config.model else answers[0]
     answer = answers[0] if answer.status in (200, 404) else answer
     words = f"HTTP {answer.status}: {control.secrets.mask(error_message(answer.body))[:300]}"
     if answer.status == 401 or (answer.status == 403 and not config.model):
-        raise UserError(f"{url} refused access ({words}). Name the key's variable in engine.api_key_env")
+        remedy = "Check the key in the variable that engine.api_key_env names"
+        remedy = remedy if config.api_key_env else "Name the key's variable in engine.api_key_env"
+        raise UserError(f"{url} refused access ({words}). {remedy}")
     if config.model:
         return _probe_prefix(control), []
     if answer.location:

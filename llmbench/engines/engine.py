@@ -20,7 +20,7 @@ from llmbench.engines import counters, gpus
 from llmbench.engines.adapters import prepare_adapters
 from llmbench.engines.control import Control, NoReplyError, build_target
 from llmbench.engines.dialects import dialect_of
-from llmbench.engines.dialects.base import Dialect, Launcher
+from llmbench.engines.dialects.base import Dialect, Launcher, overridden_keys
 from llmbench.engines.discovery import Replica, compare_replicas, discover
 from llmbench.engines.process import HOST, ServerProcess, free_port
 from llmbench.engines.request_format import RequestFormat
@@ -64,7 +64,7 @@ class Engine:
         self.tokenizer = tokenizer_name(self.config) if not self.config.url else self.config.tokenizer
         self.tokenizer = self.tokenizer or self.server.tokenizer
         servers = [each.server for each in self.replicas]
-        self.max_model_len = _least(each.max_model_len for each in servers) or self.config.max_model_len
+        self.max_model_len = _least([self.config.max_model_len, *(each.max_model_len for each in servers)])
         self.max_request_tokens = _least(each.max_request_tokens for each in servers) or self.max_model_len
         self.max_input_tokens = _least(each.max_input_tokens for each in servers)
         self.vocab_size = self.server.vocab_size
@@ -211,6 +211,8 @@ def open_engine(config: EngineConfig, client: ClientConfig, log_path: Path) -> I
     """Attaches to the replicas in `config.url`, or launches a server and stops it on the way out."""
     check_support(config, SamplingConfig())
     dialect = dialect_of(config)
+    if conflicts := list(overridden_keys(config, dialect)):
+        raise UserError("\n".join(conflicts))
     with ExitStack() as stack:
         if config.urls or not dialect.launcher:
             targets, process = [build_target(url, config.api_key_env, client) for url in config.urls], None

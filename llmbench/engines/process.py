@@ -1,6 +1,7 @@
 """A launched server's process: started with its log, watched, and stopped with all its children."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,6 +15,8 @@ from llmbench.errors import UserError
 HOST = "127.0.0.1"
 LOG_TAIL_BYTES = 6000
 LOG_TAIL_LINES = 30
+LOG_SEARCH_BYTES = 2**18
+EXCEPTION_LINE = re.compile(r"\b[A-Z]\w*(Error|Exception): \S.*")
 READY_POLL_S = 0.1
 STOP_GRACE_S = 5.0  # between SIGTERM and SIGKILL
 WATCHDOG = str(Path(__file__).with_name("watchdog.py"))
@@ -82,15 +85,24 @@ class ServerProcess:
         if status is None:
             return None
         cause = f"status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
+        if status == -signal.SIGKILL:
+            cause += ", which is how the kernel ends a process when memory runs out"
         return f"The engine ended with {cause}. {self._log_tail()}"
 
     def _log_tail(self) -> str:
         with self._log_path.open("rb") as log:
-            start = log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            tail = log.read(LOG_TAIL_BYTES).decode(errors="replace")
-        # The first word may be the rest of a secret, which masking would no longer recognise.
-        lines = (tail.split(maxsplit=1)[-1] if start and tail.strip() else tail).splitlines()
-        return "\n".join(["The end of its log:", *lines[-LOG_TAIL_LINES:]])
+            start = log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_SEARCH_BYTES))
+            text = log.read(LOG_SEARCH_BYTES).decode(errors="replace")
+        tail = text[-LOG_TAIL_BYTES:]
+        if (start or tail != text) and tail.strip():
+            tail = tail.split(maxsplit=1)[
+                -1
+            ]  # the first word may be the rest of a secret, which masking would miss
+        lines = ["The end of its log:", *tail.splitlines()[-LOG_TAIL_LINES:]]
+        # When a worker fails, the log ends in its parent's long traceback, which does not name the cause.
+        if (first := EXCEPTION_LINE.search(text)) and not any(first[0] in line for line in lines):
+            lines.append(f"An earlier error in the log: {first[0][:LOG_TAIL_BYTES]}")
+        return "\n".join(lines)
 
     def restart(self) -> None:
         self.stop()

@@ -55,6 +55,8 @@ def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float
         thread.join(MAX_WAIT_S)
         with delivering:
             closed.set()
+            if thread.is_alive() and engine.gpus:  # a slow metrics page must not cut the energy short
+                on_sample(time.monotonic(), read_gpus(engine.gpus))
 
 
 def _read_replicas(engine: Engine, publishing: set[int]) -> dict[str, float]:

@@ -1,8 +1,10 @@
 import asyncio
 import base64
+import socketserver
 import ssl
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -79,6 +81,28 @@ def test_an_adapter_is_no_model_since_sglang_would_run_the_base(serve_toy, opene
 def test_the_wrong_dialect_is_pointed_out(serve_toy, opened, name, owner):
     (check,) = opened(name, url=serve_toy(owner=owner).url).checks
     assert f"Use engine={owner}" in check.message
+
+
+def test_the_users_context_length_holds_beside_a_longer_one_that_is_listed(serve_toy, opened):
+    assert opened("openai", url=serve_toy().url, max_model_len=99).max_model_len == 99
+
+
+def test_one_server_under_two_addresses_is_not_two_replicas(serve_toy, opened):
+    url = serve_toy().url
+    with pytest.raises(UserError, match="the same API"):
+        opened(url=[url, f"{url}/v1"])
+
+
+def test_https_to_a_plain_port_suggests_http(opened):
+    class Refuser(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.request.recv(9999)
+            self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Refuser) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(UserError, match="try http://"):
+            opened(url=f"https://127.0.0.1:{server.server_address[1]}")
 
 
 def test_a_closed_port_is_a_plain_error(opened):

@@ -63,6 +63,10 @@ def test_a_baseline_takes_the_keys_of_the_options_that_it_is_swept_with():
         (lambda: EngineConfig(speculative=SpeculativeConfig("eagle3")), "for external engines"),
         (lambda: EngineConfig(speculative=SpeculativeConfig("draft")), "needs engine.speculative.model"),
         (lambda: EngineConfig(args=["--port=1"]), "set engine.port"),
+        (
+            lambda: EngineConfig(gpu=GpuConfig(devices=[0]), env={"CUDA_VISIBLE_DEVICES": "1"}),
+            "would override",
+        ),
         (lambda: EngineConfig(url=[]), "1 to 256 replicas"),
         (lambda: EngineConfig(url=[URL, URL]), "twice"),
         (lambda: EngineConfig(url=[URL, "localhost"]), "http or https"),

@@ -172,3 +172,32 @@ def test_a_server_is_launched_for_the_endpoint_that_the_workload_uses(name, endp
 def test_endpoints_that_one_server_cannot_serve_together_are_refused(name, endpoints):
     with pytest.raises(UserError, match=r"One \S+ server"):
         configured_for(EngineConfig(name), endpoints)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "args", "key"),
+    [
+        ("vllm", {"max_batch": 8}, "--max_num_seqs=4", "engine.max_batch"),
+        ("vllm", {"gpu": GpuConfig(tensor_parallel=2)}, "-tp 4", "engine.gpu.tensor_parallel"),
+        ("sglang", {"dtype": "float16"}, "--dtype bfloat16", "engine.dtype"),
+        ("llamacpp", {"max_model_len": 512}, "-np 8", "engine.max_model_len"),
+    ],
+)
+def test_a_flag_that_would_override_a_key_is_refused(opened, toy_command, name, keys, args, key):
+    with pytest.raises(UserError, match=f"would override {key}"):
+        opened(name, model="org/toy-GGUF", command=toy_command, args=args, **keys)
+
+
+def test_a_flag_whose_key_is_not_set_is_taken_and_described(opened, toy_command):
+    engine = opened(command=toy_command, args="-tp 4 --max-num-seqs 16", dtype="float16")
+    assert engine.describe()["settings"].items() >= {"tensor_parallel": 4, "max_batch": 16}.items()
+
+
+def test_a_cause_far_above_the_end_of_the_log_is_shown(opened):
+    script = (
+        "echo '(Worker) ValueError: too little GPU memory'; seq 5000; echo 'RuntimeError: see above'; exit 1"
+    )
+    with pytest.raises(
+        UserError, match=r"(?s)see above.*earlier error in the log: ValueError: too little GPU"
+    ):
+        opened(command=["sh", "-c", script])

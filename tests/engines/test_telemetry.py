@@ -179,3 +179,12 @@ def test_a_launched_engines_last_sample_tells_how_busy_the_host_was(opened, toy_
     *earlier, (_, last) = collect(opened(command=toy_command))
     assert (0 <= last["host_busy_share"] <= 1, last["other_cpu_cores"] >= 0) == (True, True)
     assert not any("host_busy_share" in values for _, values in earlier)
+
+
+def test_metrics_that_hang_do_not_lose_the_gpus_last_reading(serve_toy, opened, cards):
+    cards[0].pids, toy, released = [os.getpid()], serve_toy(), threading.Event()
+    engine = opened(url=toy.url)
+    toy.routes["/metrics"] = lambda _: released.wait(60) and None
+    samples = collect(engine, lambda _: setattr(cards[0], "used", 3 * GIB))
+    released.set()
+    assert samples[-1][1]["gpu_memory_gib"] == 3

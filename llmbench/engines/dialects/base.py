@@ -1,7 +1,7 @@
 """What a dialect consists of, and the parts that several share."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -49,6 +49,8 @@ class Launcher:
     """How to get the command."""
     env: Mapping[str, str] = field(default_factory=dict)
     ready_path: str = "/health"
+    flag_aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other spellings of the flags that `flags` gives."""
     prepare: Callable[[EngineConfig], Mapping[str, str]] | None = None
     """Checks the model files before a launch, and returns the variables that this config needs."""
     endpoint_flags: Callable[[EngineConfig, Collection[str]], list[str]] | None = None
@@ -115,6 +117,32 @@ def flags(options: Mapping[str, object]) -> list[str]:
         elif value is not None and value is not False and value != []:
             words += [flag, *map(str, value if isinstance(value, list) else [value])]
     return words
+
+
+def overridden_keys(config: EngineConfig, dialect: Dialect) -> Iterator[str]:
+    """Objects to each key whose flag is in `engine.args` too, since the later flag would win in silence."""
+    if not config.args or not (launcher := dialect.launcher):
+        return
+    without = {
+        "engine.dtype": replace(config, dtype=None),
+        "engine.max_model_len": replace(config, max_model_len=None),
+        "engine.max_batch": replace(config, max_batch=None),
+        "engine.gpu.memory_fraction": replace(config, gpu=replace(config.gpu, memory_fraction=None)),
+        "engine.gpu.tensor_parallel": replace(config, gpu=replace(config.gpu, tensor_parallel=1)),
+    }
+    given = {word.partition("=")[0].replace("_", "-") for word in config.args}
+    given = {launcher.flag_aliases.get(flag, flag) for flag in given}
+    with_keys = launcher.flags(config, [], 0)
+    for key, other in without.items():
+        without_key = launcher.flags(other, [], 0)
+        for flag in sorted(given.intersection(with_keys)):
+            value = flag_value(with_keys, flag) or "--"
+            if (
+                flag.startswith("--")
+                and not value.startswith("--")
+                and value != flag_value(without_key, flag)
+            ):
+                yield f"{flag} in engine.args would override {key}. Set only one of them"
 
 
 def flag_value(args: list[str], *names: str) -> str | None:

@@ -232,6 +232,7 @@ DIALECT = Dialect(
         ("llama-server",),
         launch_flags,
         install="conda install -c conda-forge llama.cpp, or brew install llama.cpp",
+        flag_aliases={"-c": "--ctx-size", "-np": "--parallel"},
         endpoint_flags=endpoint_flags,
     ),
 )

@@ -188,6 +188,7 @@ DIALECT = Dialect(
         launch_flags,
         install="pip install sglang, version 0.5.23 or later",
         ready_path="/ready",  # its /health generates a token
+        flag_aliases={"--tp": "--tp-size", "--tensor-parallel-size": "--tp-size"},
         prepare=prepare,
         endpoint_flags=endpoint_flags,
     ),

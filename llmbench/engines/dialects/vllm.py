@@ -10,7 +10,16 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.engines import gpus
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, Server, flags, is_scalar, same_names
+from llmbench.engines.dialects.base import (
+    PENALTIES,
+    Dialect,
+    Launcher,
+    Server,
+    flag_value,
+    flags,
+    is_scalar,
+    same_names,
+)
 from llmbench.engines.process import HOST
 from llmbench.engines.prometheus import read_series
 from llmbench.errors import UserError
@@ -80,16 +89,21 @@ def discover(control: Control, server: Server, config: EngineConfig) -> None:
     page = control.optional("/metrics") or b""
     server.speculates = any(read_series(page, "vllm:spec_decode_num_drafts_total"))
     for cache, _ in read_series(page, "vllm:cache_config_info"):
-        tokens = cache.get("kv_cache_size_tokens", "")
         server.note_settings(
             prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
             kv_cache_dtype=cache.get("cache_dtype"),
-            kv_cache_tokens=int(tokens) if tokens.isdecimal() else None,
+            kv_cache_tokens=_integer(cache.get("kv_cache_size_tokens", "")),
         )
     if config.name == "vllm" and not config.urls:  # it does not tell these, so only a launch knows them
-        server.note_settings(max_batch=config.max_batch, tensor_parallel=config.gpu.tensor_parallel)
+        batch = flag_value(config.args, "--max-num-seqs") or str(config.max_batch)
+        ranks = flag_value(config.args, "--tensor-parallel-size", "-tp") or str(config.gpu.tensor_parallel)
+        server.note_settings(max_batch=_integer(batch), tensor_parallel=_integer(ranks))
         server.drafter_remembers = bool(re.search(r"method\W+suffix\b", " ".join(config.args)))
         server.pads_drafts = config.speculative.method == "ngram" and bool(gpus.devices_for(config))
+
+
+def _integer(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None
 
 
 DIALECT = Dialect(
@@ -125,6 +139,7 @@ DIALECT = Dialect(
         launch_flags,
         install="pip install vllm",
         env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": HOST},
+        flag_aliases={"-tp": "--tensor-parallel-size"},
         endpoint_flags=endpoint_flags,
     ),
 )
