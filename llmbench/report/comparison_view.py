@@ -92,7 +92,7 @@ def comparison_grids(comparison: Comparison) -> Iterator[Grid]:
     ):
         changes = [change for change in comparison.comparisons if change.variant == variant]
         caveats = [f"* {text[0].upper()}{text[1:]}." for text in {each.caveat: 0 for each in changes} if text]
-        header = ["", "baseline", "variant", "change", "95% interval", "verdict", "decision"]
+        header = ["", "change", "95% interval", "verdict", "decision"]
         yield Grid(
             f"{variant} against {baseline}", header, [_row(each) for each in changes], " ".join(caveats)
         )
@@ -167,9 +167,7 @@ def _interval(change: Change) -> str:
 
 def _row(change: Change) -> list[str]:
     return [
-        find_metric(change.metric).title,
-        number(change.baseline),
-        number(change.value),
+        find_metric(change.metric).label,
         signed(change.change_pct),
         _interval(change),
         change.verdict.replace("_", " ") + "*" * bool(change.caveat),
