@@ -227,8 +227,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line: int | None = None) -> Any:
     try:
         value = decoder.decode(text)
-        brackets = text.count("[") + text.count("{") if isinstance(text, str) else len(text)
-        if brackets <= MAX_NESTING or not is_too_deep(value):
+        if _count_brackets(text) <= MAX_NESTING or not is_too_deep(value):
             return value
         problem = f"the JSON {TOO_DEEP}"
     except RecursionError:
@@ -236,6 +235,14 @@ def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line:
     except ValueError as error:
         problem = str(error)
     raise UserError(f"{path}{f', line {line}' if line else ''}: {problem}")
+
+
+def _count_brackets(text: Any) -> int:
+    """Few brackets prove that JSON is shallow, far more cheaply than walking it does."""
+    if len(text) <= 2 * MAX_NESTING:
+        return 0
+    data = text.encode() if isinstance(text, str) else bytes(text)
+    return data.count(b"[") + data.count(b"{")
 
 
 def _unwrap(page: Row, wrapper: str) -> list[Row]:
