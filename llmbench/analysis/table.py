@@ -109,7 +109,7 @@ class RequestTable:
     def gaps_us(self) -> Tally:
         """Of the completed requests. The table must have been selected by labels, so that it holds whole cells."""
         parts = [part for cell in self._ok_cells if (part := self.columns.gaps_us.get(cell))]
-        return Tally.of(*map(np.concatenate, zip(*parts, strict=True))) if parts else Tally()
+        return Tally(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
     def accepted_per_position(self) -> list[int]:

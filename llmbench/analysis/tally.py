@@ -7,37 +7,32 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 
+NONE = np.zeros(0, np.int64)
+MIN_MERGE = 4_000_000
+
 
 class Tally:
     """Keeps each distinct value once, with its count."""
 
-    def __init__(self) -> None:
-        self._parts: list[tuple[Integers, Integers]] = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        self._unmerged = 0
-
-    @classmethod
-    def of(cls, values: Integers, counts: Integers) -> "Tally":
+    def __init__(self, values: Integers = NONE, counts: Integers = NONE) -> None:
         """A value may be given several times, and its counts are then added."""
-        tally = cls()
-        tally._parts.append((values, counts))
-        return tally
+        self._counted = _summed(values, counts)
+        self._pending: list[Integers] = []
+        self._pending_size = 0
 
     def add(self, values: Integers) -> None:
-        distinct, counts = np.unique(values, return_counts=True)
-        self._parts.append((distinct, counts))
-        self._unmerged += len(distinct)
-        if self._unmerged > 2 * len(self._parts[0][0]):  # merging costs no more than the adding did
+        self._pending.append(values)
+        self._pending_size += len(values)
+        if self._pending_size > max(MIN_MERGE, 2 * len(self._counted[0])):  # so merging costs less than sorting
             self.counted()
 
     def counted(self) -> tuple[Integers, Integers]:
         """The distinct values in order, and how often each came."""
-        if len(self._parts) > 1:
-            values, counts = map(np.concatenate, zip(*self._parts, strict=True))
-            order = np.argsort(values, kind="stable")  # quick on runs that are already sorted
-            values, counts = values[order], counts[order]
-            firsts = np.flatnonzero(np.diff(values, prepend=values[:1] - 1))
-            self._parts, self._unmerged = [(values[firsts], np.add.reduceat(counts, firsts))], 0
-        return self._parts[0]
+        if self._pending:
+            added = np.unique(np.concatenate(self._pending), return_counts=True)
+            self._counted = _summed(*map(np.concatenate, zip(self._counted, added, strict=True)))
+            self._pending, self._pending_size = [], 0
+        return self._counted
 
     def __len__(self) -> int:
         return int(self.counted()[1].sum())
@@ -55,3 +50,10 @@ class Tally:
         below = values[np.searchsorted(ranks_ends, np.floor(ranks), side="right")]
         above = values[np.searchsorted(ranks_ends, np.ceil(ranks), side="right")]
         return np.asarray(below + (above - below) * (ranks % 1), dtype=float)
+
+
+def _summed(values: Integers, counts: Integers) -> tuple[Integers, Integers]:
+    order = np.argsort(values, kind="stable")  # quick on runs that are already sorted
+    values, counts = values[order], counts[order]
+    firsts = np.flatnonzero(np.diff(values, prepend=values[:1] - 1))
+    return values[firsts], np.add.reduceat(counts, firsts)

@@ -183,5 +183,7 @@ def test_a_tally_agrees_with_numpy(batches, percent):
     tally, values = Tally(), np.concatenate(batches)
     for batch in batches:
         tally.add(np.array(batch))
+        if len(batch) % 2:
+            tally.counted()
     assert tally.percentiles([percent])[0] == pytest.approx(np.percentile(values, percent))
     assert tally.mean_and_std() == pytest.approx((values.mean(), values.std()))
