@@ -20,7 +20,7 @@ class SloMiss(Struct, kw_only=True):
     """`ttft`, `tpot` or `e2el`, whichever most requests passed, or `failures`."""
     start_s: float | None
     end_s: float | None
-    """Nine in ten of the missed requests were scheduled between these times."""
+    """The missed requests, but for a few strays, were scheduled between these times."""
     when: str
     cause: str
     """A key of `causes.CAUSES`, or `unclear`."""
@@ -50,7 +50,10 @@ def _when(m: Measurement, missed: Mask) -> tuple[float | None, float | None, str
     scheduled_s = m.requests["scheduled_s"]
     if m.run.blocks or np.isnan(scheduled_s[missed]).all():
         return None, None, "during the run"
-    start_s, end_s = map(float, np.nanpercentile(scheduled_s[missed], [5, 95], method="nearest"))
+    # A few stray misses, far from the rest, must not stretch the period.
+    low_s, high_s = np.nanpercentile(scheduled_s[missed], [5, 95], method="nearest")
+    near_s = scheduled_s[missed & (np.abs(scheduled_s - (low_s + high_s) / 2) <= 1.5 * (high_s - low_s))]
+    start_s, end_s = float(near_s.min()), float(near_s.max())
     covered = (start_s <= scheduled_s) & (scheduled_s <= end_s)
     first_s, last_s = np.nanmin(scheduled_s), np.nanmax(scheduled_s)
     if covered.mean() >= THROUGHOUT_SHARE and end_s - start_s >= THROUGHOUT_SHARE * (last_s - first_s):
@@ -59,7 +62,7 @@ def _when(m: Measurement, missed: Mask) -> tuple[float | None, float | None, str
     stages = [stage.name for stage in m.run.stages if stage.start_s <= end_s and start_s < stage.end_s]
     if stages:
         when += f" (stage {stages[0]})" if len(stages) == 1 else f" (stages {stages[0]} to {stages[-1]})"
-    return start_s, end_s, when
+    return start_s, end_s, when if len(near_s) == missed.sum() else f"mostly {when}"
 
 
 def _likely_cause(scene: Scene) -> tuple[str, str]:

@@ -8,7 +8,7 @@ import numpy as np
 from llmbench.analysis.table import Floats, Mask, RequestTable
 from llmbench.records import Provenance, WorkerStats
 
-MIN_BUFFERED_SHARE = 0.1
+MIN_BUFFERED_SHARE = 0.05
 MIN_BUFFERED_WAIT_MS = 50.0  # a shorter wait hides little, and an instant mock server looks the same
 MIN_TOKENS_AT_ONCE = 4
 MIN_FIRST_BURST_CHUNKS = 6
@@ -46,8 +46,11 @@ def find_delivery(table: RequestTable, workers: Sequence[WorkerStats]) -> Delive
     was_held = table.ok & (ttft_ms >= MIN_BUFFERED_WAIT_MS) & ((ttft_ms > delay_ms) | (chunks == 1))
 
     buffered = was_held & (at_once | in_bursts)
-    first_chunk = np.fmax(table["first_chunk_tokens"], 1)
-    rest_of_burst = (table["first_burst_chunks"] - 1) * (tokens - first_chunk) / np.maximum(chunks - 1, 1)
+    # Tokens without text may follow the last chunk, as under a forced length. Chunks then hold one token each.
+    has_silent_end = table["e2el_ms"] - table["last_chunk_ms"] > 0.25 * (table["e2el_ms"] - ttft_ms) + 1
+    first_chunk = np.where(has_silent_end, 1, np.fmax(table["first_chunk_tokens"], 1))
+    later_chunk = np.where(has_silent_end, 1, (tokens - first_chunk) / np.maximum(chunks - 1, 1))
+    rest_of_burst = (table["first_burst_chunks"] - 1) * later_chunk
     return Delivery(
         buffered & (buffered.sum() >= MIN_BUFFERED_SHARE * streams),
         first_chunk + np.where(was_held, rest_of_burst, 0),

@@ -22,6 +22,7 @@ GAP_BITS = 40  # a cell and a gap in microseconds are counted as one integer, wi
 NUMBER_TYPES = (int, float, bool, int | None, float | None, bool | None)
 NUMBER_FIELDS = [field.name for field in structs.fields(Record) if field.type in NUMBER_TYPES]
 ACCEPTANCE_FIELDS = ("drafts", "draft_tokens", "accepted_tokens")
+STREAM_COLUMNS = ("bursts", "first_burst_chunks", "second_chunk_ms", "last_chunk_ms")
 LABEL_FIELDS = (
     *("status", "token_source", "finish_reason", "round"),
     *("category", "adapter", "turn", "endpoint", "tenant", "stage", "replica"),
@@ -36,7 +37,8 @@ def tabulate(records: Iterable[Record], skip_s: float | None = None) -> RequestT
 
     - `drafts`, `draft_tokens` and `accepted_tokens`, from the acceptance.
     - `conversation`, a number that is equal for the requests of one conversation.
-    - `chunks`, `bursts` (runs of chunks that arrived together) and `first_burst_chunks`.
+    - `chunks`, `bursts` (runs of chunks that arrived together), `first_burst_chunks`, `second_chunk_ms` and
+      `last_chunk_ms`.
 
     The label `skipped` marks the requests that were scheduled before `skip_s`.
     """
@@ -59,7 +61,7 @@ def _take_batch(records: Iterator[Record]) -> Iterator[Record]:
 class _Reader:
     def __init__(self, skip_s: float | None) -> None:
         self.skip_s = skip_s
-        derived = (*ACCEPTANCE_FIELDS, "conversation", "chunks", "bursts", "first_burst_chunks")
+        derived = (*ACCEPTANCE_FIELDS, "conversation", "chunks", *STREAM_COLUMNS)
         self.numbers: dict[str, list[Floats]] = {name: [] for name in (*NUMBER_FIELDS, *derived)}
         self.cells: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
         self.cell_of_row: list[Integers] = [np.zeros(0, np.int64)]
@@ -103,7 +105,7 @@ class _Reader:
     def _add_chunks(self, batch: Batch, numbers: dict[str, Floats], cells: Integers) -> dict[str, Floats]:
         all_chunks = np.fromiter(map(len, batch["chunk_ms"]), np.int64, len(cells))
         found = {"chunks": all_chunks.astype(float)}
-        found |= {name: np.full(len(cells), np.nan) for name in ("bursts", "first_burst_chunks")}
+        found |= {name: np.full(len(cells), np.nan) for name in STREAM_COLUMNS}
         streamed = (all_chunks > 0) & (np.array(batch["status"], dtype=object) == "ok")
         if not streamed.any():
             return found
@@ -113,6 +115,8 @@ class _Reader:
             chain.from_iterable(compress(batch["chunk_ms"], streamed)), float, chunks.sum()
         )
         gaps_ms = np.diff(times_ms, prepend=0)
+        found["second_chunk_ms"][streamed] = times_ms[firsts + (chunks > 1)]
+        found["last_chunk_ms"][streamed] = times_ms[firsts + chunks - 1]
 
         starts_burst = gaps_ms > SAME_BURST_MS
         starts_burst[firsts] = True

@@ -100,7 +100,7 @@ GROUP_COLUMNS = {
     "time_to_recover_s": "recovery (s)",
 }
 OPTIONAL_COLUMNS = ("gave_up",)
-SHOWN_ONLY_BY = {"offered_request_rate": ("stage", "tenant"), "slo_met": ("stage", "tenant")}
+SHOWN_ONLY_BY = {"offered_request_rate": ("stage", "tenant"), "slo_met": ("tenant",)}
 
 Fact = tuple[str, str]
 

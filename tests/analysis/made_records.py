@@ -15,7 +15,7 @@ def served(at_s, chunk_ms, *, wait_s=0.0, late_s=0.0, connect_s=0.0, **fields):
     times = {"scheduled_s": at_s, "ready_s": at_s + wait_s, "started_s": sent_s - connect_s, "sent_s": sent_s}
     times |= {"ended_s": sent_s + chunk_ms[-1] / 1000, "ttft_ms": chunk_ms[0], "e2el_ms": chunk_ms[-1]}
     fields = {"output_tokens": len(chunk_ms), "token_source": "usage"} | fields
-    return Record(str(at_s), "ok", chunk_ms=chunk_ms, **times, **fields)
+    return Record(str(at_s), "ok", chunk_ms=chunk_ms, **times | fields)
 
 
 def summary_of(records, slo=None, samples=(), config=None, **facts):

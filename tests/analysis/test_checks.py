@@ -66,6 +66,8 @@ def raised(record=None, **facts):
             {"samples": [Sample(at, {"preemptions": n}) for at, n in enumerate([5, 0, 9])]},
         ),
         ("busy_host", {}, {"samples": [Sample(9, {"other_cpu_cores": 1, "host_busy_share": 0.95})]}),
+        ("early_first_chunk", {"chunk_ms": [5, 400, 410, 420, 430]}, {}),
+        ("late_finish", {"chunk_ms": [50, 60, 70, 80], "output_tokens": 5, "e2el_ms": 400}, {}),
         ("token_counts", {"token_source": "chunks"}, {}),
         ("hidden_reasoning", {"hidden_reasoning_tokens": 5}, {}),
         ("speculation_on_synthetic", {"acceptance": Acceptance(4, 1, 1)}, {"synthetic": True}),
@@ -101,6 +103,10 @@ HEALTHY = {
     "four tokens in every event": ({"output_tokens": 12, "first_chunk_tokens": 4}, {}),
     "four events in every write": ({"chunk_ms": bursts(500, 40, 4, 4, 4)}, {}),
     "a token and the end token": ({"chunk_ms": [500], "output_tokens": 2}, {}),
+    "forced length that ends in tokens without text": (
+        {"chunk_ms": [50, 60, 70, 80], "output_tokens": 128, "first_chunk_tokens": 32, "e2el_ms": 1320},
+        {},
+    ),
     "instant mock server": ({"chunk_ms": bursts(2, 0, 50)}, {}),
     "long prefill on a fast link": (
         {"chunk_ms": [2990, 3000], "upload_ms": 60, "request_bytes": 200_000},
@@ -144,6 +150,11 @@ def test_tokens_made_before_the_first_chunk_do_not_help_to_meet_a_tpot_limit(ear
     summary = summary_of([served(0, range(400, 621, 20), output_tokens=31, **early)], SloConfig(tpot_ms=10))
     assert_metrics(summary, median_tpot_ms=220 / 30, median_decode_tpot_ms=20, output_throughput_per_user=50)
     assert summary["slo_met"] is False
+
+
+def test_one_chunk_followed_by_tokens_without_text_is_still_held_to_a_tpot_limit():
+    record = served(0, [100], output_tokens=11, first_chunk_tokens=11, e2el_ms=300)
+    assert_metrics(summary_of([record], SloConfig(tpot_ms=10)), median_decode_tpot_ms=20, slo_met=False)
 
 
 def test_uploads_queue_behind_each_other_on_a_slow_link():

@@ -60,7 +60,7 @@ def test_a_miss_says_when_it_happened():
     arrivals = merged(poisson(2, 200), poisson(30, 3, start_s=100))
     miss = simulate({}, arrivals, {"ttft_ms": 500})["slo_miss"]
     assert 100 <= miss["start_s"] < miss["end_s"] < 115
-    assert miss["when"].startswith("from 100.")
+    assert "from 100." in miss["when"]
     assert simulate({}, poisson(20, 20), {"ttft_ms": 500})["slo_miss"]["when"] == "throughout the run"
 
 

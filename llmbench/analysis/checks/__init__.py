@@ -15,6 +15,8 @@ CHECKS: dict[str, Callable[[Measurement, Provenance], str | None]] = {
     "slo_coverage": outcomes.slo_coverage,
     "buffering": stream.buffering,
     "large_first_chunk": stream.large_first_chunk,
+    "early_first_chunk": stream.early_first_chunk,
+    "late_finish": stream.late_finish,
     "slow_upload": stream.slow_upload,
     "client_limit": load.client_limit,
     "busy_host": server.busy_host,

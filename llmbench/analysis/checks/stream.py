@@ -8,6 +8,10 @@ from llmbench.records import Provenance
 
 LARGE_FIRST_CHUNK_TOKENS = (4, 12)  # between these, a first chunk is large if it is twice the later ones
 MATERIAL_TPOT_SHARE = 0.1
+MIN_CHUNKS_FOR_PACE = 4
+MIN_REPLIES = 3
+NEARLY_ALL = 0.8
+NEGLIGIBLE_PAUSE_MS = 50.0
 MATERIAL_UPLOAD_SHARE = 0.25
 NEGLIGIBLE_UPLOAD_MS = 50.0  # a delayed TCP acknowledgement alone can take 40 ms
 
@@ -48,6 +52,38 @@ def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
         f"TTFT includes decoding and their TPOT is too low: {np.median(tpot_ms[large]):.3g} ms, against "
         f"{np.median(later_tpot_ms[large]):.3g} ms for the tokens after it. Read median_decode_tpot_ms, which "
         "the SLO uses, or have the server stream every token (its stream interval, or an output parser or filter)."
+    )
+
+
+def early_first_chunk(m: Measurement, _: Provenance) -> str | None:
+    """Waiting for others' prefills also delays a second chunk, but not that of nearly every reply."""
+    requests = m.requests.select(m.requests.ok & (m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
+    first_gap_ms = requests["second_chunk_ms"] - requests["ttft_ms"]
+    later_gap_ms = (requests["last_chunk_ms"] - requests["second_chunk_ms"]) / (requests["chunks"] - 2)
+    early = first_gap_ms > np.maximum(NEGLIGIBLE_PAUSE_MS, np.maximum(2 * requests["ttft_ms"], 5 * later_gap_ms))
+    if early.sum() < MIN_REPLIES or early.mean() < NEARLY_ALL:
+        return None
+    return (
+        f"The first chunk came after {np.median(requests['ttft_ms'][early]):,.0f} ms, but the second only "
+        f"{np.median(first_gap_ms[early]):,.0f} ms later, while later gaps were {np.median(later_gap_ms[early]):.3g} ms, "
+        f"at the median of {early.sum():,} replies. The server or a gateway sends something before decoding has begun, "
+        "so TTFT understates the wait and TPOT is too high. Compare servers by end-to-end latency and median ITL."
+    )
+
+
+def late_finish(m: Measurement, _: Provenance) -> str | None:
+    """Tokens without text are timed by the finish event, which a gateway may hold back for its accounting."""
+    requests = m.requests.select(m.requests.ok & (m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
+    streaming_ms = requests["last_chunk_ms"] - requests["ttft_ms"]
+    pause_ms = requests["e2el_ms"] - requests["last_chunk_ms"]
+    unseen_tokens_ms = (visible_tokens(requests) - requests["chunks"]) * streaming_ms / (requests["chunks"] - 1)
+    late = pause_ms - 3 * unseen_tokens_ms > np.maximum(NEGLIGIBLE_PAUSE_MS, MATERIAL_TPOT_SHARE * streaming_ms)
+    if late.sum() < MIN_REPLIES or late.mean() < NEARLY_ALL:
+        return None
+    return (
+        f"The finish event of {late.sum():,} replies came a median of {np.median(pause_ms[late]):,.0f} ms after their "
+        "last output, which is longer than their remaining tokens need. End-to-end latency and TPOT include that "
+        "pause. Read ITL for the model's pace, or point engine.url past the gateway."
     )
 
 
