@@ -91,7 +91,7 @@ class Scene:
             return np.full(len(self.missed), self.limit == "ttft")
         waited_ms = 1000 * (self.first_s - self.run.table["scheduled_s"])
         decoding_ms = 1000 * (self.run.table["ended_s"] - self.first_s)
-        lost_in_decoding_ms = np.nan_to_num(decoding_ms * (1 - _least(self.tpot_ms) / self.tpot_ms))
+        lost_in_decoding_ms = np.nan_to_num((self.tpot_ms - _least(self.tpot_ms)) * (self.run.table["output_tokens"] - 1))
         return (waited_ms > decoding_ms) | (
             waited_ms - _least(waited_ms) > np.fmax(lost_in_decoding_ms, self.excess_ms / 2)
         )
@@ -104,9 +104,14 @@ class Scene:
         return self.run.latencies_ms[JUDGED_LATENCY[self.limit]] - self.run.judgement.limits_ms[self.limit]
 
     @cached_property
+    def reports_queue(self) -> bool:
+        queued = self.telemetry.values("queued")
+        return bool(len(queued) and np.median(queued) >= 1)
+
+    @cached_property
     def was_held(self) -> Mask:
-        """Whether the server took much longer to begin this reply than it can."""
-        return self.started_late & (self.server_ms > 2 * _least(self.server_ms))
+        """Whether the server took much longer to begin this reply than it can, or said that it had a queue."""
+        return self.started_late & ((self.server_ms > 2 * _least(self.server_ms)) | self.reports_queue)
 
     @cached_property
     def decoded_slowly(self) -> Mask:
@@ -165,6 +170,8 @@ def _lacked_kv_cache(scene: Scene) -> Mask:
     usage, preemptions = scene.telemetry.values("kv_cache_usage"), scene.telemetry.growth("preemptions") or 0
     was_preempting = preemptions >= 0.05 * scene.missed.sum()
     was_full = bool(len(usage) and np.percentile(usage, 75) >= FULL_KV_CACHE)
+    if was_full and was_preempting:
+        return scene.missed
     return (scene.was_held & (was_full or was_preempting)) | (scene.decoded_slowly & was_preempting)
 
 
@@ -237,7 +244,7 @@ def _waited_for_slot(scene: Scene) -> Mask:
         )
         slots = max(np.percentile(streaming[ok], 90), 1) if ok.any() else np.inf
         was_full = scene.ahead >= slots
-    return np.asarray(scene.was_held & another_ended & was_full)
+    return np.asarray(scene.was_held & ((another_ended & was_full) | scene.reports_queue))
 
 
 def _slot_evidence(scene: Scene, rows: Mask) -> str:

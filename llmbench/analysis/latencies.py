@@ -105,8 +105,8 @@ def upload_ms(table: RequestTable, provenance: Provenance | None) -> Floats:
 def task_times_ms(table: RequestTable, measured: Mask) -> Floats:
     """Each conversation's whole time, pauses included, in the row of its first request.
 
-    It is NaN for a conversation with a request that did not complete or is not measured, and for all of them
-    when no conversation has more than one request.
+    It is NaN for a conversation with a request that did not complete or is not measured. A run or a tenant
+    whose conversations all have a single request has no tasks.
     """
     times_ms = np.full(len(table), np.nan)
     if not table["turn"].any():
@@ -116,6 +116,9 @@ def task_times_ms(table: RequestTable, measured: Mask) -> Floats:
     firsts = np.flatnonzero(np.r_[True, (np.diff(conversations[order]) != 0) | (np.diff(rounds[order]) != 0)])
     ended_s = np.maximum.reduceat(np.where(table.ok & measured, table["ended_s"], np.nan)[order], firsts)
     times_ms[order[firsts]] = 1000 * (ended_s - np.minimum.reduceat(table["scheduled_s"][order], firsts))
+    for _, tenant in table.split("tenant"):
+        if not tenant["turn"].any():
+            times_ms[tenant.rows] = np.nan
     return times_ms
 
 

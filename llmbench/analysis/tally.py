@@ -23,7 +23,9 @@ class Tally:
     def add(self, values: Integers) -> None:
         self._pending.append(values)
         self._pending_size += len(values)
-        if self._pending_size > max(MIN_MERGE, 2 * len(self._counted[0])):  # so merging costs less than sorting
+        if self._pending_size > max(
+            MIN_MERGE, 2 * len(self._counted[0])
+        ):  # so merging costs less than sorting
             self.counted()
 
     def counted(self) -> tuple[Integers, Integers]:

@@ -13,7 +13,7 @@ def answer(analysis: Analysis) -> list[str]:
     summary = analysis.summary
     paragraphs = [
         *_slo(analysis),
-        " ".join(filter(None, [_speed(analysis), _recovery(summary), _cost(summary)])),
+        " ".join(filter(None, [_speed(analysis), _recorded(summary), _recovery(summary), _cost(summary)])),
     ]
     if summary["partial"]:
         paragraphs[0] = f"The run ended early. {paragraphs[0]}"
@@ -95,6 +95,16 @@ def _speed(analysis: Analysis) -> str:
     if not rates:
         return f"Requests had {listed(latencies)}.{failed}"
     return f"The server delivered {listed(rates)}, with {listed(latencies)}.{failed}"
+
+
+def _recorded(summary: Metrics) -> str:
+    now_ms = number(summary["median_e2el_ms"])
+    medians = _phrases(
+        summary,
+        median_recorded_ttft_ms="a median TTFT of {} ms",
+        median_recorded_e2el_ms=f"a median end-to-end time of {{}} ms (now {now_ms} ms)",
+    )
+    return f"When this traffic was recorded, it had {listed(medians)}." if medians else ""
 
 
 def _recovery(summary: Metrics) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from llmbench.analysis.summary import Analysis
 from llmbench.metrics import LATENCIES, METRICS, PERCENTILES
-from llmbench.records import Metrics, Provenance, Record
+from llmbench.records import Metrics, Provenance, Record, Stage
 from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, number, percent
 
 MAX_GROUP_ROWS = 64
 FEW_SAMPLES_NOTE = f"{FEW_SAMPLES} Too few samples for this percentile."
+STAGE_NOTE = "Tok/s counts what arrived during a stage. The other columns are of the requests scheduled in it."
 LATENCY_NAMES = {name: label[0].upper() + label[1:] for name, (label, _) in LATENCIES.items()}
 # Each latency has a row where it is known. One that names another has a row only where the two differ.
 LATENCY_ROWS = {
@@ -94,13 +95,14 @@ GROUP_COLUMNS = {
     "median_tpot_ms": "TPOT median",
     "median_itl_ms": "ITL median",
     "median_e2el_ms": "E2E median",
+    "median_task_ms": "task median",
     "valid_share": "valid",
     "slo_attainment": "within SLO",
     "slo_met": "SLO met",
     "time_to_recover_s": "recovery (s)",
 }
 OPTIONAL_COLUMNS = ("gave_up",)
-SHOWN_ONLY_BY = {"offered_request_rate": ("stage", "tenant"), "slo_met": ("tenant",)}
+SHOWN_ONLY_BY = {"offered_request_rate": ("stage", "tenant"), "slo_met": ("tenant",), "median_task_ms": ("tenant", "category")}
 
 Fact = tuple[str, str]
 
@@ -195,15 +197,25 @@ def group_grids(analysis: Analysis) -> Iterator[Grid]:
         rows = [
             [name, *(marked_figure(METRICS[key], group) for key in keys)] for name, group in groups.items()
         ]
+        if kind == "stage":
+            described = {stage.name: _stage_in_words(stage) for stage in analysis.provenance.stages}
+            rows = [[described.get(name, name), *cells] for name, *cells in rows]
         left_out = len(all_groups) - len(rows)
         urls = analysis.provenance.engine.get("replicas", ()) if kind == "replica" else ()
         note = _joined(
             _footnote(rows),
+            kind == "stage" and STAGE_NOTE,
             *(f"Replica {index} is {url}." for index, url in enumerate(urls) if str(index) in groups),
             left_out and f"summary.json has {left_out:,} more, all smaller.",
             separator=" ",
         )
         yield Grid(f"By {kind} (latencies in ms)", [kind, *(GROUP_COLUMNS[key] for key in keys)], rows, note)
+
+
+def _stage_in_words(stage: Stage) -> str:
+    loads = (stage.concurrency, stage.to_concurrency) if stage.rate is None else (stage.rate, stage.to_rate)
+    load = " to ".join(f"{each:g}" for each in loads if each is not None)
+    return f"{stage.name}: {load} {'users' if stage.rate is None else 'req/s'} from {stage.start_s:g} s"
 
 
 def _has_column(key: str, kind: str, groups: list[Metrics]) -> bool:

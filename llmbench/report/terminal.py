@@ -70,7 +70,7 @@ def _described(key: str, value: Any) -> Iterator[run_view.Fact]:
 
 
 def open_console() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
     console.width = max(console.width, MIN_WIDTH if console.is_terminal else PIPED_WIDTH)
     return console
 

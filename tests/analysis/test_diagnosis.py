@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from llmbench.config.slo import SloConfig
-from llmbench.records import Record
+from llmbench.records import Record, Sample
 from tests.analysis.made_records import served, summary_of
 from tests.commands import attached, llmbench
 from tests.queueing import Model, Queueing, Simulation, merged, poisson
@@ -49,6 +49,18 @@ def test_a_simulated_cause_is_named_with_any_seed(cause, model, rate, lengths, s
 
 def test_a_queue_is_found_without_the_servers_own_figures():
     assert simulate({}, poisson(11, 20), {"ttft_ms": 500}, with_samples=False)["slo_miss"]["cause"] == "queue"
+
+
+@pytest.mark.parametrize(("cause", "usage"), [("queue", 0.2), ("kv_cache", 0.99)])
+def test_the_servers_own_figures_explain_a_wait_that_other_clients_cause(cause, usage):
+    records = [served(at, [800, 810]) for at in range(20)]
+    samples = [Sample(at, {"queued": 30, "kv_cache_usage": usage}) for at in range(20)]
+    assert summary_of(records, SloConfig(ttft_ms=500), samples)["slo_miss"]["cause"] == cause
+
+
+def test_a_wait_that_does_not_grow_with_the_prompt_is_not_blamed_on_long_prompts():
+    records = [served(at, [800 + at % 3, 810], prompt_tokens=100 + 400 * at) for at in range(20)]
+    assert summary_of(records, SloConfig(ttft_ms=500))["slo_miss"]["cause"] == "unclear"
 
 
 def test_a_healthy_run_names_no_cause():

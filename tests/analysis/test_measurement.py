@@ -124,6 +124,8 @@ def test_a_task_lasts_until_its_last_parallel_step_ends_and_a_failed_one_has_no_
     ]
     records[-1] = replace(records[-1], status="error")
     assert_metrics(summary_of(records), mean_task_ms=1000, num_task_samples=1)
+    beside = [*(replace(each, tenant="agent") for each in records), served(5, [10], tenant="chat")]
+    assert summary_of(beside)["mean_task_ms"] == pytest.approx(1000)
     assert "mean_task_ms" not in summary_of([served(0, [100])])
 
 

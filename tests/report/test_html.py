@@ -1,11 +1,17 @@
+import json
+import random
+import re
+
 import pytest
 from msgspec.structs import replace
 
 from llmbench.analysis.comparison import compare
-from llmbench.records import Acceptance, Check, Sample
+from llmbench.records import Acceptance, Check, Sample, Stage
 from llmbench.report.comparison_report import write_comparison_report
 from llmbench.report.grid import plain
 from llmbench.report.html import write_run_report
+from llmbench.report.terminal import print_run
+from tests.commands import blank_charts
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
 
@@ -29,6 +35,7 @@ def chart_texts(path):
         return charts
 
 
+@pytest.mark.slow
 @needs_chromium
 def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
     texts = dict.fromkeys(("adapter", "prompt", "text", "conversation"), HOSTILE)
@@ -61,6 +68,7 @@ def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
     assert page.index('class="warning"') < page.index('class="headlines"') < page.index("<figure")
 
 
+@pytest.mark.slow
 @needs_chromium
 def test_a_sweep_report_draws_each_metric_along_the_swept_number(tmp_path):
     jobs = [
@@ -88,6 +96,47 @@ def test_runs_with_no_good_request_have_reports(tmp_path, records):
     assert "the server died" in (tmp_path / "report.html").read_text()
 
 
+def test_the_command_to_copy_has_a_plain_url_and_requests_have_plain_names(tmp_path):
+    records = [record(0), record(0, turn=1, category="qa")]
+    with blank_charts():
+        write_run_report(save_run(tmp_path, records, command=[r"engine.url=http\://host\:8000"]))
+    page = (tmp_path / "report.html").read_text()
+    assert "python -m llmbench engine.url=http://host:8000<" in page
+    assert "Request 0, follow-up 1 (qa)" in page
+
+
+def random_record(draw, index):
+    """Any mixture of what a record may lack."""
+    status = draw.choice(["ok"] * 5 + ["error", "timeout", "gave_up", "cancelled"])
+    made = record(
+        index, draw.choice([1, 80, 900]), draw.choice([0, 10]), draw.choice([1, 2, 30]), draw.choice([0, 0.1])
+    )
+    made = replace(
+        made, status=status, turn=draw.randrange(2), stage=draw.randrange(3), tenant=draw.choice("ab")
+    )
+    lacks = draw.choice([[], [], ["prompt_tokens"], ["ttft_ms", "output_tokens"]])
+    if status != "ok":
+        lacks = ["e2el_ms", *draw.choice([[], ["ttft_ms"], ["ttft_ms", "sent_s", "ended_s", "scheduled_s"]])]
+    made = replace(made, **dict.fromkeys(lacks))
+    return replace(made, streamed=status != "ok", chunk_ms=[]) if made.ttft_ms is None else made
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(20))
+def test_any_records_give_a_summary_without_nan_in_it_or_in_its_text(tmp_path, seed, capsys):
+    draw = random.Random(seed)
+    choices = {"slo.ttft_ms": 50, "slo.tpot_ms": 5, "slo.e2el_ms": 100, "engine.usd_per_hour": 1}
+    choices |= {"measure": {"skip_s": 0.2}, "workload.tenants": {"a": {"slo": {"tpot_ms": 5}}, "b": {}}}
+    settings = dict(draw.sample(list(choices.items()), draw.randrange(4)))
+    stages = [Stage(str(place), place / 2, place / 2 + 0.5, draw.choice([0, 1, 9])) for place in range(3)]
+    records = [random_record(draw, index) for index in range(draw.choice([1, 2, 5, 40]))]
+    analysis = save_run(tmp_path, records, settings, stages=stages, open_loop=draw.random() < 0.5)
+    json.dumps(analysis.summary, allow_nan=False)
+    print_run(analysis)
+    assert not re.search(r"\b(nan|None|inf)\b", capsys.readouterr().out)
+
+
+@pytest.mark.slow
 def test_a_report_of_100_000_requests_stays_under_5_mb(tmp_path):
     usual = record(0, tokens=2)
     records = (

@@ -76,6 +76,26 @@ def test_the_data_the_preflight_the_cache_and_the_energy_are_stated(printed):
     assert "22.0 J in all, 2.00 J per output token" in output
 
 
+def test_the_answer_comes_first_then_the_warnings_and_then_the_detail(printed):
+    output = printed([record(0), failure(1)], {"engine.usd_per_hour": 36})
+    assert output.strip().startswith("The server delivered 15.7 output tokens/s")
+    assert "At this load it costs $636 per million output tokens" in output
+    assert output.index("50.0% of requests failed") < output.index("WARNING") < output.index("1 completed")
+
+
+def test_a_mix_names_the_tenant_that_missed(printed):
+    tenants = {"chat": {"slo": {"ttft_ms": 50}}, "batch": {"slo": {"e2el_ms": 900}}}
+    output = printed([record(0, tenant="chat"), record(1, tenant="batch")], {"workload.tenants": tenants})
+    assert output.strip().startswith("The SLO was missed for tenant chat (0.0% of requests were within it")
+    assert (row(output, "chat")[-1], row(output, "batch")[-1]) == ("no", "yes")
+
+
+def test_a_replay_has_the_recorded_latencies_beside_its_own(printed):
+    output = printed([record(index, recorded_ttft_ms=70, recorded_e2el_ms=150) for index in range(3)])
+    assert "When this traffic was recorded, it had a median TTFT of 70.0 ms" in output
+    assert row(output, "Recorded end-to-end")[:2] == ["150", "150"]
+
+
 def test_speculation_is_shown_overall_and_per_category(printed):
     records = [
         record(0, category="qa", acceptance=Acceptance(8, 2, 4, [2, 0])),

@@ -60,14 +60,17 @@ def early_first_chunk(m: Measurement, _: Provenance) -> str | None:
     requests = m.requests.select(m.requests.ok & (m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
     first_gap_ms = requests["second_chunk_ms"] - requests["ttft_ms"]
     later_gap_ms = (requests["last_chunk_ms"] - requests["second_chunk_ms"]) / (requests["chunks"] - 2)
-    early = first_gap_ms > np.maximum(NEGLIGIBLE_PAUSE_MS, np.maximum(2 * requests["ttft_ms"], 5 * later_gap_ms))
+    early = first_gap_ms > np.maximum(
+        NEGLIGIBLE_PAUSE_MS, np.maximum(2 * requests["ttft_ms"], 5 * later_gap_ms)
+    )
     if early.sum() < MIN_REPLIES or early.mean() < NEARLY_ALL:
         return None
     return (
         f"The first chunk came after {np.median(requests['ttft_ms'][early]):,.0f} ms, but the second only "
-        f"{np.median(first_gap_ms[early]):,.0f} ms later, while later gaps were {np.median(later_gap_ms[early]):.3g} ms, "
-        f"at the median of {early.sum():,} replies. The server or a gateway sends something before decoding has begun, "
-        "so TTFT understates the wait and TPOT is too high. Compare servers by end-to-end latency and median ITL."
+        f"{np.median(first_gap_ms[early]):,.0f} ms later, while later gaps were "
+        f"{np.median(later_gap_ms[early]):.3g} ms, at the median of {early.sum():,} replies. The server or a "
+        "gateway sends something before decoding has begun, so TTFT understates the wait and TPOT is too "
+        "high. Compare servers by end-to-end latency and median ITL."
     )
 
 
@@ -76,8 +79,12 @@ def late_finish(m: Measurement, _: Provenance) -> str | None:
     requests = m.requests.select(m.requests.ok & (m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
     streaming_ms = requests["last_chunk_ms"] - requests["ttft_ms"]
     pause_ms = requests["e2el_ms"] - requests["last_chunk_ms"]
-    unseen_tokens_ms = (visible_tokens(requests) - requests["chunks"]) * streaming_ms / (requests["chunks"] - 1)
-    late = pause_ms - 3 * unseen_tokens_ms > np.maximum(NEGLIGIBLE_PAUSE_MS, MATERIAL_TPOT_SHARE * streaming_ms)
+    unseen_tokens_ms = (
+        (visible_tokens(requests) - requests["chunks"]) * streaming_ms / (requests["chunks"] - 1)
+    )
+    late = pause_ms - 3 * np.maximum(unseen_tokens_ms, 0) > np.maximum(
+        NEGLIGIBLE_PAUSE_MS, MATERIAL_TPOT_SHARE * streaming_ms
+    )
     if late.sum() < MIN_REPLIES or late.mean() < NEARLY_ALL:
         return None
     return (
