@@ -91,7 +91,9 @@ class Scene:
             return np.full(len(self.missed), self.limit == "ttft")
         waited_ms = 1000 * (self.first_s - self.run.table["scheduled_s"])
         decoding_ms = 1000 * (self.run.table["ended_s"] - self.first_s)
-        lost_in_decoding_ms = np.nan_to_num((self.tpot_ms - _least(self.tpot_ms)) * (self.run.table["output_tokens"] - 1))
+        lost_in_decoding_ms = np.nan_to_num(
+            (self.tpot_ms - _least(self.tpot_ms)) * (self.run.table["output_tokens"] - 1)
+        )
         return (waited_ms > decoding_ms) | (
             waited_ms - _least(waited_ms) > np.fmax(lost_in_decoding_ms, self.excess_ms / 2)
         )

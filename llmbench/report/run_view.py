@@ -11,7 +11,9 @@ from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, numbe
 
 MAX_GROUP_ROWS = 64
 FEW_SAMPLES_NOTE = f"{FEW_SAMPLES} Too few samples for this percentile."
-STAGE_NOTE = "Tok/s counts what arrived during a stage. The other columns are of the requests scheduled in it."
+STAGE_NOTE = (
+    "Tok/s counts what arrived during a stage. The other columns are of the requests scheduled in it."
+)
 LATENCY_NAMES = {name: label[0].upper() + label[1:] for name, (label, _) in LATENCIES.items()}
 # Each latency has a row where it is known. One that names another has a row only where the two differ.
 LATENCY_ROWS = {
@@ -102,7 +104,11 @@ GROUP_COLUMNS = {
     "time_to_recover_s": "recovery (s)",
 }
 OPTIONAL_COLUMNS = ("gave_up",)
-SHOWN_ONLY_BY = {"offered_request_rate": ("stage", "tenant"), "slo_met": ("tenant",), "median_task_ms": ("tenant", "category")}
+SHOWN_ONLY_BY = {
+    "offered_request_rate": ("stage", "tenant"),
+    "slo_met": ("tenant",),
+    "median_task_ms": ("tenant", "category"),
+}
 
 Fact = tuple[str, str]
 

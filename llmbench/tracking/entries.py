@@ -21,7 +21,7 @@ SERIES_POINTS = 300
 def params(analysis: Analysis) -> dict[str, str]:
     config, bias = analysis.config, analysis.provenance.logit_bias
     config = config | {"sampling": config["sampling"] | {"logit_bias": bias or {}}}
-    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(config)}
+    return {safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(config)}
 
 
 def metrics(summary: Mapping[str, Any]) -> dict[str, float]:
@@ -29,7 +29,7 @@ def metrics(summary: Mapping[str, Any]) -> dict[str, float]:
     for kind, groups in summary["groups"].items():
         largest = sorted(groups, key=lambda name: -groups[name]["completed"])[:MAX_GROUPS]
         for name in largest if len(groups) > 1 or kind == "tenant" else ():
-            found |= {f"{kind}/{_safe_name(name)}/{key}": value for key, value in _numbers(groups[name])}
+            found |= {f"{kind}/{safe_name(name)}/{key}": value for key, value in _numbers(groups[name])}
     return found
 
 
@@ -38,7 +38,7 @@ def series(analysis: Analysis) -> Iterator[tuple[str, float, int]]:
     for name, (times_s, values) in over_time(analysis, SERIES_POINTS).items():
         for at_s, value in zip(times_s.tolist(), values.tolist(), strict=True):
             if math.isfinite(value):
-                yield f"series/{_safe_name(name)}", value, round(1000 * at_s)
+                yield f"series/{safe_name(name)}", value, round(1000 * at_s)
 
 
 def tags(analysis: Analysis) -> dict[str, str]:
@@ -55,7 +55,7 @@ def tags(analysis: Analysis) -> dict[str, str]:
         "version": provenance.versions,
         "hardware": provenance.hardware,
     }
-    return {_safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(found) if value}
+    return {safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(found) if value}
 
 
 def status(analysis: Analysis) -> str:
@@ -73,7 +73,10 @@ def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     yield from ((f"{key}.{position}", rate) for position, rate in enumerate(summary.get(key) or ()))
 
 
-def _safe_name(name: str) -> str:
+def safe_name(name: str) -> str:
     """One refused name would lose its whole batch. A changed name ends in a digest, so that no two merge."""
     safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
     return safe if safe == name else f"{safe}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+
+
+_safe_name = safe_name

@@ -12,8 +12,8 @@ MIN_CHUNKS_FOR_PACE = 4
 MIN_REPLIES = 3
 NEARLY_ALL = 0.8
 NEGLIGIBLE_PAUSE_MS = 50.0
-MATERIAL_UPLOAD_SHARE = 0.25
-NEGLIGIBLE_UPLOAD_MS = 50.0  # a delayed TCP acknowledgement alone can take 40 ms
+MATERIAL_UPLOAD_SHARE = 0.15  # low, since buffers on the way hide a part of the upload
+NEGLIGIBLE_UPLOAD_MS = 25.0
 
 
 def buffering(m: Measurement, _: Provenance) -> str | None:
@@ -100,11 +100,12 @@ def slow_upload(m: Measurement, provenance: Provenance) -> str | None:
         np.fmin(m.requests["ttft_ms"], m.requests["e2el_ms"]),
     )
     slow = m.requests.ok & (took_ms > np.fmax(NEGLIGIBLE_UPLOAD_MS, MATERIAL_UPLOAD_SHARE * wait_ms))
-    if slow.sum() <= 0.1 * m.count("ok"):
+    # A slow link delays every large request. A server that was busy for a moment delays a few.
+    if slow.sum() <= max(0.1 * m.count("ok"), 0.5 * len(m.known("upload_ms"))):
         return None
     size_kb = np.median(np.nan_to_num(m.requests["request_bytes"][slow])) / 1000
     return (
-        f"Uploading the request took {np.median(took_ms[slow]):,.0f} ms of the {np.median(wait_ms[slow]):,.0f} ms "
+        f"Uploading took at least {np.median(took_ms[slow]):,.0f} ms of the {np.median(wait_ms[slow]):,.0f} ms "
         f"before the reply began, at the median of {slow.sum():,} requests of about {size_kb:,.0f} kB. That time is "
         "the link's, unless the server was too busy to read. Run the client nearer to the server."
     )
