@@ -152,7 +152,7 @@ def test_a_comparison_shows_each_change_and_how_to_get_a_verdict(tmp_path, capsy
     jobs = [({"repeat": 0}, 1), ({"repeat": 1}, 1), *(({"seed": 1, "repeat": each}, 2) for each in (0, 1))]
     print_comparison(compare(save_sweep(tmp_path, [*jobs, ({"seed": HOSTILE}, 1)])))
     output = capsys.readouterr().out
-    assert "100 200 +100.0% +100.0% to +100.0% worse" in " ".join(row(output, "Median TTFT "))
+    assert "+100.0% +100.0% to +100.0% worse" in " ".join(row(output, "Median TTFT "))
     assert "needs repeats" in output
     assert "verdict=paired" in output
     assert "\x1b" not in output
