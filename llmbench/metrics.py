@@ -114,7 +114,9 @@ def _no_time(m: Measurement) -> str | None:
 
 
 def _cost_unknown(m: Measurement) -> str | None:
-    return _no_time(m) or m.prices.why_unknown(m.delivered("prompt_tokens"), m.delivered("output_tokens"))
+    if m.prices.usd_per_million_input_tokens and len(m.known("prompt_tokens")) < m.count("ok"):
+        return "The server did not count the input tokens of every request, so their price cannot be applied."
+    return _no_time(m) or m.prices.missing_price(m.delivered("prompt_tokens"), m.delivered("output_tokens"))
 
 
 def _slo_unknown(m: Measurement) -> str | None:
@@ -136,15 +138,15 @@ def _has(column: str) -> Callable[[Measurement], object]:
     return lambda m: len(m.known(column))
 
 
-def _has_latency(name: str) -> Callable[[Measurement], object]:
+def _samples(name: str) -> Callable[[Measurement], object]:
     return lambda m: m.statistics_ms(name)["samples"]
 
 
+# The rest of the file is a table, which reads best with one metric on each line.
+# fmt: off
 def _counts() -> Iterator[Metric]:
     def failed_as(status: str) -> Metric:
-        return Metric(
-            f"failed_{status}", f"Failed requests ({status})", "", "lower", lambda m: m.count(status)
-        )
+        return Metric(f"failed_{status}", f"Failed requests ({status})", "", "lower", lambda m: m.count(status))
 
     def refusals(m: Measurement) -> int:
         return int((m.requests["http_status"] == 429).sum())
@@ -164,9 +166,7 @@ def _counts() -> Iterator[Metric]:
     yield Metric("rate_limited", "Requests refused with HTTP 429", "", "lower", refusals)
     yield Metric("max_retry_after_s", "Longest Retry-After", "s", "lower", longest_retry_after_s, refusals)
     yield Metric("gave_up", "Requests given up by their users", "", "lower", lambda m: m.count("gave_up"))
-    yield Metric(
-        "resent", "Requests sent twice", "", "lower", lambda m: int((m.requests["resends"] > 0).sum())
-    )
+    yield Metric("resent", "Requests sent twice", "", "lower", lambda m: int((m.requests["resends"] > 0).sum()))
     yield Metric("valid_share", "Valid answers", SHARE, "higher", lambda m: m.mean("valid"), _has("valid"))
 
 
@@ -178,9 +178,7 @@ def _tokens() -> Iterator[Metric]:
         return ratio(m.total("cached_tokens"), m.total("prompt_tokens"))
 
     def ideal_reuse(m: Measurement) -> float | None:
-        return (
-            m.run.provenance.data.get("ideal_prefix_reuse") if m.run.provenance and m.is_whole_run else None
-        )
+        return m.run.provenance.data.get("ideal_prefix_reuse") if m.run.provenance and m.is_whole_run else None
 
     def of_ideal(m: Measurement) -> float | None:
         served = cached_share(m)
@@ -192,15 +190,11 @@ def _tokens() -> Iterator[Metric]:
     yield Metric("mean_output_tokens", "Mean output", "tokens", None, lambda m: m.mean("output_tokens"))
     yield total("asked_input_tokens", "Input asked for", "asked_prompt_tokens")
     yield total("asked_output_tokens", "Output asked for", "asked_output_tokens")
-    yield Metric(
-        "total_inputs", "Inputs embedded or ranked", "", None, lambda m: m.total("inputs"), _has("inputs")
-    )
+    yield Metric("total_inputs", "Inputs embedded or ranked", "", None, lambda m: m.total("inputs"), _has("inputs"))
     yield total("cached_tokens", "Input served from the cache", "cached_tokens")
     yield Metric("cached_token_share", "Cached input", SHARE, "higher", cached_share)
     yield Metric("ideal_prefix_reuse", "Ideal prefix reuse", SHARE, None, ideal_reuse, in_groups=False)
-    yield Metric(
-        "cache_efficiency", "Cache hits over ideal", SHARE, "higher", of_ideal, ideal_reuse, in_groups=False
-    )
+    yield Metric("cache_efficiency", "Cache hits over ideal", SHARE, "higher", of_ideal, ideal_reuse, in_groups=False)
 
 
 def _rates() -> Iterator[Metric]:
@@ -219,61 +213,49 @@ def _rates() -> Iterator[Metric]:
     yield rate("total_token_throughput", "Total throughput", "tok/s", _all_tokens)
     inputs = rate("inputs_per_s", "Inputs a second", "inputs/s", lambda m: m.delivered("inputs"))
     yield replace(inputs, applies=_has("inputs"))
-    yield Metric(
-        "output_throughput_per_user", "Speed per user", "tok/s", "higher", per_user, unknown=_chunks_untimed
-    )
+    yield Metric("output_throughput_per_user", "Speed per user", "tok/s", "higher", per_user, unknown=_chunks_untimed)
     per_gpu = rate("output_throughput_per_gpu", "Output throughput per GPU", "tok/s", output_per_gpu)
     yield replace(per_gpu, applies=lambda m: m.prices.gpus or not m.group)
-    yield Metric(
-        "offered_request_rate", "Offered load", "req/s", None, lambda m: m.arrival_rate("scheduled_s")
-    )
-    yield Metric(
-        "sent_request_rate", "Sent load", "req/s", None, lambda m: m.arrival_rate("sent_s"), in_groups=False
-    )
-    yield Metric(
-        "max_concurrent_requests", "Most in flight", "", None, lambda m: m.most_in_flight, in_groups=False
-    )
+    yield Metric("offered_request_rate", "Offered load", "req/s", None, lambda m: m.arrival_rate("scheduled_s"))
+    yield Metric("sent_request_rate", "Sent load", "req/s", None, lambda m: m.arrival_rate("sent_s"), in_groups=False)
+    yield Metric("max_concurrent_requests", "Most in flight", "", None, lambda m: m.most_in_flight, in_groups=False)
 
 
-LATENCIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "ttft": ("TTFT", {"unknown": _unstreamed}),
-    "tpot": ("TPOT", {"unknown": _chunks_untimed}),
-    "itl": ("ITL", {"unknown": _chunks_untimed}),
-    "e2el": ("end-to-end", {}),
-    "scheduled_ttft": ("TTFT from schedule", {"unknown": _unstreamed}),
-    "scheduled_e2el": ("end-to-end from schedule", {}),
-    "first_answer": ("time to first answer token", {"unknown": _unstreamed}),
-    "decode_tpot": ("TPOT after the first chunk", {"unknown": _chunks_untimed}),
-    "task": ("whole task", {"applies": _has_latency("task")}),
-    "recorded_ttft": ("recorded TTFT", {"applies": _has_latency("recorded_ttft")}),
-    "recorded_e2el": ("recorded end-to-end", {"applies": _has_latency("recorded_e2el")}),
-    "cap_wait": ("wait for a client slot", {"in_groups": False}),
-    "send_lag": ("send lag", {"in_groups": False}),
-    "connect": ("time to connect", {"in_groups": False}),
-}
-"""Each has a label, and any further fields of its metrics. It gives the keys `{mean,std,median,p90,...}_NAME_ms`."""
+def _latency(name: str, label: str, **fields: Any) -> tuple[str, Metric]:
+    return name, Metric(name, label, "ms", "lower", _samples(name), **fields)
+
+
+LATENCIES = dict(
+    [
+        _latency("ttft", "TTFT", unknown=_unstreamed),
+        _latency("tpot", "TPOT", unknown=_chunks_untimed),
+        _latency("itl", "ITL", unknown=_chunks_untimed),
+        _latency("e2el", "end-to-end"),
+        _latency("scheduled_ttft", "TTFT from schedule", unknown=_unstreamed),
+        _latency("scheduled_e2el", "end-to-end from schedule"),
+        _latency("first_answer", "time to first answer token", unknown=_unstreamed),
+        _latency("decode_tpot", "TPOT after the first chunk", unknown=_chunks_untimed),
+        _latency("task", "whole task", applies=_samples("task")),
+        _latency("recorded_ttft", "recorded TTFT", applies=_samples("recorded_ttft")),
+        _latency("recorded_e2el", "recorded end-to-end", applies=_samples("recorded_e2el")),
+        _latency("cap_wait", "wait for a client slot", in_groups=False),
+        _latency("send_lag", "send lag", in_groups=False),
+        _latency("connect", "time to connect", in_groups=False),
+    ]
+)
+"""Each is the pattern of six metrics, `{mean,std,median,p90,p95,p99}_NAME_ms`."""
 
 
 def _latencies() -> Iterator[Metric]:
-    def statistic_of(name: str, statistic: str) -> Metric:
-        label, options = LATENCIES[name]
-        prefix = {"mean": "Mean", "std": "Standard deviation of", "median": "Median"}.get(
-            statistic, statistic
-        )
-        key = f"{statistic}_{name}_ms"
-        return Metric(
-            key, f"{prefix} {label}", "ms", "lower", lambda m: m.statistics_ms(name).get(statistic), **options
-        )
+    def statistic_of(latency: Metric, statistic: str) -> Metric:
+        prefixes = {"mean": "Mean", "std": "Standard deviation of", "median": "Median"}
+        key, label = f"{statistic}_{latency.key}_ms", f"{prefixes.get(statistic, statistic)} {latency.label}"
+        return replace(latency, key=key, label=label, compute=lambda m: m.statistics_ms(latency.key).get(statistic))
 
-    def samples_of(name: str) -> Metric:
-        label, options = LATENCIES[name]
-        metric = Metric(f"num_{name}_samples", f"Samples of {label}", "", None, _has_latency(name))
-        return replace(metric, applies=options.get("applies", metric.applies))
-
-    yield from (
-        statistic_of(name, statistic) for name in LATENCIES for statistic in ("mean", "std", *PERCENTILES)
-    )
-    yield from map(samples_of, ("ttft", "tpot", "itl", "task"))
+    for name, latency in LATENCIES.items():
+        yield from (statistic_of(latency, statistic) for statistic in ("mean", "std", *PERCENTILES))
+        if name in ("ttft", "tpot", "itl", "task"):
+            yield Metric(f"num_{name}_samples", f"{latency.label} samples", "", None, _samples(name), latency.applies)
 
 
 def _slo() -> Iterator[Metric]:
@@ -281,13 +263,8 @@ def _slo() -> Iterator[Metric]:
         def count(m: Measurement) -> int:
             return int(m.over_limit(name).sum())
 
-        label, unknown = (
-            f"Requests over the {LIMITS[name]} limit",
-            LATENCIES[name][1].get("unknown", Metric.unknown),
-        )
-        return Metric(
-            f"slo_missed_{name}", label, "", "lower", count, lambda m: name in m.slos.limited, unknown
-        )
+        label, unknown = f"Requests over the {LIMITS[name]} limit", LATENCIES[name].unknown
+        return Metric(f"slo_missed_{name}", label, "", "lower", count, lambda m: name in m.slos.limited, unknown)
 
     def goodput(m: Measurement) -> float | None:
         return m.per_second(m.delivered_good) if m.has_slo else None
@@ -306,14 +283,10 @@ def _slo() -> Iterator[Metric]:
         return m.recovery.after_s if m.recovery else None
 
     yield Metric("request_goodput", "Goodput", "req/s", "higher", goodput, unknown=_attainment_unknown)
-    yield Metric(
-        "slo_attainment", "Requests within the SLO", SHARE, "higher", attainment, has_slo, _attainment_unknown
-    )
+    yield Metric("slo_attainment", "Requests within the SLO", SHARE, "higher", attainment, has_slo, _attainment_unknown)
     yield Metric("slo_met", "SLO met", "", "higher", lambda m: m.slo_met, has_slo, _slo_unknown)
     yield from map(over_limit, LIMITS)
-    yield Metric(
-        "time_to_recover_s", "Time to recover", "s", "lower", recovery_s, lambda m: m.recovery, unrecovered
-    )
+    yield Metric("time_to_recover_s", "Time to recover", "s", "lower", recovery_s, lambda m: m.recovery, unrecovered)
 
 
 def _costs() -> Iterator[Metric]:
@@ -321,9 +294,7 @@ def _costs() -> Iterator[Metric]:
         def compute(m: Measurement) -> float | None:
             return ratio(m.cost_usd, amount(m), times=per)
 
-        return Metric(
-            key, label, "USD", "lower", compute, lambda m: m.prices.is_set or not m.group, _cost_unknown
-        )
+        return Metric(key, label, "USD", "lower", compute, lambda m: m.prices.is_set or not m.group, _cost_unknown)
 
     def output(m: Measurement) -> float | None:
         return m.delivered("output_tokens")
@@ -341,12 +312,12 @@ def _speculation() -> Iterator[Metric]:
             f"spec_decode_{name}", label, unit, better, lambda m: read(m.speculation), lambda m: m.speculation
         )
 
-    yield of("num_drafts", "Drafts", "", None, lambda each: each.counts.drafts)
-    yield of("draft_tokens", "Draft tokens", "", None, lambda each: each.counts.draft_tokens)
-    yield of("accepted_tokens", "Accepted tokens", "", None, lambda each: each.counts.accepted_tokens)
-    yield of("acceptance_rate", "Acceptance rate", "%", "higher", lambda each: each.acceptance_pct)
-    yield of("acceptance_length", "Acceptance length", "", "higher", lambda each: each.acceptance_length)
-    yield of("tokens_per_step", "Tokens per step", "", "higher", lambda each: each.tokens_per_step)
+    yield of("num_drafts", "Drafts", "", None, lambda it: it.counts.drafts)
+    yield of("draft_tokens", "Draft tokens", "", None, lambda it: it.counts.draft_tokens)
+    yield of("accepted_tokens", "Accepted tokens", "", None, lambda it: it.counts.accepted_tokens)
+    yield of("acceptance_rate", "Acceptance rate", "%", "higher", lambda it: it.acceptance_pct)
+    yield of("acceptance_length", "Acceptance length", "", "higher", lambda it: it.acceptance_length)
+    yield of("tokens_per_step", "Tokens per step", "", "higher", lambda it: it.tokens_per_step)
 
 
 def _prefix_hit_rate(m: Measurement) -> float | None:
@@ -359,47 +330,33 @@ def _server() -> Iterator[Metric]:
     ) -> Metric:
         return Metric(key, label, unit, better, compute, lambda m: compute(m) is not None, in_groups=False)
 
+    def gauge(statistic: str, name: str, label: str, unit: str, better: Better | None) -> Metric:
+        def compute(m: Measurement) -> float | None:
+            return m.telemetry.peak(name) if statistic == "max" else m.telemetry.mean(name)
+
+        return sampled(f"{statistic}_{name}", label, unit, better, compute)
+
     def energy_j(m: Measurement) -> float | None:
         return m.telemetry.growth("gpu_energy_j")
 
-    def tokens_per_joule(m: Measurement) -> float | None:
+    def per_joule(m: Measurement) -> float | None:
         return ratio(m.delivered("output_tokens"), energy_j(m))
 
-    yield sampled("max_running", "Most requests running", "", None, lambda m: m.telemetry.peak("running"))
-    yield sampled("max_queued", "Most requests queued", "", "lower", lambda m: m.telemetry.peak("queued"))
-    yield sampled(
-        "max_kv_cache_usage",
-        "Peak KV cache use",
-        SHARE,
-        "lower",
-        lambda m: m.telemetry.peak("kv_cache_usage"),
-    )
+    yield gauge("max", "running", "Most requests running", "", None)
+    yield gauge("max", "queued", "Most requests queued", "", "lower")
+    yield gauge("max", "kv_cache_usage", "Peak KV cache use", SHARE, "lower")
+    yield gauge("max", "gpu_memory_gib", "Peak GPU memory", "GiB", "lower")
+    yield gauge("mean", "gpu_utilization", "Mean GPU use", SHARE, None)
+    yield gauge("mean", "gpu_power_w", "Mean GPU power", "W", "lower")
     yield sampled("preemptions", "Preemptions", "", "lower", lambda m: m.telemetry.growth("preemptions"))
     yield sampled("prefix_cache_hit_rate", "Prefix cache hit rate", SHARE, "higher", _prefix_hit_rate)
-    yield sampled(
-        "max_gpu_memory_gib", "Peak GPU memory", "GiB", "lower", lambda m: m.telemetry.peak("gpu_memory_gib")
-    )
-    yield sampled(
-        "mean_gpu_utilization", "Mean GPU use", SHARE, None, lambda m: m.telemetry.mean("gpu_utilization")
-    )
-    yield sampled(
-        "mean_gpu_power_w", "Mean GPU power", "W", "lower", lambda m: m.telemetry.mean("gpu_power_w")
-    )
     yield sampled("gpu_energy_j", "GPU energy", "J", "lower", energy_j)
-    yield sampled("output_tokens_per_joule", "Output per joule", "tok/J", "higher", tokens_per_joule)
-    yield sampled(
-        "joules_per_output_token",
-        "Energy per output token",
-        "J",
-        "lower",
-        lambda m: ratio(1, tokens_per_joule(m)),
-    )
+    yield sampled("output_tokens_per_joule", "Output per joule", "tok/J", "higher", per_joule)
+    yield sampled("joules_per_output_token", "Energy per output token", "J", "lower", lambda m: ratio(1, per_joule(m)))
 
 
 def _client() -> Iterator[Metric]:
-    def of_workers(
-        key: str, label: str, unit: str, combine: Callable[..., Any], read: Callable[[Any], Any]
-    ) -> Metric:
+    def of_workers(key: str, label: str, unit: str, combine: Callable[..., Any], read: Callable[[Any], Any]) -> Metric:
         def compute(m: Measurement) -> Any:
             values = [value for worker in m.run.workers if (value := read(worker)) is not None]
             return combine(values) if values and m.is_whole_run else None
@@ -409,13 +366,9 @@ def _client() -> Iterator[Metric]:
     def merged_share(m: Measurement) -> float | None:
         return ratio(m.total("merged_chunks"), m.total("chunks"))
 
-    yield of_workers("client_cpu_s", "Client CPU time", "s", sum, lambda each: each.cpu_s)
-    yield of_workers(
-        "client_cpu_share", "Busiest worker's CPU", SHARE, max, lambda each: ratio(each.cpu_s, each.wall_s)
-    )
-    yield of_workers(
-        "client_p99_loop_delay_ms", "p99 client loop delay", "ms", max, lambda each: each.p99_loop_delay_ms
-    )
+    yield of_workers("client_cpu_s", "Client CPU time", "s", sum, lambda it: it.cpu_s)
+    yield of_workers("client_cpu_share", "Busiest worker's CPU", SHARE, max, lambda it: ratio(it.cpu_s, it.wall_s))
+    yield of_workers("client_p99_loop_delay_ms", "p99 client loop delay", "ms", max, lambda it: it.p99_loop_delay_ms)
     yield Metric("merged_chunk_share", "Chunks read together", SHARE, "lower", merged_share, in_groups=False)
 
 

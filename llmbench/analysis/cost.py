@@ -49,16 +49,14 @@ class Prices:
     ) -> float | None:
         if self.usd_per_hour is not None:
             return None if duration_s is None else self.usd_per_hour * self.replicas * duration_s / HOUR_S
-        if not self.is_per_token or self.why_unknown(tokens_in, tokens_out):
+        if not self.is_per_token:
             return None
         input_usd = (tokens_in or 0) * (self.usd_per_million_input_tokens or 0)
         return (input_usd + (tokens_out or 0) * (self.usd_per_million_output_tokens or 0)) / MILLION
 
-    def why_unknown(self, tokens_in: float | None, tokens_out: float | None) -> str | None:
+    def missing_price(self, tokens_in: float | None, tokens_out: float | None) -> str | None:
         if not self.is_per_token:
             return None
-        if self.usd_per_million_input_tokens and tokens_in is None:
-            return "The server reported no input tokens, so their price cannot be applied."
         for side, tokens in (("input", tokens_in), ("output", tokens_out)):
             if tokens and getattr(self, key := f"usd_per_million_{side}_tokens") is None:
                 return f"The {side} tokens have no price. Set engine.{key}, to 0 if they are free."

@@ -3,8 +3,9 @@
 import numpy as np
 from msgspec import Struct
 
-from llmbench.analysis.causes import CAUSES, Scene
+from llmbench.analysis.causes import CAUSES
 from llmbench.analysis.measurement import Measurement
+from llmbench.analysis.scene import Scene
 from llmbench.analysis.table import Mask
 
 CLEAR_SHARE = 2 / 3  # of the missed requests, for one cause to be named

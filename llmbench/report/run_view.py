@@ -14,7 +14,7 @@ FEW_SAMPLES_NOTE = f"{FEW_SAMPLES} Too few samples for this percentile."
 STAGE_NOTE = (
     "Tok/s counts what arrived during a stage. The other columns are of the requests scheduled in it."
 )
-LATENCY_NAMES = {name: label[0].upper() + label[1:] for name, (label, _) in LATENCIES.items()}
+LATENCY_NAMES = {name: each.label[0].upper() + each.label[1:] for name, each in LATENCIES.items()}
 # Each latency has a row where it is known. One that names another has a row only where the two differ.
 LATENCY_ROWS = {
     "ttft": None,

@@ -224,6 +224,7 @@ def test_prices_per_token_charge_for_input_and_output_and_a_missing_one_is_not_t
     engine = {"usd_per_million_input_tokens": 1, "usd_per_million_output_tokens": 4}
     summary = summary_of(TEN_SECONDS, config={"engine": engine})
     assert_metrics(summary, cost_usd=0.008, usd_per_million_output_tokens=8, usd_per_1000_good_requests=0.8)
+    assert summary_of([*TEN_SECONDS, served(0, [10])], config={"engine": engine})["cost_usd"] is None
     summary = summary_of(TEN_SECONDS, config={"engine": {"usd_per_million_output_tokens": 4}})
     assert summary["cost_usd"] is None
     assert "engine.usd_per_million_input_tokens" in summary["unknown"]["cost_usd"]

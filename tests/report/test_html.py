@@ -154,5 +154,5 @@ def test_a_report_of_many_requests_with_long_texts_stays_small(tmp_path):
     samples = [Sample(at_s, {"queued": at_s % 7}) for at_s in range(5_000)]
     analysis = save_run(tmp_path, records, {"sampling.logit_bias": dict.fromkeys(range(2000), -100)}, samples)
     write_run_report(analysis)
-    assert analysis.folder.report_path.stat().st_size < 5e6
+    assert analysis.folder.report_path.stat().st_size < 1e6
     assert "Request 19999" in analysis.folder.report_path.read_text()  # the slowest

@@ -70,6 +70,14 @@ def _truncated(m: Measurement) -> Mask:
 
 
 def token_counts(m: Measurement, _: Provenance) -> str | None:
+    batch = np.isfinite(m.requests["inputs"])
+    counts = np.where(batch, m.requests["prompt_tokens"], m.requests["output_tokens"])
+    if uncounted := np.count_nonzero(m.requests.ok & np.isnan(counts)):
+        return (
+            f"The server sent no usage for {uncounted:,} requests, and their tokens could not be counted here, "
+            "so token totals and throughputs leave them out. For generated text, set engine.tokenizer to get "
+            "an estimate."
+        )
     sources = m.requests.select(m.requests.ok).count_by("token_source")
     ways = {"chunks": "by counting chunks", "tokenizer": "with the local tokenizer"}
     if not (estimated := sum(sources[source] for source in ways)):
