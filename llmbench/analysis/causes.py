@@ -21,9 +21,8 @@ class Cause:
     evidence: Callable[[Scene, Mask], str]
 
 
-def _failure_evidence(scene: Scene, rows: Mask) -> str:
-    commonest = scene.run.table.columns.errors.most_common(1)[0][0]
-    return f"A failed request misses every limit, and {rows.sum():,} failed. The commonest error was: {commonest}"
+def _failure_evidence(scene: Scene, _: Mask) -> str:
+    return f"The commonest error was: {scene.run.table.columns.errors.most_common(1)[0][0]}"
 
 
 def _client_evidence(scene: Scene, rows: Mask) -> str:

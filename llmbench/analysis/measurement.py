@@ -160,9 +160,9 @@ class Measurement:
 
     @property
     def delivered_good(self) -> float:
-        """Without an SLO, every completed request is good."""
-        rows = self.traffic.rows
-        good = self.traffic.ok & (self.run.judgement.good[rows] | (not self.has_slo))
+        """A completed request to which no limit applies is good."""
+        rows, judgement = self.traffic.rows, self.run.judgement
+        good = self.traffic.ok & ~judgement.bad[rows] & ~judgement.unjudged[rows]
         return float(self.shares[rows][good].sum())
 
     def per_second(self, amount: float | None) -> float | None:

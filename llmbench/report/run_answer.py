@@ -69,6 +69,8 @@ def _why_missed(analysis: Analysis) -> str:
     verdict = (
         f"The likely cause is {cause.label}." if cause else "The evidence does not single out one cause."
     )
+    if limit == "failures":
+        verdict = "A failed request misses every limit."
     return f"{miss['when'][0].upper()}{miss['when'][1:]}, {facts}. {verdict} {miss['evidence']}"
 
 

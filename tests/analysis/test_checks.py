@@ -139,6 +139,11 @@ def test_one_replica_behind_a_buffering_proxy_loses_its_tpot_and_the_other_keeps
     assert [group["median_tpot_ms"] for group in groups.values()] == [10, None]
 
 
+def test_one_reply_in_a_hundred_that_comes_at_once_is_no_buffering():
+    records = [served(at, range(50, 250, 10) if at else bursts(240, 0, 20)) for at in range(100)]
+    assert checks_of(summary_of(records)) == {}
+
+
 def test_a_stall_of_the_client_is_not_taken_for_buffering():
     records = [served(at, bursts(300, 0, 20) if at < 3 else range(50, 250, 10)) for at in range(10)]
     assert "buffering" in checks_of(summary_of(records, workers=worker()))
@@ -194,7 +199,7 @@ def test_finish_reasons_are_counted_and_a_total_that_fell_gives_no_figure():
 
 
 def test_a_spike_that_the_server_recovered_from_is_no_growing_queue():
-    waits_ms = [50 + at for at in range(60)] + [4000] * 24 + [50] * 6
+    waits_ms = [50 + at for at in range(200)] + [20_000] * 96 + [50] * 4
     assert checks_of(summary_of([served(at, [wait_ms]) for at, wait_ms in enumerate(waits_ms)])) == {}
 
 

@@ -153,6 +153,19 @@ def test_skipped_requests_and_samples_stay_out_of_the_figures():
     )
 
 
+def test_later_turns_after_the_last_conversation_has_started_are_part_of_the_drain():
+    records = [
+        served(at + 20 * turn, [10], turn=turn, conversation=str(at)) for at in range(11) for turn in (0, 1)
+    ]
+    assert summary_of(records, config={"measure": {"skip_s": 1}})["duration"] == 9
+
+
+def test_a_stage_that_a_kill_cut_short_has_its_rate_over_the_time_that_it_ran():
+    records = [served(at, [1000], stage=0) for at in range(10)]
+    stages = summary_of(records, stages=[Stage("long", 0, 100, 1)], state="killed")["groups"]["stage"]
+    assert_metrics(stages["long"], duration=10, request_throughput=1)
+
+
 def test_skipping_the_whole_run_gives_no_throughput_and_says_why():
     summary = summary_of([served(0, [10, 20]), served(1, [10, 20])], config={"measure": {"skip_s": 5}})
     assert summary["output_throughput"] is None
@@ -240,6 +253,7 @@ def test_each_tenant_is_held_to_its_own_slo_however_few_its_requests():
     groups = summary["groups"]["tenant"]
     assert_metrics(summary, slo_met=False, slo_attainment=98 / 99)
     assert [groups[name].get("slo_met") for name in tenants] == [False, True, None]
+    assert summary["request_goodput"] * summary["duration"] == pytest.approx(99)
     assert summary["slo_miss"]["tenant"] == "chat"
     assert summary_of(records[:98] + records[99:], config=config)["slo_met"] is True
 
@@ -285,6 +299,8 @@ def test_users_who_give_up_are_no_failures_but_one_who_waited_past_a_limit_misse
     summary = summary_of(records, SloConfig(ttft_ms=100))
     assert_metrics(summary, completed=1, gave_up=3, failed=0, slo_attainment=1, p99_itl_ms=10)
     assert summary["errors"] == summary["checks"] == []
+    slow_and_left = [served(0, [50, 9000]), records[1]]
+    assert summary_of(slow_and_left, SloConfig(ttft_ms=100, e2el_ms=5000))["slo_attainment"] == 0
     assert summary["request_goodput"] == summary["request_throughput"]
     assert_metrics(
         summary_of([*records, left(1)], SloConfig(ttft_ms=100)), slo_attainment=2 / 3, slo_missed_ttft=1

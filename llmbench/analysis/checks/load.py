@@ -93,22 +93,16 @@ def queue_growing(m: Measurement, provenance: Provenance) -> str | None:
         if len(waits_ms := waits_ms[np.isfinite(waits_ms)]) < MIN_REQUESTS_FOR_TREND:
             continue
         early, middle, late = (float(np.median(third)) for third in np.array_split(waits_ms, 3))
-        tenths = [np.median(tenth) for tenth in np.array_split(waits_ms, 10)]
+        peak = max(np.median(tenth) for tenth in np.array_split(waits_ms, 10))
         span_ms = 1000 * float(np.nanmax(scheduled_s) - np.nanmin(scheduled_s))
         has_risen = early < middle < late and late > 2 * early and late - early > 0.03 * span_ms > 0
-        if has_risen and tenths[-1] >= 0.8 * max(tenths) and not _has_eased_off(m):
+        if has_risen and np.median(waits_ms[-5:]) >= 0.7 * peak:
             return (
                 f"The queue was still growing when the run ended: the median wait for a reply{whose} rose from "
                 f"{early:,.0f} ms in the first third to {late:,.0f} ms in the last. The load is above capacity, so a "
                 "longer run would show longer latencies. Lower the rate, or find the capacity with search=rate."
             )
     return None
-
-
-def _has_eased_off(m: Measurement) -> bool:
-    """Whether the last stage is one in which the server recovered."""
-    recovery = list(m.groups("stage").values())[-1].recovery if m.run.stages else None
-    return bool(recovery and recovery.after_s is not None)
 
 
 def _open_loops(m: Measurement) -> list[tuple[str, Measurement]]:
