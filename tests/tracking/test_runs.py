@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import socket
@@ -9,9 +10,14 @@ import pytest
 
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
+from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.records import Acceptance, Check, Sample
-from llmbench.tracking import close_parent, entries, fetch_runs, log_run, open_parent
+from llmbench.tracking import close_parent, entries, fetch_runs, log_folder, log_run, open_parent, serve_ui
+from llmbench.tracking.client import LibraryClient
+from llmbench.tracking.store import Store
 from tests.report.saved_runs import HOSTILE, at_pace, failure, record, save_run
+
+pytestmark = pytest.mark.slow
 
 LOG_IN_A_PROCESS = """
 import sys
@@ -114,6 +120,49 @@ def test_a_sweep_is_one_parent_whose_children_come_back_in_order(tmp_path, confi
     assert [folder.read_config()["repeat"] for folder in fetched] == [0, "again", 10]
     (child,) = fetch_runs(children[0].run_id, config, tmp_path / "fetched")
     assert child.requests_path.read_bytes() == jobs[10].folder.requests_path.read_bytes()
+
+
+def test_a_run_that_has_gained_records_replaces_its_earlier_self(tmp_path, config, client):
+    first = log_run(save_run(tmp_path / "run", at_pace(1, 3), started_unix_s=1e9), config)
+    log_run(save_run(tmp_path / "run", at_pace(1, 5), started_unix_s=1e9), config)
+    assert [run.data.metrics["completed"] for run in client.search_runs([first.experiment_id])] == [5]
+
+
+def test_a_sweeps_parent_carries_its_decisions(tmp_path, config, client):
+    save_run(tmp_path / "0", at_pace(1))
+    change = {"variant": "seed=1", "metric": "p95_ttft_ms", "change_pct": 8, "low_pct": None, "decision": "regression"}
+    (tmp_path / "comparison.json").write_text(json.dumps({"comparisons": [change]}))
+    parent = client.get_run(log_folder(tmp_path, config, "study").run_id).data
+    assert parent.metrics == {"change_pct/seed 1/p95_ttft_ms": 8}
+    assert parent.tags["decision/seed 1/p95_ttft_ms"] == "regression"
+
+
+def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, client):
+    sweep = SweepFolder(tmp_path / "sweep")
+    sweep.create(Listing(["seed"], ["seed=0", "seed=1"]))
+    for number in (0, 1):
+        search = SweepFolder(sweep.job(number).path)
+        search.create(Listing(["workload.rate"]))
+        save_run(search.job(0).path, at_pace(1), {"seed": number})
+        search.capacity_path.write_text(json.dumps({"format": 1, "capacity": 10 + number, "capacity_high": None}))
+    logged = log_folder(sweep.path, config, "study")
+    assert log_folder(sweep.path, config, "study") == logged
+    searches = client.search_runs([logged.experiment_id], f"tags.`mlflow.parentRunId` = '{logged.run_id}'")
+    assert {run.info.run_name: run.data.metrics for run in searches} == {"seed=0": {"capacity": 10}, "seed=1": {"capacity": 11}}
+    fetched = fetch_runs(logged.run_id, config, tmp_path)
+    assert [run.path for run in fetched] == [tmp_path / logged.run_id / job / "0" for job in "01"]
+    assert len(client.search_runs([logged.experiment_id])) == 5
+
+
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "azureml://place/workspace"])
+def test_a_managed_store_gets_no_link_to_this_machine(tmp_path, config, monkeypatch, uri):
+    local = Store.of(config)
+    monkeypatch.setattr(Store, "_client", lambda _: LibraryClient(local.uri))  # nothing leaves this machine
+    monkeypatch.setattr(LibraryClient, "upload", lambda *_: None)
+    logged = log_run(save_run(tmp_path / "run", at_pace(1)), MlflowConfig(tracking_uri=uri))
+    assert (logged.link, logged.ui_command) == (f"run {logged.run_id} of the experiment llmbench in {uri}", None)
+    with pytest.raises(UserError, match="UI of its own"):
+        serve_ui(MlflowConfig(tracking_uri=uri))
 
 
 def test_fetching_says_what_is_missing(tmp_path, config, client):

@@ -2,6 +2,8 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from contextlib import closing
 from pathlib import Path
 
@@ -13,55 +15,121 @@ from llmbench.analysis.comparison import compare
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
 from llmbench.report.comparison_report import write_comparison_report
-from llmbench.tracking import close_parent, fetch_runs, log_run, open_parent, serve_ui
+from llmbench.tracking import fetch_runs, log_folder, log_run, rest, serve_ui
+from llmbench.sweep_folder import Listing, SweepFolder
+from tests.commands import new_mlflow_store
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import at_pace, save_run
+
+pytestmark = pytest.mark.slow
 
 PATIENCE_MS = 90_000
 
 
-@needs_chromium
-def test_the_printed_link_leads_to_a_sweeps_runs_and_report(tmp_path, config):
-    jobs = [save_run(tmp_path / "sweep" / str(seed), at_pace(1 + seed), {"seed": seed}) for seed in (0, 1)]
-    sweep = tmp_path / "sweep"
-    parent = open_parent(sweep, config, "my study")
-    for job in jobs:
-        log_run(job, config, f"seed={job.config['seed']}", parent.run_id)
-    write_comparison_report(sweep / "report.html", compare([job.folder for job in jobs]))
-    close_parent(sweep, config, "FINISHED")
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory):
+    """`llmbench ui` on a store of its own. It is also a real tracking server. Gives the store and the printed link."""
+    folder = tmp_path_factory.mktemp("ui")
+    config = MlflowConfig(tracking_uri=new_mlflow_store(folder / "outputs"))
+    log_run(save_run(folder / "first", at_pace(1)), config)
     with closing(socket.create_server(("127.0.0.1", 0))) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "llmbench", "ui", "--port", str(port)]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as ui:
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, cwd=folder) as process:
         try:
-            link = next(line for line in ui.stdout if line.startswith("Open ")).split()[1]
-            servers = ui.children(recursive=True)
-            with browser_page() as page:
-                page.set_default_timeout(PATIENCE_MS)
-                # MLflow's assistant would look for model servers on this machine.
-                page.route("**/mlflow/assistant/**", lambda route: route.abort())
-                page.goto(link)
-                page.get_by_role("link", name="my study").wait_for()
-                page.locator('[col-id*="Run Name"] button:has(svg)').last.click()  # unfolds the children
-                page.get_by_role("link", name="seed=1").wait_for()
-                page.get_by_role("link", name="my study").click()
-                page.get_by_role("tab", name="Artifacts").click()
-                page.get_by_text("report.html").first.click()
-                report = page.frame_locator("iframe")
-                expect(report.locator("h1")).to_contain_text("Comparison over seed", timeout=PATIENCE_MS)
-                expect(report.locator("svg").first).to_be_visible()
-            over_http = MlflowConfig(tracking_uri=f"http://127.0.0.1:{port}", experiment="remote")
-            logged = log_run(jobs[0], over_http)
-            assert (logged.link.startswith(over_http.tracking_uri), logged.ui_command) == (True, None)
-            (fetched,) = fetch_runs(logged.run_id, over_http, tmp_path / "fetched")
-            assert fetched.read_summary() == jobs[0].folder.read_summary()
+            link = next(line for line in process.stdout if line.startswith("Open ")).split()[1]
+            servers = process.children(recursive=True)
+            yield config, link
         finally:
-            ui.terminate()
-    assert ui.returncode == 0
-    assert servers
+            process.terminate()
+    assert (process.returncode, bool(servers)) == (0, True)
     left = psutil.wait_procs(servers, timeout=30)[1]
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    folder = SweepFolder(tmp_path / "sweep")
+    folder.create(Listing(["seed"], ["seed=0", "seed=1"]))
+    jobs = [save_run(folder.job(seed).path, at_pace(1 + seed), {"seed": seed}) for seed in (0, 1)]
+    write_comparison_report(folder.report_path, compare([job.folder for job in jobs]))
+    return folder
+
+
+@needs_chromium
+def test_the_printed_link_leads_to_a_sweeps_runs_and_report(ui, sweep):
+    config, link = ui
+    log_folder(sweep.path, config, "my study")
+    with browser_page() as page:
+        page.set_default_timeout(PATIENCE_MS)
+        # MLflow's assistant would look for model servers on this machine.
+        page.route("**/mlflow/assistant/**", lambda route: route.abort())
+        page.goto(link)
+        page.get_by_role("link", name="my study").wait_for()
+        page.locator('[col-id*="Run Name"] button:has(svg)').last.click()  # unfolds the children
+        page.get_by_role("link", name="seed=1").wait_for()
+        page.get_by_role("link", name="my study").click()
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text("report.html").first.click()
+        report = page.frame_locator("iframe")
+        expect(report.locator("h1")).to_contain_text("Comparison", timeout=PATIENCE_MS)
+        expect(report.locator("svg").first).to_be_visible()
+
+
+def test_the_light_client_logs_what_mlflows_own_does_and_fetches_it_back(ui, sweep, tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    address = ui[1].partition("/#")[0]
+    (sweep.job(0).path / "empty & odd #1.txt").touch()
+    own = log_folder(sweep.path, MlflowConfig(True, address, "own"), "study")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "mlflow", None)
+        patch.setitem(rest.BATCH_LIMITS, "metrics", 40)
+        config = MlflowConfig(True, address, "light")
+        light = log_folder(sweep.path, config, "study")
+        assert log_folder(sweep.path, config, "study") == light
+        fetched = fetch_runs(light.run_id, config, tmp_path)
+    assert (light.link.startswith(address), light.ui_command) == (True, None)
+    for saved, again in zip(sweep.runs(), fetched, strict=True):
+        files = [{each.name: each.read_bytes() for each in run.path.iterdir()} for run in (saved, again)]
+        assert files[0] == files[1] | {"mlflow.json": files[0]["mlflow.json"]}
+
+    def stored(logged):
+        runs = MlflowClient(ui[0].tracking_uri).search_runs([logged.experiment_id])
+        return {
+            run.info.run_name: (
+                (run.info.status, run.info.start_time, run.data.metrics, run.data.params),
+                run.data.tags.get("mlflow.parentRunId") == logged.run_id,
+                {name: text for name, text in run.data.tags.items() if not name.startswith("mlflow.")},
+                [each.dataset.to_dictionary() for each in run.inputs.dataset_inputs],
+            )
+            for run in runs
+        }
+
+    assert len(stored(light)) == 3
+    assert stored(light) == stored(own)
+
+
+def test_the_light_client_sends_mlflows_credentials_and_never_shows_them(tmp_path, monkeypatch, capsys):
+    heard = []
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(self.headers["Authorization"])
+            self.send_error(401, explain=self.headers["Authorization"])
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "hunter2pass")
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server, ThreadPoolExecutor() as pool:
+        pool.submit(server.handle_request)
+        config = MlflowConfig(tracking_uri=f"http://127.0.0.1:{server.server_port}")
+        assert log_run(save_run(tmp_path / "run", at_pace(1)), config) is None
+    warning = capsys.readouterr().err
+    assert (heard, "401" in warning, "hunter2" in warning) == (["Bearer hunter2pass"], True, False)
 
 
 def test_a_busy_port_and_a_missing_store_are_named(config):
