@@ -23,6 +23,12 @@ def conclusion(folder: SweepFolder) -> tuple[dict[str, float], dict[str, str]]:
         capacity = read_json(folder.capacity_path, dict[str, Any])
         metrics = {key: value for key, value in capacity.items() if key != "format"}
         tags = {f"check.{each['name']}": each["message"] for each in capacity.get("caveats", [])}
+    elif folder.choice_path.is_file():
+        choice = read_json(folder.choice_path, dict[str, Any])
+        if choice["best"] is not None:
+            best_search = choice["candidates"][0]["result"]
+            metrics = {f"best/{key}": value for key, value in best_search.items() if key != "format"}
+            tags = {"best": choice["best"], "best_is_clear": str(choice["is_clear"]).lower()}
     elif folder.comparison_path.is_file():
         for change in read_json(folder.comparison_path, dict[str, Any]).get("comparisons", [])[:MAX_CHANGES]:
             # MLflow allows no = in a name, and a label such as "seed=1" reads as well with a space.

@@ -1,12 +1,14 @@
 """What a release stored opens whole in every later one. Never regenerate a folder under tests/saved."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.commands import attached, llmbench
+from llmbench import open_sweep
+from tests.commands import attached, llmbench, new_mlflow_store
 
 SAVED = sorted((Path(__file__).parents[1] / "saved").glob("format-*"))
 
@@ -63,3 +65,25 @@ def test_its_plan_replays_and_its_config_composes(sweep, serve, tmp_path):
         stored["completed"],
     )
     assert "sampling.top_p must be" in llmbench("rerun", sweep / "1", "sampling.top_p=2").err
+
+
+def test_it_runs_again_with_its_saved_settings(sweep, serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])  # its data's path is relative
+    server = serve()
+    elsewhere = [*attached(server), "engine/lora=none", "engine/speculative=none", "workload.base_share=0"]
+    again = llmbench("rerun", sweep / "1", *elsewhere, folder=tmp_path / "again")
+    assert again.status == 0, again.err
+    assert again.summary["plan_hash"] == json.loads((sweep / "1/summary.json").read_text())["plan_hash"]
+    assert {call.body["frequency_penalty"] for call in server.calls} == {0.1}
+
+
+@pytest.mark.slow
+def test_it_is_logged_to_mlflow_and_opens_from_there(sweep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    new_mlflow_store(tmp_path / "outputs")
+    logged = llmbench("log", sweep)
+    run_id = re.search(r"runs/(\w{32})", logged.out)[1]
+    fetched, saved = open_sweep(run_id), open_sweep(sweep)
+    assert [run.summary for run in fetched.runs] == [run.summary for run in saved.runs]
+    assert (logged.status, len(fetched.runs), len(fetched.runs[0].requests)) == (0, 4, 5)
+    assert fetched.comparisons.equals(saved.comparisons)

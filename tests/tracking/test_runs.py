@@ -145,7 +145,11 @@ def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, c
         search.create(Listing(["workload.rate"]))
         save_run(search.job(0).path, at_pace(1), {"seed": number})
         search.capacity_path.write_text(json.dumps({"format": 1, "capacity": 10 + number, "capacity_high": None}))
+    choice = {"best": "seed=1", "is_clear": False, "candidates": [{"result": {"capacity": 11}}]}
+    sweep.choice_path.write_text(json.dumps(choice))
     logged = log_folder(sweep.path, config, "study")
+    parent = client.get_run(logged.run_id).data
+    assert (parent.metrics, parent.tags["best_is_clear"]) == ({"best/capacity": 11}, "false")
     assert log_folder(sweep.path, config, "study") == logged
     searches = client.search_runs([logged.experiment_id], f"tags.`mlflow.parentRunId` = '{logged.run_id}'")
     assert {run.info.run_name: run.data.metrics for run in searches} == {"seed=0": {"capacity": 10}, "seed=1": {"capacity": 11}}
