@@ -54,6 +54,7 @@ DEPENDENCIES = [
     Dependency(
         "sampling", "random_bias_value", "sampling.random_bias_count=N", lambda it: it.random_bias_count > 0
     ),
+    Dependency("workload", "image_size", "workload.images=N", lambda it: it.images > 0 or it.name == "mix"),
     Dependency(
         "workload",
         "zipf_exponent",

@@ -33,7 +33,9 @@ def night(path, slowness):
 )
 def test_a_gate_exits_by_what_is_shown_and_writes_its_files_first(tmp_path, slownesses, status):
     sweep, markdown = interleaved(tmp_path / "sweep", slownesses), tmp_path / "result.md"
-    result = llmbench("compare", sweep, "--gate", "median_e2el_ms:10,output_throughput:5", "--markdown", markdown)
+    result = llmbench(
+        "compare", sweep, "--gate", "median_e2el_ms:10,output_throughput:5", "--markdown", markdown
+    )
     assert (result.status, markdown.exists()) == (status, True), result.out
     assert compare(sweep, gate={"median_e2el_ms": 10, "output_throughput": 5}).status == STATUSES[status]
 
@@ -57,7 +59,9 @@ def test_earlier_nights_settle_what_one_night_cannot(tmp_path):
 
 
 def test_any_metric_can_be_compared(tmp_path):
-    result = llmbench("compare", interleaved(tmp_path, [2, 2]), "--metrics", "p99_ttft_ms, mean_itl_ms", "--json")
+    result = llmbench(
+        "compare", interleaved(tmp_path, [2, 2]), "--metrics", "p99_ttft_ms, mean_itl_ms", "--json"
+    )
     changes = {each["metric"]: each["change_pct"] for each in json.loads(result.out)["comparisons"]}
     assert changes == pytest.approx({"p99_ttft_ms": 100, "mean_itl_ms": 100}, abs=0.5)
 

@@ -10,8 +10,8 @@ import pytest
 
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
-from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.records import Acceptance, Check, Sample
+from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.tracking import close_parent, entries, fetch_runs, log_folder, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient
 from llmbench.tracking.store import Store
@@ -130,7 +130,13 @@ def test_a_run_that_has_gained_records_replaces_its_earlier_self(tmp_path, confi
 
 def test_a_sweeps_parent_carries_its_decisions(tmp_path, config, client):
     save_run(tmp_path / "0", at_pace(1))
-    change = {"variant": "seed=1", "metric": "p95_ttft_ms", "change_pct": 8, "low_pct": None, "decision": "regression"}
+    change = {
+        "variant": "seed=1",
+        "metric": "p95_ttft_ms",
+        "change_pct": 8,
+        "low_pct": None,
+        "decision": "regression",
+    }
     (tmp_path / "comparison.json").write_text(json.dumps({"comparisons": [change]}))
     parent = client.get_run(log_folder(tmp_path, config, "study").run_id).data
     assert parent.metrics == {"change_pct/seed 1/p95_ttft_ms": 8}
@@ -144,7 +150,9 @@ def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, c
         search = SweepFolder(sweep.job(number).path)
         search.create(Listing(["workload.rate"]))
         save_run(search.job(0).path, at_pace(1), {"seed": number})
-        search.capacity_path.write_text(json.dumps({"format": 1, "capacity": 10 + number, "capacity_high": None}))
+        search.capacity_path.write_text(
+            json.dumps({"format": 1, "capacity": 10 + number, "capacity_high": None})
+        )
     choice = {"best": "seed=1", "is_clear": False, "candidates": [{"result": {"capacity": 11}}]}
     sweep.choice_path.write_text(json.dumps(choice))
     logged = log_folder(sweep.path, config, "study")
@@ -152,7 +160,10 @@ def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, c
     assert (parent.metrics, parent.tags["best_is_clear"]) == ({"best/capacity": 11}, "false")
     assert log_folder(sweep.path, config, "study") == logged
     searches = client.search_runs([logged.experiment_id], f"tags.`mlflow.parentRunId` = '{logged.run_id}'")
-    assert {run.info.run_name: run.data.metrics for run in searches} == {"seed=0": {"capacity": 10}, "seed=1": {"capacity": 11}}
+    assert {run.info.run_name: run.data.metrics for run in searches} == {
+        "seed=0": {"capacity": 10},
+        "seed=1": {"capacity": 11},
+    }
     fetched = fetch_runs(logged.run_id, config, tmp_path)
     assert [run.path for run in fetched] == [tmp_path / logged.run_id / job / "0" for job in "01"]
     assert len(client.search_runs([logged.experiment_id])) == 5
@@ -164,7 +175,10 @@ def test_a_managed_store_gets_no_link_to_this_machine(tmp_path, config, monkeypa
     monkeypatch.setattr(Store, "_client", lambda _: LibraryClient(local.uri))  # nothing leaves this machine
     monkeypatch.setattr(LibraryClient, "upload", lambda *_: None)
     logged = log_run(save_run(tmp_path / "run", at_pace(1)), MlflowConfig(tracking_uri=uri))
-    assert (logged.link, logged.ui_command) == (f"run {logged.run_id} of the experiment llmbench in {uri}", None)
+    assert (logged.link, logged.ui_command) == (
+        f"run {logged.run_id} of the experiment llmbench in {uri}",
+        None,
+    )
     with pytest.raises(UserError, match="UI of its own"):
         serve_ui(MlflowConfig(tracking_uri=uri))
 

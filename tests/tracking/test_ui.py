@@ -3,8 +3,8 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -15,8 +15,8 @@ from llmbench.analysis.comparison import compare
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
 from llmbench.report.comparison_report import write_comparison_report
-from llmbench.tracking import fetch_runs, log_folder, log_run, rest, serve_ui
 from llmbench.sweep_folder import Listing, SweepFolder
+from llmbench.tracking import fetch_runs, log_folder, log_run, rest, serve_ui
 from tests.commands import new_mlflow_store
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import at_pace, save_run
