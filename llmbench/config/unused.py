@@ -49,6 +49,7 @@ DEPENDENCIES = [
         "engine/speculative=ngram",
         lambda it: it.method == "ngram",
     ),
+    Dependency("engine", "routing", "engine.url=[A,B,...]", lambda it: len(it.urls) > 1),
     Dependency("search", "*", "search=rate or search=concurrency", lambda it: it.name != "none"),
     Dependency("verdict", "budget_s", "verdict=paired", lambda it: it.is_paired),
     Dependency(

@@ -6,7 +6,7 @@ from typing import Any
 from llmbench.run_folder import read_json
 from llmbench.study.trials import read_trials
 from llmbench.sweep_folder import SweepFolder
-from llmbench.tracking.entries import MAX_VALUE_CHARS, _safe_name
+from llmbench.tracking.entries import MAX_VALUE_CHARS, safe_name
 
 MAX_CHANGES = 500
 
@@ -17,7 +17,7 @@ def conclusion(folder: SweepFolder) -> tuple[dict[str, float], dict[str, str]]:
     tags: dict[str, str] = {}
     if (trials := read_trials(folder.path)) is not None:
         for best in trials.best()[:1]:
-            metrics = {f"best/{_safe_name(name)}": value for name, value in best.values.items()}
+            metrics = {f"best/{safe_name(name)}": value for name, value in best.values.items()}
             tags = {"best": best.overrides, "best_trial": str(best.number)}
     elif folder.capacity_path.is_file():
         capacity = read_json(folder.capacity_path, dict[str, Any])
@@ -32,7 +32,7 @@ def conclusion(folder: SweepFolder) -> tuple[dict[str, float], dict[str, str]]:
     elif folder.comparison_path.is_file():
         for change in read_json(folder.comparison_path, dict[str, Any]).get("comparisons", [])[:MAX_CHANGES]:
             # MLflow allows no = in a name, and a label such as "seed=1" reads as well with a space.
-            name = f"{_safe_name(change['variant'].replace('=', ' '))}/{_safe_name(change['metric'])}"[:235]
+            name = f"{safe_name(change['variant'].replace('=', ' '))}/{safe_name(change['metric'])}"[:235]
             metrics |= {
                 f"{figure}/{name}": change.get(figure) for figure in ("change_pct", "low_pct", "high_pct")
             }

@@ -113,7 +113,7 @@ class RestClient:
             raise UserError(
                 f"This experiment keeps its artifacts outside the tracking server, which {NEEDS_LIBRARY}"
             )
-        return location.path.strip("/")
+        return str(location.path).strip("/")
 
     def _run(self, run_id: str) -> Any:
         return _checked(self._request("GET", "mlflow/runs/get", params={"run_id": run_id})).json()["run"]

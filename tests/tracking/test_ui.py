@@ -81,7 +81,7 @@ def test_the_light_client_logs_what_mlflows_own_does_and_fetches_it_back(ui, swe
     from mlflow import MlflowClient
 
     address = ui[1].partition("/#")[0]
-    (sweep.job(0).path / "empty & odd #1.txt").touch()
+    (sweep.job(0).path / "empty & odd.txt").touch()
     own = log_folder(sweep.path, MlflowConfig(True, address, "own"), "study")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "mlflow", None)

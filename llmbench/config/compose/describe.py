@@ -65,7 +65,7 @@ def info_text(line: CommandLine, topic: str) -> str:
 def completion_text(line: CommandLine, verbs: Collection[str], config_verbs: Collection[str]) -> str:
     """Hydra's protocol: the one override is install=SHELL, uninstall=SHELL or query=SHELL."""
     action, _, shell = " ".join(line.overrides).partition("=")
-    shells = {each.provides(): each for each in Plugins.instance().discover(CompletionPlugin)}  # type: ignore[attr-defined,type-abstract]
+    shells = {each.provides(): each for each in Plugins.instance().discover(CompletionPlugin)}  # type: ignore[attr-defined]
     if action not in ("install", "uninstall", "query") or shell not in shells:
         raise UserError(
             f"--shell-completion takes install=SHELL or uninstall=SHELL. Shells: {', '.join(shells)}"
