@@ -7,7 +7,7 @@ from llmbench.config.engine import EXTENSIONS, EngineConfig
 from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.dialects import DIALECTS, dialect_of
-from llmbench.engines.dialects.base import Dialect
+from llmbench.engines.dialects.base import Dialect, overridden_keys
 from llmbench.engines.request_format import wire_names
 from llmbench.errors import UserError
 
@@ -35,6 +35,7 @@ def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: st
             for each in _missing_fields(engine, dialect, sampling, name)
         ),
         *_exceeded_limits(engine, dialect, sampling),
+        *overridden_keys(engine, dialect),
         *_unknown_omissions(dialect, sampling),
         *(_conflicts(sampling) if endpoints else ()),
     ]

@@ -39,6 +39,10 @@ def convert_bert(model, out):
     tokens = sorted(vocab, key=vocab.get)
     is_special = [token.startswith("[") and token.endswith("]") for token in tokens]
     writer.add_tokenizer_model("bert")
+    if ranks:  # so that llama.cpp writes a pair as [CLS] query [SEP] document [SEP]
+        writer.add_eos_token_id(vocab["[SEP]"])
+        writer.add_add_eos_token(True)
+        writer.add_add_sep_token(False)
     # WordPiece marks the inside of a word, and llama.cpp marks its start.
     marked = [token[2:] if token.startswith("##") else "\u2581" + token for token in tokens]
     writer.add_token_list([(tokens if special else marked)[at] for at, special in enumerate(is_special)])
