@@ -135,7 +135,7 @@ def deciding_metrics(run: SavedRun) -> list[str]:
         return list(run.verdict.metrics)
     if run.provenance.open_loop or run.summary.get("groups", {}).get("tenant"):
         return ["median_e2el_ms"]
-    return [_throughput_key(run)]
+    return _throughput_keys(run)[:1]
 
 
 def find_changes(
@@ -184,15 +184,14 @@ def regressions(comparison: Comparison, threshold_pct: float) -> list[Change]:
     ]
 
 
-def _throughput_key(run: SavedRun) -> str:
-    """Embeddings and reranking generate no tokens."""
-    return (
-        "request_throughput" if run.value(find_metric("output_throughput")) is None else "output_throughput"
-    )
+def _throughput_keys(run: SavedRun) -> list[str]:
+    """Embeddings and reranking generate no tokens, and their work is their inputs."""
+    has_output = run.value(find_metric("output_throughput")) is not None
+    return ["output_throughput"] if has_output else ["inputs_per_s", "input_token_throughput"]
 
 
 def _shown_metrics(run: SavedRun, deciding: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys([_throughput_key(run), *MAIN_METRICS[1:], *deciding]))
+    return list(dict.fromkeys([*_throughput_keys(run), *MAIN_METRICS[1:], *deciding]))
 
 
 def _described(variant: Repeats, keys: Sequence[str]) -> Variant:

@@ -12,12 +12,14 @@ from typing import Protocol
 from rich.console import Console
 from rich.text import Text
 
+from llmbench.metrics import find_metric
 from llmbench.records import Metrics, Record
 from llmbench.report.grid import number, plain
 
 LIVE_EVERY_S = 0.5
 PIPED_EVERY_S = 5.0
 BAR_CELLS = 20
+BRIEF_METRICS = ("output_throughput", "inputs_per_s", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms")
 CLEAR_LINE = "\r\x1b[K"
 
 
@@ -80,12 +82,13 @@ def say(message: str, *, is_warning: bool = False) -> None:
 
 def say_brief(summary: Metrics) -> None:
     """A job of a sweep, whose full report is in its folder."""
-    line = (
-        f"{summary['completed']:,} ok, {summary['failed']:,} failed, {number(summary['output_throughput'])} tok/s, "
-        f"median TTFT {number(summary['median_ttft_ms'])} ms, median TPOT {number(summary['median_tpot_ms'])} ms"
-    )
+    metrics = (find_metric(key) for key in BRIEF_METRICS)
+    figures = [
+        f"{each.label}: {number(value)} {each.unit}" for each in metrics if (value := each.read(summary))
+    ]
+    line = ". ".join([f"{summary['completed']:,} completed, {summary['failed']:,} failed", *figures[:3]])
     attainment = summary.get("slo_attainment")
-    say(line if attainment is None else f"{line}, {attainment:.1%} within the SLO")
+    say(line if attainment is None else f"{line}. Within the SLO: {attainment:.1%}")
     for check in summary["checks"]:
         say(f"({check['name']}) {check['message']}", is_warning=True)
 

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -149,3 +150,17 @@ def test_launched_engines_stay_alive_side_by_side_or_are_launched_in_each_round(
             True,
             True,
         )
+
+
+def test_embeddings_are_decided_by_their_inputs_a_second(serve, tmp_path):
+    def embed(call):
+        time.sleep(0.05)
+        vectors = [{"index": index, "embedding": [0.5]} for index in range(len(call.body["input"]))]
+        call.refuse(200, json.dumps({"data": vectors, "usage": {"prompt_tokens": 9}}).encode())
+
+    load = ["workload=poisson", "workload.concurrency=2", "workload.endpoint=embeddings"]
+    result = llmbench(
+        *PENALTY[:2], *attached(serve(embed)), *load, "workload.batch_size=1,16", folder=tmp_path
+    )
+    assert result.json("comparison.json")["deciding"] == ["inputs_per_s"]
+    assert change_of(result, "inputs_per_s")["decision"] == "improvement"
