@@ -19,7 +19,6 @@ CONSTRAINT_KEYS = ("json_schema", "tools", "tool_choice")
 RESERVED_FIELDS = {
     "max_tokens": "set workload.output_len",
     "max_completion_tokens": "set workload.output_len",
-    "max_output_tokens": "set workload.output_len",
     "n_predict": "set workload.output_len",
     "model": "set engine.model or workload.adapter_mix",
     "lora": "set workload.adapter_mix",

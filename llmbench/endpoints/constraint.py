@@ -29,11 +29,7 @@ class Constraint:
         """It is read from the body, so that a schema or tools in `extra_body` count too."""
         if endpoint.constraints is None:
             return None
-        schema = None
-        with suppress(LookupError, TypeError, AttributeError):
-            output_format = endpoint.constraints.read_format(body)
-            any_object = {"type": "object"} if output_format.get("type") == "json_object" else None
-            schema = _encode(output_format.get("schema", any_object))
+        schema = _encode(output_schema(endpoint, body))
         functions = [_function(tool) for tool in body.get("tools") or () if isinstance(tool, dict)]
         tools = {
             each["name"]: _encode(each.get("parameters", each.get("input_schema")))
@@ -80,6 +76,15 @@ class Constraint:
             yield "the answer called no tool, although one was required"
         elif not reply.tool_calls and self.schema:
             yield from _json_faults("the answer", reply.text, self.schema)
+
+
+def output_schema(endpoint: Endpoint, body: Fields) -> Any:
+    """The schema that a body asks its answer to fit, or None. JSON mode asks for any object."""
+    with suppress(LookupError, TypeError, AttributeError):
+        output_format: Any = endpoint.constraints and endpoint.constraints.read_format(body)
+        any_object = {"type": "object"} if output_format.get("type") == "json_object" else None
+        return output_format.get("schema", any_object)
+    return None
 
 
 def schema_mistake(schema: Any) -> str | None:

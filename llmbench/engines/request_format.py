@@ -9,10 +9,11 @@ import msgspec
 from llmbench.config.sampling import SamplingConfig, merge_fields, overlay
 from llmbench.endpoints import ENDPOINTS, Endpoint, Prompt
 from llmbench.endpoints.base import Constraints, Fields, without
-from llmbench.endpoints.constraint import Constraint
+from llmbench.endpoints.constraint import Constraint, output_schema
 from llmbench.engines.dialects.base import Dialect, Server
 from llmbench.target import Route
 
+CHAT = ENDPOINTS["chat"]
 TOOL_KEYS = ("tools", "tool_choice")
 
 
@@ -75,7 +76,8 @@ class RequestFormat:
         """`overrides` are a row's own values, under the `sampling` group's names."""
         if not overrides:
             return self._settings
-        return self._translate(overlay(self._values, self._with_tools_as_keys(overrides)))
+        own = self._with_schema_as_key(self._with_tools_as_keys(overrides))
+        return self._translate(overlay(self._values, own))
 
     def constraint(self, overrides: dict[str, Any] | None = None) -> Constraint | None:
         return self.settings(overrides).constraint
@@ -116,6 +118,14 @@ class RequestFormat:
             return dict(values)
         moved = {key: extra[key] for key in TOOL_KEYS if key in extra}
         return values | moved | {"extra_body": without(extra, *TOOL_KEYS)}
+
+    def _with_schema_as_key(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A row that was logged on the chat API keeps its schema when it is replayed on another."""
+        extra = own.get("extra_body", {})
+        if "response_format" not in extra or self._api.constraints in (None, CHAT.constraints):
+            return own
+        schema = output_schema(CHAT, extra)
+        return own | {"json_schema": schema, "extra_body": without(extra, "response_format")}
 
     def _translate(self, values: dict[str, Any]) -> Settings:
         """A value that is off is sent too, so that the server's own default never applies."""

@@ -1,7 +1,9 @@
 """Refuses, before anything is launched, what an engine would not honour."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
+from itertools import chain
+from typing import Any
 
 from llmbench.config.engine import EXTENSIONS, EngineConfig
 from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig
@@ -27,22 +29,27 @@ def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: st
                 "Use engine=llamacpp or engine=vllm"
             )
     # In a log that mixes endpoints, sampling is meant for the rows that generate.
-    addressed = [name for name in endpoints if ENDPOINTS[name].generates] or endpoints
+    addressed = [name for name in endpoints if ENDPOINTS[name].generates] or endpoints or ["chat"]
     objections = [
-        *(
-            each
-            for name in addressed or ["chat"]
-            for each in _missing_fields(engine, dialect, sampling, name)
-        ),
+        *(each for name in addressed for each in _missing_fields(engine, dialect, sampling, name)),
         *_exceeded_limits(engine, dialect, sampling),
         *overridden_keys(engine, dialect),
         *_unknown_omissions(dialect, sampling),
-        *(_conflicts(sampling) if endpoints else ()),
+        *_conflicts(sampling, endpoints),
     ]
     if dialect.objections:
         objections += dialect.objections(engine, sampling)
     if objections:
         raise UserError("\n".join(f"engine={engine.name}: {objection}" for objection in objections))
+
+
+def check_tool_choice(sampling: SamplingConfig, rows: Iterable[dict[str, Any]]) -> None:
+    """The tools that a run's `tool_choice` chooses from may be its rows' own."""
+    everyone = chain([vars(sampling)], rows)
+    if sampling.tool_choice and not any(
+        each.get("tools") or "tools" in each.get("extra_body", ()) for each in everyone
+    ):
+        raise UserError("sampling.tool_choice does nothing without sampling.tools, and no row has tools")
 
 
 def _missing_fields(
@@ -85,9 +92,9 @@ def _unknown_omissions(dialect: Dialect, sampling: SamplingConfig) -> Iterator[s
             yield f"sampling.omit names {name}, which is not a field. Did you mean {meant[0]}?"
 
 
-def _conflicts(sampling: SamplingConfig) -> Iterator[str]:
-    if sampling.tool_choice and not (sampling.tools or "tools" in sampling.extra_body):
-        yield "sampling.tool_choice does nothing without sampling.tools"
+def _conflicts(sampling: SamplingConfig, endpoints: Sequence[str]) -> Iterator[str]:
+    for name in {name for each in endpoints for name in ENDPOINTS[each].cap_fields} & {*sampling.extra_body}:
+        yield f"sampling.extra_body.{name} collides with a field of llmbench's: set workload.output_len"
     if sampling.json_schema is not None and (sampling.ignore_eos or sampling.min_tokens):
         yield (
             "an answer that follows sampling.json_schema ends where its JSON does, so sampling.ignore_eos and "

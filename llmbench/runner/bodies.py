@@ -120,23 +120,19 @@ class RequestBodies:
             timed=planned.at_s is not None,
             recorded_ttft_ms=recorded.ttft_ms,
             recorded_e2el_ms=recorded.e2el_ms,
+            images=self.prompts.images(conversation, turn),
+            asked_prompt_tokens=self.prompts.asked_tokens(conversation, turn),
             prompt=_own_text(planned),
         )
-        record.images = self.prompts.images(conversation, turn)
-        asked_tokens = self.prompts.asked_tokens(conversation, turn)
-        if not ENDPOINTS[channel.request_format.endpoint].generates:
+        if ENDPOINTS[channel.request_format.endpoint].generates:
+            record.max_tokens = planned.max_tokens if channel.request_format.cap_field else None
+            if planned.exact_output or (planned.sampling or {}).get("ignore_eos", channel.ignore_eos):
+                record.asked_output_tokens = record.max_tokens
+        else:
             inputs = planned.inputs
             record.inputs = inputs.count if isinstance(inputs, Synthetic) else len(inputs or [planned.prompt])
-        if asked_tokens is not None:
-            cut_at = channel.cut(planned)
-            record.asked_prompt_tokens = (
-                min(asked_tokens, cut_at * (record.inputs or 1)) if cut_at else asked_tokens
-            )
-        if record.inputs is not None:
-            return record
-        record.max_tokens = planned.max_tokens if channel.request_format.cap_field else None
-        if planned.exact_output or (planned.sampling or {}).get("ignore_eos", channel.ignore_eos):
-            record.asked_output_tokens = record.max_tokens
+        if record.asked_prompt_tokens and (cut_at := channel.cut(planned)):
+            record.asked_prompt_tokens = min(record.asked_prompt_tokens, cut_at * (record.inputs or 1))
         return record
 
     def count_tokens(self, text: str) -> int | None:

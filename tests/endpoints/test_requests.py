@@ -10,7 +10,7 @@ from llmbench.endpoints.base import tool_call
 from llmbench.engines.dialects import dialect_of
 from llmbench.engines.dialects.base import Server
 from llmbench.engines.request_format import RequestFormat
-from llmbench.engines.support import check_support
+from llmbench.engines.support import check_support, check_tool_choice
 from llmbench.errors import UserError
 
 URL = "http://127.0.0.1:8000"
@@ -120,6 +120,20 @@ def test_a_rows_schema_replaces_the_runs_whole():
     assert body_for("chat", row=row, json_schema=SCHEMA)["response_format"] == {"type": "json_object"}
 
 
+@pytest.mark.parametrize("endpoint", ["responses", "messages"])
+def test_a_chat_rows_schema_is_translated_for_another_api(endpoint):
+    row = {"extra_body": {"response_format": body_for("chat", json_schema=SCHEMA)["response_format"]}}
+    assert body_for(endpoint, row=row) == body_for(endpoint, json_schema=SCHEMA)
+
+
+def test_a_runs_tool_choice_needs_tools_from_the_run_or_a_row():
+    sampling = SamplingConfig(tool_choice="required")
+    check_tool_choice(sampling, [{"temperature": 1}, {"tools": TOOLS}])
+    assert body_for("chat", row={"tools": TOOLS}, tool_choice="required")["tool_choice"] == "required"
+    with pytest.raises(UserError, match="does nothing without"):
+        check_tool_choice(sampling, [{"temperature": 1}])
+
+
 def test_omitted_fields_stay_out_even_when_a_row_sets_them():
     omit = ["temperature", "frequency_penalty", "stream_options", "repetition_penalty", "user"]
     row = {"temperature": 1, "extra_body": {"user": "u"}}
@@ -155,7 +169,7 @@ def test_no_length_is_forced_on_an_answer_that_has_to_end():
         (["responses"], {"min_tokens": 2}, "responses API has no sampling.min_tokens"),
         (["embeddings"], {"temperature": 1}, "embeddings API has no sampling.temperature"),
         (["completions"], {"json_schema": SCHEMA}, "workload.endpoint to one of: chat, responses, messages"),
-        (["chat"], {"tool_choice": "required"}, "does nothing without sampling.tools"),
+        (["responses"], {"extra_body": {"max_output_tokens": 9}}, "set workload.output_len"),
         (["chat"], {"json_schema": SCHEMA, "ignore_eos": True}, "ends where its JSON does"),
         (["chat"], {"omit": "temprature"}, "Did you mean temperature"),
         (["chat"], {"omit": "messages"}, "every request needs"),
