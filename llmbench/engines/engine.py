@@ -1,9 +1,6 @@
 """An engine that is ready for requests: one launched server, or the replicas that are attached."""
 
 import math
-import os
-import shutil
-import tempfile
 import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
@@ -17,12 +14,13 @@ from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus
-from llmbench.engines.adapters import prepare_adapters
+from llmbench.engines.caches import clear_caches
 from llmbench.engines.control import Control, NoReplyError, build_target
 from llmbench.engines.dialects import dialect_of
-from llmbench.engines.dialects.base import Dialect, Launcher, overridden_keys
+from llmbench.engines.dialects.base import Dialect
 from llmbench.engines.discovery import Replica, compare_replicas, discover
-from llmbench.engines.process import HOST, ServerProcess, free_port
+from llmbench.engines.launch import launch, wait_until_ready
+from llmbench.engines.process import ServerProcess
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
 from llmbench.errors import UserError
@@ -31,11 +29,6 @@ from llmbench.records import Acceptance, Check
 from llmbench.redaction import mask_config
 
 DRAIN_POLL_S = 0.02
-STALE_CACHE = "The server's prefix cache could not be cleared, so an earlier run's prompts may lower TTFT."
-STALE_DRAFTER = (
-    "The server's drafter remembers earlier answers and could not be reset, so repeated prompts are drafted "
-    "better than new ones would be."
-)
 
 
 @dataclass
@@ -114,40 +107,15 @@ class Engine:
             self._salt = uuid.uuid4().hex
         if may_restart and self.process and not has_run:
             return []
-        checks = []
+        checks: list[Check] = []
         for replica in self.replicas:
             if not (may_restart and self.dialect.is_unused and self.dialect.is_unused(replica.control)):
-                checks += [*self._clear_cache(replica, endpoints), *self._clear_drafter(replica)]
+                checks += clear_caches(self.dialect, replica, endpoints)
         if checks and may_restart and self.process and self.dialect.launcher:
             self.process.restart()
-            _wait_until_ready(self.process, self.control, self.dialect.launcher, self.config)
+            wait_until_ready(self.process, self.control, self.dialect.launcher, self.config)
             return []
         return list(dict.fromkeys(checks))
-
-    def _clear_cache(self, replica: Replica, endpoints: Collection[str]) -> Iterator[Check]:
-        dialect, server = self.dialect, replica.server
-        if (
-            dialect.cache == "absent"
-            or server.owner == "llmbench"
-            or server.settings.get("prefix_caching") is False
-        ):
-            return
-        reads_salt = server.owner != "llamacpp" and set(endpoints).isdisjoint(dialect.unsalted_endpoints)
-        if dialect.cache == "salt" and reads_salt:
-            return
-        remedy: str | None = (
-            "Restart it between runs or, if it takes a salt, set engine.extensions=[cache_salt]."
-        )
-        if dialect.clear_cache:
-            remedy = dialect.clear_cache(replica.control, server)
-        if remedy:
-            yield Check("prefix_cache", f"{STALE_CACHE} {remedy}")
-
-    def _clear_drafter(self, replica: Replica) -> Iterator[Check]:
-        if replica.server.drafter_remembers:
-            clear = self.dialect.clear_drafter
-            if remedy := clear(replica.control, replica.server) if clear else "Restart it between runs.":
-                yield Check("drafter_memory", f"{STALE_DRAFTER} {remedy}")
 
     def wait_until_drained(self, timeout_s: float) -> bool | None:
         """Whether every replica finished its running and queued requests in time. None if one does not tell."""
@@ -211,53 +179,14 @@ def open_engine(config: EngineConfig, client: ClientConfig, log_path: Path) -> I
     """Attaches to the replicas in `config.url`, or launches a server and stops it on the way out."""
     check_support(config, SamplingConfig())
     dialect = dialect_of(config)
-    if conflicts := list(overridden_keys(config, dialect)):
-        raise UserError("\n".join(conflicts))
     with ExitStack() as stack:
         if config.urls or not dialect.launcher:
             targets, process = [build_target(url, config.api_key_env, client) for url in config.urls], None
             used_gpus = gpus.gpus_of_attached([target.url for target in targets])
         else:
             memory_before = gpus.memory_in_use() if config.gpu.name != "cpu" else {}
-            control, process = _launch(config, client, dialect.launcher, log_path, stack)
+            control, process = launch(config, client, dialect.launcher, log_path, stack)
             targets, expected = [control.target], len(config.gpu.devices) or config.gpu.tensor_parallel
             used_gpus = gpus.gpus_of_launched(process.pid, memory_before, expected) if memory_before else []
         replicas = [discover(target, dialect, config, client.connect_timeout_s) for target in targets]
         yield Engine(config, client, dialect, replicas, used_gpus, process)
-
-
-def _launch(
-    config: EngineConfig, client: ClientConfig, launcher: Launcher, log_path: Path, stack: ExitStack
-) -> tuple[Control, ServerProcess]:
-    command = _command(config, launcher)
-    adapter_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="llmbench-adapters-"))
-    adapters = prepare_adapters(config, Path(adapter_folder))
-    port = free_port(config.port)
-    control = Control(build_target(f"http://{HOST}:{port}", config.api_key_env, client))
-    env = {**launcher.env, **(launcher.prepare(config) if launcher.prepare else {})}
-    if config.gpu.devices or config.gpu.name == "cpu":
-        env |= {"CUDA_VISIBLE_DEVICES": ",".join(config.gpu.devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    argv = [*command, *launcher.flags(config, adapters, port), *config.args]
-    process = ServerProcess(argv, env | config.env, log_path)
-    stack.callback(process.stop)
-    _wait_until_ready(process, control, launcher, config)
-    return control, process
-
-
-def _command(config: EngineConfig, launcher: Launcher) -> list[str]:
-    program, *rest = config.command or launcher.command
-    command = [str(Path(program).expanduser()) if program.startswith("~") else program, *rest]
-    if Path(command[-1]).name == Path(launcher.command[0]).name:
-        command += launcher.command[1:]  # so that /opt/env/bin/vllm stands for /opt/env/bin/vllm serve
-    if not shutil.which(command[0], path=config.env.get("PATH", os.environ.get("PATH"))):
-        raise UserError(
-            f"engine={config.name} runs `{program}`, which was not found. Install it ({launcher.install}), "
-            "set engine.command to where it is, or attach to a running server with engine.url"
-        )
-    return command
-
-
-def _wait_until_ready(
-    process: ServerProcess, control: Control, launcher: Launcher, config: EngineConfig
-) -> None:
-    process.wait_until(lambda: control.optional(launcher.ready_path) is not None, config.startup_timeout_s)

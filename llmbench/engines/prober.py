@@ -53,23 +53,14 @@ class Prober:
         text: str,
         max_tokens: int,
         values: dict[str, Any] | None = None,
-        *,
-        adapter: str | None = None,
-        endpoint: str | None = None,
-        exact: bool = False,
         attempt: int = 0,
+        **options: Any,
     ) -> Reply:
-        """With neutral sampling but for `values`.
-
-        A request is sent once for each `attempt` in the engine's life, so the jobs of a sweep share their probes.
-        """
-        endpoint = endpoint or self.endpoint
+        """Like `send`, but each `attempt` is sent once in the engine's life, so a sweep's jobs share their probes."""
         speaker = (self.stream, self.model, self.headers, self.sampling.omit)
-        key = repr((speaker, text, max_tokens, values, adapter, endpoint, exact, attempt))
+        key = repr((speaker, text, max_tokens, values, attempt, {"endpoint": self.endpoint} | options))
         if key not in self.engine.probe_replies:
-            self.engine.probe_replies[key] = self.send(
-                text, max_tokens, values, adapter=adapter, endpoint=endpoint, exact=exact
-            )
+            self.engine.probe_replies[key] = self.send(text, max_tokens, values, **options)
         return self.engine.probe_replies[key]
 
     def says(self, text: str, max_tokens: int, values: dict[str, Any] | None = None, **options: Any) -> str:
@@ -86,7 +77,10 @@ class Prober:
         exact: bool = False,
         padding_bytes: int = 0,
     ) -> Reply:
-        """The `text` of an embeddings or rerank reply is its numbers, so that replies can be compared."""
+        """Sends one request, with neutral sampling but for `values`.
+
+        The `text` of an embeddings or rerank reply is its numbers, so that replies can be compared.
+        """
         request_format = self.request_format(endpoint)
         api = ENDPOINTS[request_format.endpoint]
         prompts: dict[str, Prompt] = {
