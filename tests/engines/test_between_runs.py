@@ -103,6 +103,14 @@ def test_draining_waits_for_the_last_request_of_the_last_replica(serve_toy, open
     assert (engine.wait_until_drained(60), backlog) == (True, [])
 
 
+def test_a_server_too_busy_to_answer_is_not_taken_for_one_without_metrics(serve_toy, opened):
+    toy = serve_toy(routes={"/metrics": (200, "vllm:num_requests_running 0\n")})
+    engine = opened(url=toy.url)
+    assert engine.wait_until_drained(0) is True
+    toy.routes["/metrics"] = lambda _: None  # it hangs up
+    assert engine.wait_until_drained(0) is False
+
+
 def test_a_server_that_publishes_no_state_is_not_called_drained(serve_toy, opened):
     assert opened(url=serve_toy().url).wait_until_drained(60) is None
 
