@@ -64,7 +64,7 @@ def chart(
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         figure = Figure((WIDE_IN if wide else WIDTH_IN, height_in))
         axes = figure.add_subplot(xlabel=label(x_label), ylabel=label(y_label))
-        axes.locator_params(nbins=10 if wide else 5, min_n_ticks=3)
+        axes.locator_params(nbins=10 if wide else 5, min_n_ticks=3, steps=[1, 2, 5, 10])  # short labels
         yield axes
         if names := axes.get_legend_handles_labels()[1]:  # above the plot, where it hides nothing
             columns = (150 if wide else 48) // (max(map(len, names)) + 7)

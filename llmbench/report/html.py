@@ -49,6 +49,7 @@ def write_run_report(analysis: Analysis) -> None:
         latency_grid=run_view.latency_grid(summary),
         distribution_charts=run_charts.distribution_charts(analysis),
         timeline_charts=run_charts.timeline_charts(analysis),
+        timeline_note=run_charts.timeline_note(analysis),
         time_charts=run_charts.time_charts(analysis),
         group_grids=list(run_view.group_grids(analysis)),
         group_charts=run_charts.group_charts(summary),

@@ -136,6 +136,16 @@ def _time_unit(analysis: Analysis) -> tuple[float, str]:
     return unit_s, f"Time from the start ({name})"
 
 
+def timeline_note(analysis: Analysis) -> str:
+    run = analysis.measurement.run
+    notes = {
+        "A grey line marks the start of a stage.": 1 < len(run.stages) <= MAX_STAGE_LINES,
+        "Throughput leaves out the shaded start and drain.": run.skip_s is not None,
+        "The gaps between rounds hold requests that were not measured.": run.blocks,
+    }
+    return " ".join(note for note, applies in notes.items() if applies)
+
+
 def _mark_time(axes: Axes, analysis: Analysis, unit_s: float) -> None:
     """A line where each stage begins, and grey over what `measure.skip_s` leaves out."""
     measurement, limits = analysis.measurement, axes.get_xlim()
