@@ -77,6 +77,3 @@ def safe_name(name: str) -> str:
     """One refused name would lose its whole batch. A changed name ends in a digest, so that no two merge."""
     safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
     return safe if safe == name else f"{safe}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
-
-
-_safe_name = safe_name
