@@ -68,6 +68,7 @@ def raised(record=None, **facts):
         ("busy_host", {}, {"samples": [Sample(9, {"other_cpu_cores": 1, "host_busy_share": 0.95})]}),
         ("early_first_chunk", {"chunk_ms": [5, 400, 410, 420, 430]}, {}),
         ("late_finish", {"chunk_ms": [50, 60, 70, 80], "output_tokens": 5, "e2el_ms": 400}, {}),
+        ("large_first_chunk", {"chunk_ms": [350, 750], "output_tokens": 32, "first_chunk_tokens": 5}, {}),
         ("token_counts", {"output_tokens": None, "token_source": None}, {}),
         ("token_counts", {"token_source": "chunks"}, {}),
         ("hidden_reasoning", {"hidden_reasoning_tokens": 5}, {}),

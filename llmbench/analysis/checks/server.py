@@ -61,7 +61,7 @@ def speculation_on_synthetic(m: Measurement, provenance: Provenance) -> str | No
 
 def speculation_statistics(m: Measurement, provenance: Provenance) -> str | None:
     if m.speculation is None:
-        speculates = provenance.engine.get("speculates")
+        speculates = provenance.engine.get("speculates") and m.count("ok")
         return "The server speculates, but reported no draft for any request." if speculates else None
     if np.isnan(m.requests["draft_tokens"]).all():
         return (

@@ -41,6 +41,9 @@ def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
     first_tokens = m.run.delivery.first_tokens[requests.rows]
     later_burst_tokens = (visible_tokens(requests) - first_tokens) / np.maximum(requests["bursts"] - 1, 1)
     large = first_tokens >= np.clip(2 * later_burst_tokens, *LARGE_FIRST_CHUNK_TOKENS)
+    large |= (
+        (requests["bursts"] == 2) & (first_tokens >= 4) & (later_burst_tokens >= 12)
+    )  # reasoning, then answer
     # Many tokens early make TPOT too low. In a long reply they hardly do, but TTFT still holds their time.
     large &= (later_tpot_ms > (1 + MATERIAL_TPOT_SHARE) * tpot_ms) | (
         (first_tokens - 1) * later_tpot_ms > 0.25 * requests["ttft_ms"]
