@@ -116,14 +116,18 @@ def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int
     elif reply.streamed:
         record.output_tokens, record.token_source = chunks, "chunks"
     if record.streamed and record.output_tokens:
-        shown = record.output_tokens - (record.hidden_reasoning_tokens or 0)
-        record.first_chunk_tokens = _first_chunk_tokens(reply, shown)
+        hidden_tokens = record.hidden_reasoning_tokens or 0
+        record.first_chunk_tokens = _first_chunk_tokens(
+            reply, record.output_tokens - hidden_tokens, hidden_tokens
+        )
 
 
-def _first_chunk_tokens(reply: Reply, shown_tokens: int) -> int:
+def _first_chunk_tokens(reply: Reply, shown_tokens: int, hidden_tokens: int) -> int:
     """Without the server's count it is the chunk's share of the text. Each later chunk has a token too."""
     most = max(shown_tokens - len(reply.chunk_ends) + 1, 1)
     if most == 1 or len(reply.chunk_ends) == 1:
         return most
+    if counted := reply.first_chunk_tokens:  # a running count includes the hidden reasoning before it
+        return min(counted - hidden_tokens if counted > hidden_tokens else counted, most)
     share = len(reply.first_chunk_text) / max(len(reply.output), 1)
-    return min(reply.first_chunk_tokens or max(round(share * shown_tokens), 1), most)
+    return min(max(round(share * shown_tokens), 1), most)

@@ -185,7 +185,7 @@ def truths(draw):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "chunking"), product([*CHAT_ENDINGS, "responses", "messages"], CHUNKINGS)
+    ("spelling", "chunking"), list(product([*CHAT_ENDINGS, "responses", "messages"], CHUNKINGS))
 )
 def test_each_figure_is_right_or_flagged(spelling, chunking):
     draw = random.Random(f"{spelling} {chunking}")
