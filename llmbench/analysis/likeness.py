@@ -21,7 +21,7 @@ CONDITIONS: dict[str, tuple[str, Callable[[SavedRun], object], tuple[str, ...]]]
     "data": (
         "data",
         lambda run: f"{run.summary['data']} {(run.summary['data_digest'] or '')[:8]}".strip(),
-        ("workload", "workload.path", "workload.source"),
+        ("workload", "workload.path", "workload.source", "workload.tenants*"),
     ),
     "plan": ("prompts or lengths", lambda run: f"plan {run.summary['plan_hash'][:8]}", PROMPT_KEYS),
     "logit_bias": (
@@ -39,21 +39,22 @@ CONDITIONS: dict[str, tuple[str, Callable[[SavedRun], object], tuple[str, ...]]]
     ),
 }
 # What moves a result by itself: its name, and the swept keys that are meant to move it.
-SHAPE_KEYS = tuple(f"workload{key}" for key in ("", ".path", ".source", ".category", ".length_scale"))
 CONFOUNDERS = {
-    "mean_output_tokens": ("mean output length", ("workload.output_len", *SHAPE_KEYS)),
-    "mean_input_tokens": ("mean input length", ("workload.input_len", *SHAPE_KEYS)),
+    "mean_output_tokens": ("mean output length", ("workload*",)),
+    "mean_input_tokens": ("mean input length", ("workload*",)),
     "spec_decode_acceptance_length": ("acceptance length", ("engine.speculative*",)),
-    "cached_token_share": ("share of cached input", ("workload.prefix_len", "workload.num_prefixes")),
+    "cached_token_share": ("share of cached input", ("workload*",)),
 }
+# These workload keys change when requests are sent, and are not meant to change what they hold.
+PACING_KEYS = {f"workload.{key}" for key in ("rate", "concurrency", "burstiness", "speedup", "stream")}
 
 
 def find_unlikeness(lineup: Lineup, swept: Collection[str]) -> list[Check]:
     variants, matchups = lineup.variants, lineup.matchups
     dotted = {key.replace("/", ".") for key in swept}
 
-    def is_swept(keys: tuple[str, ...]) -> bool:
-        return any(fnmatch(each, pattern) for each in dotted for pattern in keys)
+    def is_swept(keys: tuple[str, ...], among: set[str] = dotted) -> bool:
+        return any(fnmatch(each, pattern) for each in among for pattern in keys)
 
     found = []
     for name, (words, read, causes) in CONDITIONS.items():
@@ -64,7 +65,7 @@ def find_unlikeness(lineup: Lineup, swept: Collection[str]) -> list[Check]:
                 found.append(Check(name, f"The runs had different {words}: {seen[0]} against {seen[1]}."))
                 break
     for metric, (words, causes) in CONFOUNDERS.items():
-        if not is_swept(causes) and (moves := "; ".join(_moves(matchups, metric))):
+        if not is_swept(causes, dotted - PACING_KEYS) and (moves := "; ".join(_moves(matchups, metric))):
             found.append(Check(metric, f"The {words} moved too, which may explain a change: {moves}."))
     if changed := "; ".join(_changed_settings(matchups, dotted)):
         found.append(Check("server_settings", f"The servers ran with different settings: {changed}."))
@@ -144,7 +145,8 @@ def _limits_of_design(matchup: Matchup) -> Iterator[Check]:
 
 def _same_offered_rate(variants: Sequence[Repeats]) -> Iterator[Check]:
     rates = [variant.runs[0].summary.get("offered_request_rate") or 0 for variant in variants]
-    if len(variants) > 1 and 0 < max(rates) <= min(rates) * (1 + MOVED_SHARE):
+    are_open = all(variant.runs[0].provenance.open_loop for variant in variants)
+    if len(variants) > 1 and are_open and 0 < max(rates) <= min(rates) * (1 + MOVED_SHARE):
         yield Check(
             "open_loop",
             "Every variant was offered the same rate, which caps its throughput, so a cost shows in the "
