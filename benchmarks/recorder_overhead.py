@@ -7,6 +7,7 @@ python benchmarks/recorder_overhead.py memory
 import argparse
 import asyncio
 import json
+import os
 import random
 import signal
 import subprocess
@@ -20,7 +21,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 import psutil
-from metronome import metronome
+from metronome import CLIENT_CORE, metronome
 
 RATE = 100
 MAX_ADDED_MS, MAX_MEMORY_GROWTH = 2.0, 1.05
@@ -34,6 +35,7 @@ def recorder(upstream: str, output: Path, *flags: str) -> Iterator[tuple[str, ps
     command = ["-m", "llmbench", "record", "--upstream", upstream, "--port", "0", "--output", str(output)]
     with subprocess.Popen([sys.executable, *command, *flags], stdout=subprocess.PIPE, text=True) as proxy:
         try:
+            os.sched_setaffinity(proxy.pid, {CLIENT_CORE})  # the client and the server share the other core
             yield proxy.stdout.readline().split()[2], psutil.Process(proxy.pid)
         finally:
             proxy.send_signal(signal.SIGINT)
@@ -67,11 +69,11 @@ async def at_rate(url: str, duration_s: float) -> list[float]:
 def latency(folder: Path, rounds: int) -> bool:
     """The three routes take turns, so that a machine that drifts slows all of them alike."""
     with (
-        metronome(20, 10) as direct,
-        recorder(direct, folder / "lengths.jsonl") as (lengths, _),
-        recorder(direct, folder / "text.jsonl", "--text") as (text, _),
+        metronome(20, 10) as server,
+        recorder(server.url, folder / "lengths.jsonl") as (lengths, _),
+        recorder(server.url, folder / "text.jsonl", "--text") as (text, _),
     ):
-        routes = {"direct": direct, "record": lengths, "record --text": text}
+        routes = {"direct": server.url, "record": lengths, "record --text": text}
         times_ms: dict[str, list[float]] = {name: [] for name in routes}
         for _ in range(rounds):
             for name, url in routes.items():
@@ -96,7 +98,7 @@ async def flood(url: str, count: int) -> None:
 
 def memory(folder: Path, requests: int) -> bool:
     output, sizes_mb = folder / "lengths.jsonl", []
-    with metronome(1, 1) as direct, recorder(direct, output) as (url, process):
+    with metronome(1, 1) as server, recorder(server.url, output) as (url, process):
         for step in range(1, 11):
             asyncio.run(flood(url, requests // 10))
             sizes_mb.append(process.memory_info().rss / 1e6)

@@ -26,7 +26,7 @@ from llmbench.workloads.files import (
 )
 from llmbench.workloads.gateways import HEADER_NAMES, find_gateway
 from llmbench.workloads.logs import is_read_as_log, load_log
-from llmbench.workloads.native import is_trace
+from llmbench.workloads.native import RUN_FOLDER_FILE, is_trace
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_images import ImageReader
 from llmbench.workloads.sessions import require_tool_results, shuffled, with_common_endpoint
@@ -53,7 +53,7 @@ class _Entry:
 
 def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     path = Path(str(workload.path)).expanduser()
-    if path.is_dir() or is_trace(path):
+    if (path / RUN_FOLDER_FILE).is_file() or is_trace(path):
         raise UserError(
             f"{path} is not a file of prompts. Use workload=trace for a saved plan or a recording"
         )

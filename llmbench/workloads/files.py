@@ -198,6 +198,8 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Decompressed, and past any byte-order mark. A failure while reading becomes a message."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, and not a run's. Name one file, or join its files with `cat`")
     try:
         with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
             if stream.peek(3).startswith(codecs.BOM_UTF8):

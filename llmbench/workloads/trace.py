@@ -170,7 +170,7 @@ def _locate(workload: TraceConfig) -> Path:
         require_choice("workload.source", workload.source, downloads.PUBLIC_TRACES)
         return downloads.fetch(downloads.PUBLIC_TRACES[workload.source])
     path = EXAMPLE_PATH if workload.path is None else Path(workload.path).expanduser()
-    return path / native.RUN_FOLDER_FILE if path.is_dir() else path
+    return path / native.RUN_FOLDER_FILE if (path / native.RUN_FOLDER_FILE).is_file() else path
 
 
 def _require_columns(file: RowFile, columns: dict[str, str], workload: TraceConfig) -> None:

@@ -16,7 +16,10 @@ SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"}
     ("gpt", "chatgpt", "bing", "bard", "ai", "bot", "model", "function_call"), "assistant"
 )
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-DELAY_UNITS_PER_S = {"delay_s": 1, "duration_s": 1, "delay_ms": 1e3, "duration_ms": 1e3, "latency_ms": 1e3}
+DELAY_UNITS_PER_S = {"delay_s": 1, "duration_s": 1} | dict.fromkeys(
+    ("delay_ms", "duration_ms", "latency_ms", "delay"),
+    1e3,  # a bare `delay` is AIPerf's
+)
 TIME_KEYS = ("timestamp", "created", "created_at")
 ANNOTATIONS = (*DELAY_UNITS_PER_S, *TIME_KEYS)
 """What a transcript notes about a message. It is never sent."""
@@ -29,7 +32,7 @@ class Call:
     prompt: str | list[Message]
     answer: str | list[Message] | None = None
     delay_s: float | None = None
-    """How long the tools took whose results it carries."""
+    """The recorded pause before it: how long its tools took, or its user thought."""
 
 
 def read_messages(field: str, value: Any) -> list[Message]:
@@ -53,6 +56,8 @@ def _message(item: Any, position: int) -> Message:
     if not isinstance(item, dict):
         raise ValueError("must be an object with role and content")
     message = {key.strip().lower(): each for key, each in item.items() if each is not None}
+    if "text" in message and "content" not in message:  # AIPerf lists the user's turns so
+        message = {"role": message.get("from", "user"), "value": message["text"]} | message
     if "role" not in message or "value" in message:  # ShareGPT's own fields are not for a server
         speaker = message.get("from", message.get("role", ("user", "assistant")[position % 2]))
         kept = {key: message[key] for key in ("tool_calls", "tool_call_id", *ANNOTATIONS) if key in message}
@@ -141,11 +146,11 @@ def chat_calls(messages: list[Message]) -> list[Call]:
     """A call for each user's message. An answer that comes before any question is dropped."""
     calls: list[Call] = []
     instructions: list[Message] = []
-    for message in sendable(messages):
+    for message in messages:
         if message["role"] in ("system", "developer"):
             instructions.append(message)
         elif message["role"] == "user":
-            calls.append(Call([*instructions, message]))
+            calls.append(Call(sendable([*instructions, message]), delay_s=_delay_s({}, [message])))
             instructions = []
         elif calls:
             calls[-1].answer = answer_text(calls[-1].answer) + message_text(message)

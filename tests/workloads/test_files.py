@@ -62,6 +62,11 @@ def test_lines_that_are_not_data_are_left_out_with_a_note(write, text, note):
     assert note in notes
 
 
+def test_a_folder_of_files_is_refused_with_a_way_out(tmp_path):
+    with pytest.raises(UserError, match="join its files"):
+        prompts(str(tmp_path))
+
+
 def test_a_space_after_each_separator_is_no_part_of_a_prompt(write):
     assert prompts(write('category, prompt\nx, A\ny, "B, C"\n'))[0] == ["A", "B, C"]
     assert prompts(write("category,prompt\nx, A\n"))[0] == [" A"]

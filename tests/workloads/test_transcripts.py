@@ -88,6 +88,12 @@ def test_sharegpts_function_calls_become_tool_calls_that_a_server_accepts(write)
     assert reply == said("tool", '{"n":1}', tool_call_id=answer["tool_calls"][0]["id"])
 
 
+def test_aiperfs_turns_are_all_the_users_and_keep_their_delays(write):
+    plan = plan_of(write([{"session_id": "a", "turns": [{"text": "Q1"}, {"text": "Q2", "delay": 500}]}]))
+    assert sent(plan)[1] == [said("user", "Q1"), said("assistant", "live"), said("user", "Q2")]
+    assert pauses(plan) == [0, 0.5]
+
+
 def steps(*rows):
     return [
         {"session_id": "task", "step": name, "messages": [said("user", name)], "after": after}
