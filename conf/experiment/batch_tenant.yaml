@@ -8,7 +8,7 @@ workload:
   duration_s: 60
   tenants:
     chat:
-      workload: {name: spec_bench, category: [qa, math_reasoning], rate: 1, output_len: 12}
+      workload: {name: spec_bench, category: qa, rate: 1, output_len: 8}
       sampling: {ignore_eos: true}  # equal answer lengths in both variants
       headers: {X-Tenant: chat}
     batch:

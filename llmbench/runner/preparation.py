@@ -10,7 +10,7 @@ from llmbench.config.tenants import TenantSettings, tenant_settings, tenant_slos
 from llmbench.config.workload import BASE_MODEL, MixConfig, WorkloadConfig
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
-from llmbench.engines.support import check_support
+from llmbench.engines.support import check_support, check_tool_choice
 from llmbench.errors import UserError
 from llmbench.plan import Plan, Synthetic
 from llmbench.workloads.adapter_mix import assign_adapters
@@ -69,6 +69,7 @@ class JobPlanner:
                 kinds = {
                     (turn.endpoint, repr(turn.sampling)): turn for turn in part.plan.turns() if turn.sampling
                 }
+                check_tool_choice(sampling, (turn.sampling or {} for turn in kinds.values()))
                 for turn in kinds.values():
                     own = sampling.overridden(turn.sampling or {})
                     check_support(engine, own, turn.endpoint or part.plan.endpoint)

@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from llmbench.config.compose import CommandLine, compose
+from llmbench.errors import UserError
+from llmbench.runner.preparation import JobPlanner
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.native import read_trace
 from tests.commands import attached, llmbench
@@ -151,3 +153,18 @@ def test_only_random_tokens_are_marked_as_synthetic(serve, tmp_path):
         llmbench(*poisson, f"workload.text={text}", folder=tmp_path / text) for text in ("null", "spec_bench")
     ]
     assert [run.json("provenance.json")["synthetic"] for run in runs] == [True, False]
+
+
+def test_a_required_tool_call_needs_tools_from_the_run_or_from_its_rows(write):
+    def validate(row):
+        line = [
+            "engine=vllm",
+            "workload=dataset",
+            f"workload.path={write([row])}",
+            "sampling.tool_choice=required",
+        ]
+        JobPlanner().validate(compose(CommandLine(line)).jobs[0].config)
+
+    validate({"prompt": "a", "tools": [{"type": "function", "function": {"name": "f"}}]})
+    with pytest.raises(UserError, match="tool_choice"):
+        validate({"prompt": "a"})

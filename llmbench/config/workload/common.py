@@ -1,0 +1,187 @@
+"""The keys that all workloads have, and their limits."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+import msgspec
+
+from llmbench.config.rules import require_choice, require_positive, require_range, suggest
+from llmbench.errors import UserError
+
+Schema = TypeVar("Schema")
+
+MAX_REQUESTS = 5_000_000
+MAX_INPUT_TOKENS = 10_000_000
+MAX_OUTPUT_TOKENS = 1_000_000
+MAX_SPAN_S = 366 * 86_400
+MAX_CONCURRENCY = 1_000_000
+MAX_STAGES = 1_000
+MAX_TENANTS = 100
+MAX_BATCH_SIZE = 10_000
+MAX_IMAGES = 100
+MAX_IMAGE_SIDE = 8_192
+MAX_AGENT_CALLS = 1_000
+LABEL = re.compile(r"[\w-]{1,64}", re.ASCII)  # a tenant's or a stage's name becomes part of metric names
+
+BASE_MODEL = "base"
+ADAPTER_MIXES = ("round_robin", "uniform", "zipf", BASE_MODEL)
+UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+@dataclass
+class StageConfig:
+    duration_s: float
+    rate: float | None = None
+    to_rate: float | None = None
+    concurrency: int | None = None
+    to_concurrency: int | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("duration_s", self.duration_s, MAX_SPAN_S)
+        if (self.rate is None) == (self.concurrency is None):
+            raise UserError(
+                "set either rate or concurrency. To cap a rate's requests, set workload.concurrency"
+            )
+        for key, high in (("rate", math.inf), ("concurrency", MAX_CONCURRENCY)):
+            start, end = getattr(self, key), getattr(self, f"to_{key}")
+            require_range(key, start, 0, high)
+            require_range(f"to_{key}", end, 0, high)
+            if start is None and end is not None:
+                raise UserError(f"to_{key} ends a ramp that starts at {key}, which is not set")
+        if self.name is not None:
+            require_label(self.name)
+
+
+@dataclass
+class WorkloadConfig:
+    name: str = ""
+    num_prompts: int | None = None  # None: the workload's default, or what fills duration_s. 0 or less: all
+    duration_s: float | None = None
+    output_len: Any = None  # a count; poisson also takes [low, high]
+    rate: float | None = None
+    burstiness: float | None = None  # None: Poisson, or a file's own times
+    concurrency: Any = None  # a count, None for no cap, or "auto": a cap only in a closed loop
+    stages: list[Any] = field(default_factory=list)  # mappings with the keys of StageConfig
+    endpoint: str | None = None
+    stream: bool | None = None  # None: as a row says, or else streamed
+    batch_size: int | None = None
+    images: int = 0
+    image_size: Any = 512  # the side in pixels, or [width, height]
+    cancel_share: float | None = None  # None: every request, if a limit below is set
+    cancel_after_s: float | None = None
+    cancel_after_tokens: int | None = None
+    unique_prompts: bool = False
+    overflow: str = "error"
+    adapter_mix: Any = "round_robin"  # a name, or a mapping of adapters to weights
+    base_share: float = 0.0
+    zipf_exponent: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.num_prompts is not None and self.num_prompts > 0:
+            require_range("workload.num_prompts", self.num_prompts, 1, MAX_REQUESTS)
+        require_positive("workload.duration_s", self.duration_s, MAX_SPAN_S)
+        for key, value in (("rate", self.rate), ("burstiness", self.burstiness)):
+            if value is not None and not value > 0:
+                raise UserError(f"workload.{key} must be above 0, inf or null, not {value}")
+        if self.rate == math.inf and self.duration_s is not None and self.num_prompts is None:
+            raise UserError("workload.rate=inf sends everything at once: set workload.num_prompts")
+        if self.concurrency != "auto":
+            require_count("concurrency", self.concurrency, MAX_CONCURRENCY)
+        self._check_stages()
+        self._check_giving_up()
+        require_count("batch_size", self.batch_size, MAX_BATCH_SIZE)
+        require_range("workload.images", self.images, 0, MAX_IMAGES)
+        sides = length_bounds(self.image_size)
+        if len(sides) != 2 or None in sides:
+            raise UserError(f"workload.image_size must be a side in pixels or [width,height], not {sides}")
+        for side in sides:
+            require_count("image_size", side, MAX_IMAGE_SIDE)
+        require_choice("workload.overflow", self.overflow, ["error", "skip", "truncate"])
+        require_range("workload.base_share", self.base_share, 0, 1)
+        require_range("workload.zipf_exponent", self.zipf_exponent, 0, 100)
+        if isinstance(self.adapter_mix, dict):
+            _require_weights(self.adapter_mix)
+        else:
+            require_choice("workload.adapter_mix", str(self.adapter_mix), ADAPTER_MIXES)
+
+    @property
+    def stage_configs(self) -> list[StageConfig]:
+        numbered = enumerate(self.stages, 1)
+        return [from_mapping(StageConfig, each, f"workload.stages, stage {at}") for at, each in numbered]
+
+    def _check_stages(self) -> None:
+        require_range("The number of workload.stages", len(self.stages), 0, MAX_STAGES)
+        if not (stages := self.stage_configs):
+            return
+        if len({stage.rate is None for stage in stages}) > 1:
+            raise UserError("workload.stages must all set a rate, or all set a concurrency")
+        if not any(each.rate or each.to_rate or each.concurrency or each.to_concurrency for each in stages):
+            raise UserError("workload.stages sends nothing: give a stage a rate or a concurrency above 0")
+        require_positive("The length of workload.stages", sum(each.duration_s for each in stages), MAX_SPAN_S)
+        names = [stage.name or str(number) for number, stage in enumerate(stages, 1)]
+        if len(set(names)) < len(names):
+            raise UserError(f"workload.stages must have different names, not {', '.join(names)}")
+        replaced = ["rate", "duration_s", "num_prompts"]
+        replaced += ["concurrency", "burstiness"] if stages[0].rate is None else []
+        for key in replaced:
+            if getattr(self, key) not in (None, "auto"):
+                raise UserError(
+                    f"workload.stages sets the load and its length, so workload.{key} must be null"
+                )
+
+    def _check_giving_up(self) -> None:
+        require_range("workload.cancel_share", self.cancel_share, 0, 1)
+        require_positive("workload.cancel_after_s", self.cancel_after_s, MAX_SPAN_S)
+        require_count("cancel_after_tokens", self.cancel_after_tokens, MAX_OUTPUT_TOKENS)
+        if self.cancel_share and self.cancel_after_s is None and self.cancel_after_tokens is None:
+            raise UserError(
+                "workload.cancel_share needs the moment at which users give up: "
+                "set workload.cancel_after_s or workload.cancel_after_tokens"
+            )
+
+
+def from_mapping(schema: type[Schema], values: Any, where: str) -> Schema:
+    """Validates a part of the config that Hydra passes on untyped, such as a stage or a tenant."""
+    known = [each.name for each in fields(schema)]  # type: ignore[arg-type]
+    try:
+        for key in values if isinstance(values, dict) else ():
+            if key not in known:
+                raise UserError(f"{key} is not a key.{suggest(str(key), known)} Valid: {', '.join(known)}")
+        return msgspec.convert(values, schema, strict=False)
+    except (msgspec.ValidationError, UserError) as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def length_bounds(length: Any) -> list[int]:
+    return length if isinstance(length, list) else [length, length]
+
+
+def require_count(key: str, value: Any, high: int) -> None:
+    if value is not None and type(value) is not int:
+        raise UserError(f"workload.{key} must be a whole number in [1, {high}], not {value!r}")
+    require_range(f"workload.{key}", value, 1, high)
+
+
+def require_bounds(key: str, value: Any, high: int) -> None:
+    bounds = length_bounds(value)
+    for bound in bounds:
+        require_count(key, bound, high)
+    if len(bounds) != 2 or None in bounds or bounds[0] > bounds[1]:
+        raise UserError(f"workload.{key} must be a count or [low,high], not {value}")
+
+
+def require_label(name: str) -> None:
+    if not LABEL.fullmatch(name):
+        raise UserError(f"{name!r} can't name a tenant or a stage: use up to 64 letters, digits, _ and -")
+
+
+def _require_weights(weights: dict[str, Any]) -> None:
+    for name, weight in weights.items():
+        if type(weight) not in (int, float):
+            raise UserError(f"workload.adapter_mix.{name} must be a number, not {weight!r}")
+        require_range(f"workload.adapter_mix.{name}", weight, 0)
+    if not any(weights.values()):
+        raise UserError("workload.adapter_mix needs a weight above 0")

@@ -1,0 +1,211 @@
+"""Each workload's own keys."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmbench.config.rules import require_choice, require_positive, require_range
+from llmbench.config.workload.common import (
+    MAX_AGENT_CALLS,
+    MAX_INPUT_TOKENS,
+    MAX_OUTPUT_TOKENS,
+    MAX_REQUESTS,
+    MAX_SPAN_S,
+    UNITS_PER_SECOND,
+    WorkloadConfig,
+    length_bounds,
+    require_bounds,
+    require_count,
+)
+from llmbench.errors import UserError
+
+_MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+SPEC_BENCH_GROUPS: dict[str, str] = dict.fromkeys(_MT_BENCH, "mt_bench") | {
+    label: label for label in ("translation", "summarization", "qa", "math_reasoning", "rag")
+}
+
+
+@dataclass
+class PoissonConfig(WorkloadConfig):
+    name: str = "poisson"
+    input_len: Any = 64
+    output_len: Any = 16
+    prefix_len: int = 0
+    num_prefixes: int = 1
+    query_len: int | None = None
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_bounds("input_len", self.input_len, MAX_INPUT_TOKENS)
+        require_bounds("output_len", self.output_len, MAX_OUTPUT_TOKENS)
+        require_count("query_len", self.query_len, MAX_INPUT_TOKENS)
+        shortest = length_bounds(self.input_len)[0]
+        if not 0 <= self.prefix_len <= shortest:
+            raise UserError(
+                f"workload.prefix_len is a part of workload.input_len, so it must be in [0, {shortest}], "
+                f"not {self.prefix_len}"
+            )
+        require_range("workload.num_prefixes", self.num_prefixes, 1, MAX_REQUESTS)
+        _require_end(self)
+
+
+@dataclass
+class AgentConfig(WorkloadConfig):
+    name: str = "agent"
+    concurrency: Any = "auto"
+    system_len: int = 512
+    input_len: Any = 64
+    steps: Any = 4
+    branches: int = 1
+    tool_result_len: Any = 96
+    tool_delay_s: Any = 0.2
+    output_len: Any = 16
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("workload.system_len", self.system_len, 0, MAX_INPUT_TOKENS)
+        require_bounds("input_len", self.input_len, MAX_INPUT_TOKENS)
+        require_bounds("tool_result_len", self.tool_result_len, MAX_INPUT_TOKENS)
+        require_bounds("output_len", self.output_len, MAX_OUTPUT_TOKENS)
+        require_bounds("steps", self.steps, MAX_AGENT_CALLS)
+        fewest, most = length_bounds(self.steps)
+        require_range("workload.branches", self.branches, 1, MAX_AGENT_CALLS // most)
+        if self.branches > 1 and fewest < 3:
+            raise UserError(
+                "workload.branches run between a task's first and last call, so workload.steps must be 3 or more"
+            )
+        delays_s = length_bounds(self.tool_delay_s)
+        numbers = len(delays_s) == 2 and all(type(each) in (int, float) for each in delays_s)
+        if not (numbers and 0 <= delays_s[0] <= delays_s[1] <= MAX_SPAN_S):
+            raise UserError(f"workload.tool_delay_s must be seconds or [low,high], not {self.tool_delay_s}")
+        _require_end(self)
+
+
+@dataclass
+class FileConfig(WorkloadConfig):
+    """A workload whose rows come from a file."""
+
+    path: str | None = None
+    category: Any = None  # one label or several
+    max_turns: int | None = None
+    think_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self, DatasetConfig) and self.output_len == "answers"):
+            require_count("output_len", self.output_len, MAX_OUTPUT_TOKENS)
+        require_range("workload.max_turns", self.max_turns, 1)
+        require_range("workload.think_s", self.think_s, 0, MAX_SPAN_S)
+
+    @property
+    def categories(self) -> list[str]:
+        if self.category is None:
+            return []
+        return [str(each) for each in (self.category if isinstance(self.category, list) else [self.category])]
+
+
+@dataclass
+class SpecBenchConfig(FileConfig):
+    name: str = "spec_bench"
+    output_len: Any = 64
+    concurrency: Any = "auto"
+    require_official: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output_len is None:
+            raise UserError("workload.output_len must be a count: Spec-Bench has no output lengths")
+        if self.path is None:  # another file may have labels of its own
+            for category in self.categories:
+                require_choice("workload.category", category, [*SPEC_BENCH_GROUPS, "mt_bench"])
+
+
+@dataclass
+class RecordingConfig(FileConfig):
+    """A file whose rows may have times."""
+
+    start_s: float = 0.0
+    speedup: float = 1.0
+    laps: int = 1
+    keep_times: bool = True
+    time_unit: str | None = None
+    day_first: bool | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("workload.start_s", self.start_s, 0, MAX_SPAN_S)
+        require_positive("workload.speedup", self.speedup)
+        require_range("workload.laps", self.laps, 1, MAX_REQUESTS)
+        require_choice("workload.time_unit", self.time_unit, UNITS_PER_SECOND)
+        if self.stages and self.speedup != 1:
+            raise UserError("workload.stages replaces the rows' times, so workload.speedup must be 1")
+
+
+@dataclass
+class TraceConfig(RecordingConfig):
+    name: str = "trace"
+    source: str | None = None
+    input_len: int | None = None
+    length_scale: float = 1.0
+    block_size: int | None = None
+    shuffle: bool = False
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.path is not None and self.source is not None:
+            raise UserError("Set workload.path or workload.source, not both")
+        require_count("input_len", self.input_len, MAX_INPUT_TOKENS)
+        require_count("block_size", self.block_size, MAX_INPUT_TOKENS)
+        require_range("workload.length_scale", self.length_scale, 1e-6, 1000)
+
+
+@dataclass
+class DatasetConfig(RecordingConfig):
+    name: str = "dataset"
+    concurrency: Any = "auto"
+    answers: str = "live"
+    split_turns: bool | None = None
+    shuffle: bool = False
+    tool_delay_s: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("workload.tool_delay_s", self.tool_delay_s, 0, MAX_SPAN_S)
+        if self.path is None and not isinstance(self, PythonConfig):
+            raise UserError("workload=dataset needs workload.path: a file with `prompt` or `messages`")
+        require_choice("workload.answers", self.answers, ["live", "recorded"])
+
+
+@dataclass
+class PythonConfig(DatasetConfig):
+    """Conversations from a function of the user's."""
+
+    name: str = "python"
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._target_ is None:
+            raise UserError(
+                "workload=python needs workload._target_: a function that returns conversations, "
+                "such as my_package.traffic.make"
+            )
+        if self.path is not None:
+            raise UserError("workload=python reads no file. Give the function its path in workload.args")
+
+
+SINGLE_WORKLOADS: dict[str, type[WorkloadConfig]] = {
+    each.name: each
+    for each in (SpecBenchConfig, PoissonConfig, TraceConfig, DatasetConfig, AgentConfig, PythonConfig)
+}
+
+
+def _require_end(workload: WorkloadConfig) -> None:
+    if workload.num_prompts is not None and workload.num_prompts <= 0 and workload.duration_s is None:
+        raise UserError(
+            f"{workload.name} has no end: set workload.num_prompts above 0, or workload.duration_s"
+        )
