@@ -51,7 +51,9 @@ def _lacked_kv_cache(scene: Scene) -> Mask:
     was_full = bool(len(usage) and np.percentile(usage, 75) >= FULL_KV_CACHE)
     if was_full and was_preempting:
         return scene.missed
-    return (scene.was_held & (was_full or was_preempting)) | (scene.decoded_slowly & was_preempting)
+    return np.asarray(
+        (scene.was_held & (was_full or was_preempting)) | (scene.decoded_slowly & was_preempting)
+    )
 
 
 def _kv_cache_evidence(scene: Scene, _: Mask) -> str:

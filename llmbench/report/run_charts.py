@@ -66,7 +66,7 @@ def _curve_ms(analysis: Analysis, name: str) -> Floats | None:
     if name == "itl":
         return analysis.measurement.requests.gaps_us.percentiles(CURVE_PERCENTS) / 1000
     values_ms = analysis.measurement.latency_ms(name)
-    return np.percentile(np.sort(values_ms[np.isfinite(values_ms)]), CURVE_PERCENTS)
+    return np.asarray(np.percentile(np.sort(values_ms[np.isfinite(values_ms)]), CURVE_PERCENTS))
 
 
 def timeline_charts(analysis: Analysis) -> list[Chart]:

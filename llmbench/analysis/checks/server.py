@@ -32,10 +32,14 @@ def busy_host(m: Measurement, _: Provenance) -> str | None:
     other_cores, busy_share = (whole_load.mean(name) or 0 for name in ("other_cpu_cores", "host_busy_share"))
     if other_cores < BUSY_OTHER_CORES or busy_share < BUSY_HOST_SHARE:
         return None
+    remedy = (
+        "The variants met that alike, but the comparison takes longer to decide."
+        if m.run.blocks
+        else "Stop the other work, or compare variants with verdict=paired."
+    )
     return (
         f"The host was busy: its cores were {busy_share:.0%} in use, and other programs took {other_cores:.1f} "
-        "of them. The engine was slower than it would be alone. Stop the other work, or compare variants with "
-        "verdict=paired."
+        f"of them. The engine was slower than it would be alone. {remedy}"
     )
 
 
