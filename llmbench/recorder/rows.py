@@ -3,12 +3,9 @@
 import re
 import secrets
 import time
-import zlib
-from bisect import bisect_left
 from collections import OrderedDict
 from datetime import UTC, datetime
 from hashlib import blake2b
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -17,9 +14,10 @@ from msgspec.structs import replace
 from llmbench.config.workload import MAX_OUTPUT_TOKENS
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply
 from llmbench.plan import Message, Recorded, Synthetic, Turn
+from llmbench.recorder.outcome import decompressed, read_outcome
 from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
 from llmbench.redaction import SECRET_NAME
-from llmbench.workloads.files import UnusableRowError
+from llmbench.workloads.left_out import UnusableRowError
 from llmbench.workloads.native import VERSION, Header, check_conversation
 from llmbench.workloads.nested import is_too_deep
 from llmbench.workloads.recordings import TEXT_BLOCK_BYTES, USUAL_BYTES_PER_TOKEN, RecordedRow
@@ -40,7 +38,6 @@ REMEMBERED_REQUESTS = 20_000
 HASH_BYTES = 6  # any JSON reader holds 48 bits exactly
 DATA_URL = re.compile(rb"data:[\w/.+-]+;base64,[\w+/=]+")
 SCHEMA_FIELDS = ("parameters", "input_schema", "schema", "json_schema")
-ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
 
 class RowMaker:
@@ -55,11 +52,13 @@ class RowMaker:
 
     def row(self, capture: Capture) -> RecordedRow:
         """Raises an error if the request is not one that its API takes."""
-        body = msgspec.json.decode(_decoded(capture.request, capture.request_encoding), type=dict[str, Any])
+        body = msgspec.json.decode(
+            decompressed(capture.request, capture.request_encoding), type=dict[str, Any]
+        )
         if is_too_deep(body) or len(capture.request) > MAX_KEPT_BYTES:
             raise ValueError("the body is past a limit")
         asked = ENDPOINTS[capture.endpoint].read_request(body)
-        reply, recorded = _outcome(capture)
+        reply, recorded = read_outcome(capture)
         text = self._canonical(asked)
         sampling = sampling_of_body(_without_credentials(asked.rest))[0]
         turn = text_turn(capture.endpoint, asked, sampling) if self.text else None
@@ -67,26 +66,16 @@ class RowMaker:
         turn = with_outcome(replace(turn, stream=None if asked.stream else False), recorded)
         if recorded.status == "gave_up":
             turn = _cancelled(turn, asked, recorded)
+        endpoint = None if capture.endpoint == self.header.endpoint else capture.endpoint
+        turn = replace(turn, at_s=round(capture.arrived_s - self._origin_s, 6), endpoint=endpoint)
+        unusable = _unusable(capture, asked, recorded)
         row = RecordedRow(
-            str(self._count),
-            (
-                replace(
-                    turn,
-                    at_s=round(capture.arrived_s - self._origin_s, 6),
-                    endpoint=None if capture.endpoint == self.header.endpoint else capture.endpoint,
-                ),
-            ),
-            model=asked.model,
-            prompt_bytes=len(text),
-            unusable=_unusable(capture, asked, recorded),
+            str(self._count), (turn,), model=asked.model, prompt_bytes=len(text), unusable=unusable
         )
         check_conversation(row, self.header.endpoint)  # one odd row must not make the whole file unreadable
         self._count += 1
-        messages = (
-            [each for each in asked.prompt if isinstance(each, dict)]
-            if isinstance(asked.prompt, list)
-            else []
-        )
+        items = asked.prompt if isinstance(asked.prompt, list) else []
+        messages = [each for each in items if isinstance(each, dict)]
         return self._linked(row, messages, reply) if messages and not row.unusable else row
 
     def _canonical(self, asked: Asked) -> bytes:
@@ -112,9 +101,8 @@ class RowMaker:
         if isinstance(batch := asked.prompt, Batch):
             query_share = len(batch.query or "") * len(batch.inputs) / len(text)
             return batch_turn(self._count, endpoint, tokens, len(batch.inputs), query_share)
-        state = blake2b(
-            _encode(asked.model), key=self._salt, digest_size=HASH_BYTES
-        )  # each model has its own cache
+        # The model starts the chain, because models and adapters don't share a cache.
+        state = blake2b(_encode(asked.model), key=self._salt, digest_size=HASH_BYTES)
         hashes = []
         for start in range(0, len(text), TEXT_BLOCK_BYTES):
             state.update(text[start : start + TEXT_BLOCK_BYTES])
@@ -161,38 +149,6 @@ def _encode(value: Any) -> bytes:
     return msgspec.json.encode(value, order="sorted")
 
 
-def _outcome(capture: Capture) -> tuple[Reply, Recorded]:
-    body = b"".join(data for _, data in capture.reads)
-    try:
-        reply = ENDPOINTS[capture.endpoint].decode(_decoded(body, capture.reply_encoding))
-    except (OSError, ValueError, ImportError, zlib.error):
-        reply = Reply("error")
-    is_refused = capture.http_status not in (None, 200)
-    is_whole = reply.status != "error" or reply.finish_reason is not None
-    gave_up = capture.ended_by == "client" and not (is_whole or is_refused or reply.error_event)
-    status = "gave_up" if gave_up else "error" if is_refused else reply.status
-    if status in ("error", "empty"):
-        return reply, Recorded(status)
-
-    read_ends = list(accumulate(len(data) for _, data in capture.reads))
-    # The offsets of a compressed reply's events don't tell which read brought them.
-    is_timed = reply.streamed and bool(reply.chunk_ends) and capture.reply_encoding in (None, "identity")
-
-    def elapsed_ms(end: int | None) -> float:
-        at_s = capture.ended_s
-        if is_timed and end is not None:
-            at_s = capture.reads[min(bisect_left(read_ends, end), len(read_ends) - 1)][0]
-        return round((at_s - capture.arrived_s) * 1e3, 3)
-
-    output_tokens = reply.output_tokens
-    if output_tokens is None and ENDPOINTS[capture.endpoint].generates:
-        by_size = max(len(reply.output.encode()) // USUAL_BYTES_PER_TOKEN, 1)
-        output_tokens = len(reply.chunk_ends) if reply.streamed else by_size
-    ttft_ms = elapsed_ms(reply.chunk_ends[0]) if is_timed else None
-    e2el_ms = elapsed_ms(None if gave_up else reply.last_token_end)
-    return reply, Recorded(status, ttft_ms, e2el_ms, reply.prompt_tokens, output_tokens, reply.cached_tokens)
-
-
 def _cancelled(turn: Turn, asked: Asked, recorded: Recorded) -> Turn:
     """A user who had begun to read stops after as many tokens. One who had seen nothing waits as long."""
     if not (seen := recorded.output_tokens):
@@ -211,17 +167,6 @@ def _unusable(capture: Capture, asked: Asked, recorded: Recorded) -> str | None:
     except UnusableRowError as reason:
         return str(reason)
     return None
-
-
-def _decoded(body: bytes, encoding: str | None) -> bytes:
-    if encoding in (None, "identity"):
-        return body
-    if encoding in ("gzip", "deflate"):
-        return zlib.decompressobj(ANY_ZLIB_HEADER).decompress(body, MAX_KEPT_BYTES)
-    import pyarrow
-
-    codec = "brotli" if encoding == "br" else encoding
-    return bytes(pyarrow.input_stream(pyarrow.py_buffer(body), codec).read(MAX_KEPT_BYTES))
 
 
 def _without_credentials(value: Any) -> Any:

@@ -15,16 +15,9 @@ from llmbench.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads.columns import Roles, describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.dataset_rows import BODY_FIELDS, SAMPLING_FIELDS, DatasetRow, read_row
-from llmbench.workloads.files import (
-    FieldError,
-    LeftOut,
-    Row,
-    RowFile,
-    UnusableRowError,
-    file_digest,
-    open_rows,
-)
+from llmbench.workloads.files import FieldError, Row, RowFile, file_digest, open_rows
 from llmbench.workloads.gateways import HEADER_NAMES, find_gateway
+from llmbench.workloads.left_out import LeftOut, UnusableRowError
 from llmbench.workloads.logs import is_read_as_log, load_log
 from llmbench.workloads.native import RUN_FOLDER_FILE, is_trace
 from llmbench.workloads.nested import parse_cell
@@ -120,8 +113,8 @@ def _read_entries(
             if "date" in columns
             else cells.get(columns.get("time", ""))
         )
-        is_whole = not row.is_step and ("messages" in row.names or "prompt" not in row.names)
-        session = None if is_whole or conversation.turns[0].max_tokens == 0 else row.label("session")
+        is_turn = "prompt" in row.names and "messages" not in row.names and conversation.turns[0].max_tokens
+        session = row.label("session") if is_turn or row.is_step else None
         after = row.get("after") if row.is_step else None
         entries.append(_Entry(index, conversation, time, session, row.label("step") or str(index), after))
 
@@ -134,6 +127,8 @@ def _read_entries(
         used -= {*roles["documents"]}
     if unused := sorted(seen - used):
         notes.append(f"Fields that are not used: {', '.join(unused[:20])[:500]}.")
+    if "system" in columns:
+        notes.append(f"The field {columns['system']} is sent as the system prompt.")
     if workload.output_len == "answers":
         notes += _answer_notes(file, entries)
     return entries, notes, left_out.warnings(len(numbers))

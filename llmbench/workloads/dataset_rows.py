@@ -6,10 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from llmbench.config.sampling import merge_fields
 from llmbench.config.workload import MAX_OUTPUT_TOKENS, MAX_SPAN_S, DatasetConfig
 from llmbench.endpoints import ENDPOINTS
 from llmbench.plan import Conversation, Message, Recorded, Turn
-from llmbench.workloads.files import FieldError, Row, UnusableRowError, plain_name
+from llmbench.workloads.files import FieldError, Row, plain_name
+from llmbench.workloads.left_out import UnusableRowError
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_images import ImageReader
 from llmbench.workloads.row_sampling import (
@@ -39,7 +41,6 @@ BODY_FIELDS = {
 }
 FAILED_STATUSES = ("error", "failed", "failure", "timeout")
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"  # in SPEED-Bench, until its script fills the row
-NO_QUESTION = "have no user's message"
 ONE_ANSWER = "must be 1: each request is measured as one answer"
 
 
@@ -87,14 +88,14 @@ def read_row(row_id: str, row: DatasetRow, workload: DatasetConfig, images: Imag
         query = (row.label("query") or row.label("prompt")) if "documents" in row.names else None
         calls = _calls(row, workload, images) if shape.inputs is None else [Call(query or "")]
     if not calls:
-        raise UnusableRowError(NO_QUESTION)
+        raise UnusableRowError("have no user's message")
 
     default = workload.output_len if isinstance(workload.output_len, int) else DEFAULT_OUTPUT_TOKENS
     shape = replace(
         shape,
         max_tokens=(forced or cap or shape.max_tokens or default) if generates else 0,
         exact_output=bool(forced),
-        sampling=_merged(shape.sampling or {}, _sampling(row)) or None,
+        sampling=merge_fields(shape.sampling or {}, _sampling(row)) or None,
         whole=row.is_step and (body is not None or "messages" in row.names),
     )
     turns = _turns(shape, calls, row, workload)
@@ -135,6 +136,8 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
 def _endpoint(row: DatasetRow, body: dict[str, Any] | None, workload: DatasetConfig) -> str | None:
     """A data set's `url` may just as well be where its text came from, so only an API's path counts."""
     named = row.label("endpoint")
+    if named and body is None and row.names["endpoint"] != "endpoint" and "/v1/" not in named:
+        named = None
     if named and (endpoint := endpoint_named(named)):
         return endpoint
     if named and (body is not None or named.startswith("/v1/")):
@@ -259,36 +262,21 @@ def _sampling(row: DatasetRow) -> dict[str, Any]:
         raise FieldError("sampling", "must be an object")
     values: dict[str, Any] = {}
     given = [
-        (name, SAMPLING_FIELDS[name], value) for name, value in row.cells.items() if name in SAMPLING_FIELDS
+        (name, SAMPLING_FIELDS[name], cell) for name, cell in row.cells.items() if name in SAMPLING_FIELDS
     ]
-    for name, key, value in given + [
-        ("sampling", key, value) for key, value in nested.items() if value is not None
-    ]:
+    given += [("sampling", key, value) for key, value in nested.items() if value is not None]
+    for name, key, cell in given:
         try:
-            values |= checked_sampling({key: _sampling_value(key, value)})
+            values |= checked_sampling({key: _sampling_value(key, cell)})
         except ValueError as error:
             raise FieldError(name, str(error)) from None
-    extras = {
-        BODY_FIELDS[name]: parse_cell(value) for name, value in row.cells.items() if name in BODY_FIELDS
-    }
-    return _merged(
-        {key: value for key, value in values.items() if key != "tools" or value}, {"extra_body": extras}
-    )
+    extras = {BODY_FIELDS[name]: parse_cell(cell) for name, cell in row.cells.items() if name in BODY_FIELDS}
+    return merge_fields(values, {"extra_body": extras}) if extras else values
 
 
 def _sampling_value(key: str, cell: Any) -> Any:
     if key == "stop" and not str(cell).startswith(('["', "['")):
         return cell
-    value = parse_cell(cell)
     if isinstance(cell, str) and re.fullmatch(r"(?i)\s*(true|false|-?\d*,\d+)\s*", cell):
-        value = parse_cell(cell.lower().replace(",", "."))  # a spreadsheet's TRUE, or its 0,5
-    return value
-
-
-def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    extras = first.get("extra_body", {}) | second.get("extra_body", {})
-    return {
-        key: value
-        for key, value in (first | second | {"extra_body": extras}).items()
-        if extras or key != "extra_body"
-    }
+        cell = cell.lower().replace(",", ".")  # a spreadsheet's TRUE, or its 0,5
+    return parse_cell(cell)

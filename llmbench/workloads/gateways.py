@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbench.plan import Message
-from llmbench.workloads.files import NOT_A_REQUEST, Row, RowFile, UnusableRowError, plain_name
+from llmbench.workloads.files import Row, RowFile, plain_name
+from llmbench.workloads.left_out import NOT_A_REQUEST, UnusableRowError
 from llmbench.workloads.nested import dig, parse_cell
 from llmbench.workloads.transcripts import as_text
 

@@ -16,8 +16,9 @@ from llmbench.endpoints import ENDPOINTS, Asked
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
 from llmbench.workloads.conversations import assemble, schedule_conversations
-from llmbench.workloads.files import REPEATED, FieldError, LeftOut, RowFile, UnusableRowError, file_digest
+from llmbench.workloads.files import FieldError, RowFile, file_digest
 from llmbench.workloads.gateways import Gateway, LogEntry
+from llmbench.workloads.left_out import REPEATED, LeftOut, UnusableRowError
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_sampling import (
     DEFAULT_OUTPUT_TOKENS,

@@ -8,7 +8,7 @@ from itertools import count, islice
 from msgspec.structs import replace
 
 from llmbench.plan import Conversation, Recorded, Synthetic, Turn
-from llmbench.workloads.files import LeftOut
+from llmbench.workloads.left_out import LeftOut
 from llmbench.workloads.sessions import LoggedRequest
 
 TEXT_BLOCK_BYTES = 64
@@ -37,8 +37,7 @@ def read_requests(
 ) -> tuple[list[LoggedRequest], list[str], dict[str, str]]:
     """From numbered rows: the requests that can be replayed, then notes and warnings about them."""
     kept, left_out = [], LeftOut()
-    total = 0
-    for total, (number, row) in enumerate(rows, 1):  # noqa: B007
+    for number, row in rows:
         if row.unusable:
             left_out.add(row.unusable, f"line {number}")
         else:
@@ -61,24 +60,18 @@ def read_requests(
             request.added_tokens = _added_tokens(earlier.turn, turn) if row.carries_answer else None
         requests[row.id] = request
 
+    total = len(kept) + left_out.count
     notes, warnings = left_out.notes(total), left_out.warnings(total)
-    if estimated := sum(_has_hashes(row) for row in kept) - len(counted):
-        message = (
-            f"{estimated:,} of {len(kept):,} recorded replies had no token counts, so their prompts' lengths "
-            "are estimated from their sizes."
-        )
-        if estimated > MAX_ESTIMATED_SHARE * len(kept) and not _mostly_cancelled(kept, estimated):
-            advice = "Have the clients send stream_options.include_usage, or record with --text."
-            warnings["estimated_lengths"] = f"{message} {advice}"
-        else:
-            notes.append(message)
+    uncounted = [row for row in kept if not _recorded(row).prompt_tokens]
+    message = (
+        f"{len(uncounted):,} of {len(kept):,} recorded replies had no token counts, so these are estimates."
+    )
+    # A cancelled stream never gets its counts, whatever the client asks for.
+    if sum(_recorded(row).status == "ok" for row in uncounted) > MAX_ESTIMATED_SHARE * len(kept):
+        warnings["estimated_lengths"] = f"{message} Have the clients set stream_options.include_usage."
+    elif uncounted:
+        notes.append(message)
     return list(requests.values()), notes, warnings
-
-
-def _mostly_cancelled(rows: list[RecordedRow], estimated: int) -> bool:
-    """A cancelled stream never gets its usage, whatever the client asks for."""
-    cancelled = sum(_recorded(row).status == "gave_up" for row in rows)
-    return estimated - cancelled <= MAX_ESTIMATED_SHARE * len(rows) and estimated < len(rows)
 
 
 def _recorded(row: RecordedRow) -> Recorded:

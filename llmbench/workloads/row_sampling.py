@@ -12,7 +12,7 @@ from llmbench.config.workload import MAX_OUTPUT_TOKENS
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
 from llmbench.errors import UserError
 from llmbench.plan import Recorded, Synthetic, Turn
-from llmbench.workloads.files import UnusableRowError
+from llmbench.workloads.left_out import UnusableRowError
 
 DEFAULT_OUTPUT_TOKENS = 128
 QUERY_STREAMS = 1 << 40  # keeps a query's tokens apart from those of its documents

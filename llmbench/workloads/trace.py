@@ -148,10 +148,11 @@ def _load_table(
 
 
 def _endpoints(column: "Column") -> Any:
-    """Each row's API, or "" for an unknown one. None if the column names no API, and so means something else."""
+    """Each row's API, or "" for a path to another. None if the column holds labels of the user's own."""
     labels, codes = _labels(column)
-    names = [endpoint_named(label or "") for label in labels]
-    return np.array([name or "" for name in names], object)[codes] if any(names) else None
+    names = np.array([endpoint_named(label or "completions") or "" for label in labels], object)
+    are_apis = all(name or "/" in label for name, label in zip(names, labels, strict=True))
+    return names[codes] if are_apis and any(labels) and np.mean(names[codes] != "") >= 0.5 else None
 
 
 def _with_endpoints(plan: Plan, endpoints: list[str]) -> Plan:

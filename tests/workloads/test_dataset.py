@@ -59,7 +59,7 @@ def test_a_log_that_mixes_endpoints_sends_each_row_to_its_own(write):
 
 def test_a_flat_row_can_name_its_endpoint_and_a_web_address_is_no_endpoint(write):
     rows = [
-        {"prompt": "A", "url": "https://example.com/a"},
+        {"prompt": "A", "url": "https://example.com/messages"},
         {"input": ["a", "b"], "endpoint": "embeddings"},
         {"query": "q", "documents": ["a", "b"]},
     ]

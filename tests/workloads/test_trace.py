@@ -290,6 +290,8 @@ def test_a_table_that_mixes_endpoints_keeps_its_embeddings_rows(write):
     ]
     assert plan.conversations[1].turns[0].inputs.length == 9
     assert "1 of 4 rows whose endpoint" in plan.source.notes[0]
+    own_labels = plan_of(write("time_s,endpoint,isl,osl\n0,chat,4,1\n1,summaries,4,1\n"))
+    assert (own_labels.num_requests, own_labels.endpoints) == (2, ["completions"])
 
 
 def test_the_trace_workload_alone_runs_a_generated_example():
