@@ -15,7 +15,7 @@ from tests.queueing import Model
 from tests.simulated_search import Case, run_search, true_capacity
 
 STARTS = (1, 0.05, 8, 300)
-TRUTH_REQUESTS = 60_000
+TRUTH_REQUESTS = 100_000
 WIDE = Model(slots=32, per_sequence_s=0.0003)
 VARIED = {"input_len": (16, 512), "output_len": (2, 30)}
 TTFT = SloConfig(ttft_ms=500)

@@ -12,11 +12,12 @@ from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
 from llmbench.records import Record
 from llmbench.study.loop import conduct
-from llmbench.study.probe_evidence import SearchedLoad, judge_probe
+from llmbench.study.probe_evidence import judge_probe
 from llmbench.study.probe_plan import ProbeWatch
 from llmbench.study.search import CapacitySearch
 from llmbench.study.search_result import conclude
 from llmbench.study.search_state import SearchState
+from llmbench.study.searched_load import SearchedLoad
 from llmbench.workloads.arrivals import draw_times
 from tests.queueing import Model, Simulation, requests
 
@@ -65,7 +66,7 @@ def run_search(case, seed=0, prices=None, **settings):
         running = case.send(simulation, plan.load, plan.duration_s, plan.seed)
         simulation.may_send = lambda at_s: watch.ending(at_s) is None
         for record in running:
-            record.chunk_ms, record.status = [], "error" if failures.random() < case.failure_share else "ok"
+            record.status = "error" if failures.random() < case.failure_share else "ok"
             records.append(record)
             watch.note(record)
             if watch.ending(record.ended_s) == "cancel":

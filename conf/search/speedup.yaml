@@ -5,6 +5,6 @@ min: 0.001
 max: 10000.0
 precision: 0.1  # stop when the interval's upper end is within this share of its lower end
 max_probes: 16
-budget_s: null  # the most time to take. null: 270 s, or more for slow requests and long traces
+budget_s: null  # the most time to take. null: 260 s, or more for slow requests and long traces
 target_rate: null  # requests a second to size a deployment for, in replicas and dollars
 tenant: null  # in a mix, the one tenant whose load varies. null: all of them, in proportion

@@ -34,6 +34,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     """The load that the server completed while its queue grew. It can sustain no more."""
     ceiling_error: float = 0.0
     """The standard error of the ceiling's logarithm."""
+    log_speeds: list[float] = []
+    """The logarithm of the decoding speed in each stretch of a long, stable probe."""
     is_whole_trace: bool = False
     """It replayed all of a trace, so its arrivals were no random sample."""
 
@@ -58,7 +60,7 @@ class Probe(Struct, frozen=True):
     is_scout: bool = False
     """It was a short look, to find the right order of magnitude."""
     latency_s: float | None = None
-    """The mean time of a conversation. In an overloaded probe it is that of the first few."""
+    """The mean time of a conversation, in a mix the slowest tenant's. If the queue grew, that of the first few."""
     completed_rate: float | None = None
     """The conversations of the searched load that ended each second."""
     input_tokens: float | None = None

@@ -36,7 +36,7 @@ def capacity_answer(result: Capacity) -> list[str]:
 
 
 def planned_line(plan: ProbePlan, name: str) -> str:
-    length = "a short look" if plan.length_s is None else f"for about {plan.length_s:,.0f} s"
+    length = "as a short scout" if plan.length_s is None else f"for about {plan.length_s:,.0f} s"
     return f"{load_in_words(plan.load, name)}, {length}"
 
 
@@ -85,8 +85,7 @@ def probes_grid(result: Capacity) -> Grid:
             number(probe.duration_s or None),
             number(probe.requests),
             percent(probe.attainment),
-            number(probe.goodput),
-            ABSENT if probe.partial else "met" if probe.passed else "missed",
+            ABSENT if probe.partial or probe.attainment is None else "met" if probe.passed else "missed",
             ", ".join(_remarks(probe)),
         ]
         for place, probe in enumerate(result.probes)
@@ -98,17 +97,16 @@ def probes_grid(result: Capacity) -> Grid:
         "seconds",
         "requests",
         "within SLO",
-        "goodput (req/s)",
         "SLO",
         "notes",
     ]
-    note = "Probe 1 is saved in the folder 0. The share within the SLO leaves out each probe's start."
+    note = "A scout is a short first look. Probe 1 is saved in the folder 0, and so on."
     return Grid("Probes", header, rows, note)
 
 
 def _remarks(probe: Probe) -> list[str]:
     remarks = {
-        "short look": probe.is_scout,
+        "scout": probe.is_scout,
         "queue grew": probe.queue_growing,
         f"{probe.failed:,} failed": probe.failed,
         "client limit": probe.client_limit,
@@ -197,9 +195,9 @@ def _charts(result: Capacity) -> "list[Chart]":
     from llmbench.report import charts
 
     found: list[Chart] = []
-    x_label = f"Load offered ({LOAD_UNITS[result.search]})"
+    x_label = f"Load ({LOAD_UNITS[result.search]})"
     with charts.chart(found, "Attainment at each probe", x_label, "Within the SLO (%)", wide=True) as axes:
-        places = [(each.offered_load or each.load, 100 * (each.attainment or 0)) for each in result.probes]
+        places = [(each.load, 100 * (each.attainment or 0)) for each in result.probes]
         styles = {True: ("o", charts.BLUE, "met"), False: ("X", charts.RED, "missed, or the queue grew")}
         for job, (probe, place) in enumerate(zip(result.probes, places, strict=True)):
             marker, colour, legend = styles[probe.passed]

@@ -100,13 +100,14 @@ def _charts(choice: Choice) -> "list[Chart]":
     found: list[Chart] = []
     for name in ("request_rate", "usd_per_1000_requests", "usd_per_hour"):
         intervals = [(each.label, *each.result.interval(name)) for each in choice.candidates if each.result]
-        if not (rows := [(label, value, low, high) for label, value, low, high in intervals if value]):
+        rows = [(label, value, low, high) for label, value, low, high in intervals if value and low and high]
+        if not rows:
             continue
         title = FIGURES[name][0].capitalize()
         x_label = "req/s" if name == "request_rate" else "USD"
         with charts.chart(found, title, x_label, "", height_in=charts.rows_height_in(len(rows))) as axes:
-            below = [max(value - (low or 0), 0) for _, value, low, _ in rows]
-            above = [max((high or value) - value, 0) for _, value, _, high in rows]
-            axes.barh(range(len(rows)), [row[1] for row in rows], 0.6, xerr=[below, above])
-            charts.name_rows(axes, [row[0] for row in rows])
+            labels, values, lows, highs = zip(*rows, strict=True)
+            axes.barh(range(len(rows)), values, 0.6)
+            axes.hlines(range(len(rows)), lows, highs, color="black")
+            charts.name_rows(axes, labels)
     return found

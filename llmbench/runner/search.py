@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import structs
@@ -21,32 +22,35 @@ from llmbench.report.progress import say
 from llmbench.run_folder import read_json, write_json
 from llmbench.runner.jobs import JobRunner, secrets_masked
 from llmbench.runner.search_conclusion import conclude_search
-from llmbench.runner.searched_load import searched_load
+from llmbench.runner.search_setup import searched_load
 from llmbench.runner.sweep_run import SweepRun, open_sweep, refuse_other_run
 from llmbench.study.loop import conduct
-from llmbench.study.probe_evidence import SearchedLoad, judge_probe
+from llmbench.study.probe_evidence import judge_probe
 from llmbench.study.probe_plan import ProbePlan, ProbeWatch
 from llmbench.study.search import CapacitySearch
 from llmbench.study.search_result import conclude
 from llmbench.study.search_state import SearchState
+from llmbench.study.searched_load import SearchedLoad
 from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.workloads import scaling
 
-DRAIN_TIMEOUT_S = 300.0
+BACKLOG_TIMEOUT_S = 300.0
+IDLE_TIMEOUT_S = 10.0  # a server that others use too may never be idle
 
 
 def validate_search(job: Job, path: Path, runner: JobRunner) -> CapacitySearch:
     """Finds every mistake that needs no engine. Returns the search, with the probes that `path` holds already."""
     config, folder = job.config, SweepFolder(path)
-    state = SearchState(config.search, Slos.of(asdict(config)), searched_load(config, runner.preparer), ())
+    state = SearchState(config.search, Slos.of(asdict(config)), searched_load(config, runner.preparer))
     search = CapacitySearch(state, config.seed)
     if first := search.choose():
         runner.preparer.validate((first_job := _probe_job(job, first, ())).config)
         refuse_other_run(folder.job(0), first_job)
     if folder.capacity_path.exists():
-        # A probe that ended the search by a fault has no evidence, and the cause may have been mended since.
-        saved = read_json(folder.capacity_path, Capacity).probes
-        search.state = replace(state, probes=tuple(structs.replace(each, fault=None) for each in saved))
+        saved = read_json(folder.capacity_path, Capacity)
+        # What made a search fail may have been mended since, so the probes that it spoilt are taken again.
+        kept = takewhile(lambda each: saved.went_well or not (each.fault or each.failed), saved.probes)
+        search.state = replace(state, probes=tuple(kept))
     return search
 
 
@@ -58,6 +62,9 @@ def run_search(job: Job, path: Path, name: str, runner: JobRunner) -> Capacity:
         say("A search sets the length of each probe itself, so workload.num_prompts does not apply.")
     listing = Listing([f"workload.{job.config.search.name}"])
     with open_sweep(folder, listing, name, job.config.mlflow, runner) as sweep:
+        for run in folder.runs():
+            if int(run.path.name) >= len(search.state.probes):
+                folder.set_aside(int(run.path.name))
 
         def take(plan: ProbePlan) -> Probe:
             if search.state.probes:
@@ -81,15 +88,17 @@ def _take_probe(plan: ProbePlan, search: CapacitySearch, job: Job, sweep: SweepR
     state = search.state
     number, probe_job = len(state.probes), _probe_job(job, plan, state.probes)
     folder = sweep.folder.job(number)
-    if folder.holds_run():  # an earlier command was killed before it could judge this one
-        sweep.folder.set_aside(number)
     say(f"\nProbe {number + 1}: {capacity_view.planned_line(plan, state.config.name)}")
     folder.path.mkdir(exist_ok=True)
     endpoints = sweep.runner.preparer.plan(probe_job.config).endpoints
     with secrets_masked(job), sweep.runner.host.lend(probe_job, folder.engine_log_path, endpoints) as engine:
         began_s = time.monotonic()
-        if _may_have_left_backlog(state.probes) and engine.wait_until_drained(DRAIN_TIMEOUT_S) is False:
-            say(f"The server was still busy {DRAIN_TIMEOUT_S:g} s after the last probe.", is_warning=True)
+        timeout_s = BACKLOG_TIMEOUT_S if _may_have_left_backlog(state.probes) else IDLE_TIMEOUT_S
+        if engine.wait_until_drained(min(timeout_s, plan.deadline_s / 2)) is False:
+            say(
+                "The server is still busy with other requests, which lowers this probe's result.",
+                is_warning=True,
+            )
     plan = replace(plan, deadline_s=plan.deadline_s - (time.monotonic() - began_s))
     try:
         analysis = sweep.run_job(number, probe_job, ProbeWatch(plan, state.slos))
@@ -101,7 +110,7 @@ def _take_probe(plan: ProbePlan, search: CapacitySearch, job: Job, sweep: SweepR
 
 
 def _may_have_left_backlog(earlier: Sequence[Probe]) -> bool:
-    """A server may go on with a request whose client has left. Other users' requests are not waited for."""
+    """A server may go on with a request whose client has left."""
     return bool(earlier) and bool(earlier[-1].cancelled or earlier[-1].failed or earlier[-1].queue_growing)
 
 
@@ -111,7 +120,7 @@ def _judged(plan: ProbePlan, searched: SearchedLoad, analysis: Analysis, took_s:
     fault = None
     if provenance.state == "aborted":
         fault = Check("server_lost", f"The search could not go on, because {provenance.stop_reason}")
-    elif reason := METRICS["slo_met"].why_unknown(summary) if analysis.measurement.unjudged.any() else None:
+    elif analysis.measurement.unjudged.any() and (reason := METRICS["slo_met"].why_unknown(summary)):
         fault = Check("slo_unknown", f"The search could not judge the SLO. {reason}")
     errors = [each["message"] for each in summary["errors"] if each["count"] <= probe.failed]
     return structs.replace(

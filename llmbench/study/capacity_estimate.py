@@ -1,9 +1,9 @@
 """Estimates a capacity and its interval from all the probes together.
 
-With random arrivals, the share of requests that miss is modelled as a logistic curve in log load, which crosses the
-share that the SLO allows at the capacity. A trace or a closed loop gives less noise and curves of any shape, so there
-each probe only tells on which side of the capacity it was. The curve's steepness and floor, and how much the
-server's speed differs between probes, are unknown too and are averaged out on a grid.
+The share of requests that miss is modelled as a logistic curve in log load, which crosses the share that the SLO
+allows at the capacity. The curve's steepness and floor, and how much the server's speed differs between probes, are
+unknown too and are averaged out on a grid. A trace gives no random arrivals and curves of any shape, so there each
+probe only tells on which side of the capacity it was.
 
 Misses come in bursts, so a probe counts as far fewer independent trials than it had requests. The interval holds
 every capacity whose likelihood is at least `INTERVAL_LIKELIHOOD` of the best one's, and
@@ -28,7 +28,9 @@ FLOOR_PRIOR = {
     0.4: 0.3,
     0.75: 0.3,
 }  # misses that no lower load removes, as a share of those allowed
-DRIFTS = (0.005, 0.02, 0.06)  # the standard deviation of the server's log speed between probes
+DRIFT_RANGE = (0.02, 0.1)  # of the most that the server's log speed is taken to differ between probes
+DRIFT_SHARES = (0.15, 0.4, 0.7, 1)  # of that most, each as likely as the others
+LASTING_DRIFT = 0.6  # the part of the drift that may have lasted through all the probes
 INTERVAL_LIKELIHOOD = 0.1
 OUTLIER_LIKELIHOOD = 1e-3  # any one probe may have met a stall that says nothing about the server
 LEAST_ALLOWED_SHARE = 0.001  # no number of requests shows that none ever misses
@@ -63,7 +65,7 @@ class Estimate:
         return Estimate(loads, np.bincount(place, self.likelihood) / counts)
 
 
-def estimate_capacity(probes: Sequence[Evidence], *, has_random_arrivals: bool) -> dict[str, Estimate]:
+def estimate_capacity(probes: Sequence[Evidence], *, is_trace: bool) -> dict[str, Estimate]:
     """For each tenant, the load up to which it keeps its own SLO and no queue grows."""
     tried = [each.most_load for each in probes] + [each.ceiling for each in probes if each.ceiling]
     log_loads = np.arange(math.log(min(tried) / MARGIN), math.log(max(tried) * MARGIN), STEP)
@@ -76,15 +78,21 @@ def estimate_capacity(probes: Sequence[Evidence], *, has_random_arrivals: bool) 
     for tenant in dict.fromkeys(name for each in probes for name in each.misses):
         own = [(each, each.misses[tenant]) for each in probes if tenant in each.misses]
         own = [(probe, misses) for probe, misses in own if misses.requests]
-        prior, fits = (_fit_curves if has_random_arrivals else _fit_steps)(log_loads, own)
+        prior, fits = (_fit_steps if is_trace else _fit_curves)(log_loads, own)
         total = np.zeros(len(log_loads))
-        for drift in DRIFTS:
+        for drift in np.multiply(DRIFT_SHARES, _most_drift(probes)):
             joint = prior * np.ones(len(log_loads))
             for likelihood in (*fits, *ceilings):
                 joint *= _blurred(likelihood, drift) + OUTLIER_LIKELIHOOD
-            total += joint.sum(axis=0)
+            total += _blurred(joint.sum(axis=0), LASTING_DRIFT * drift)
         estimates[tenant] = Estimate(np.exp(log_loads), total)
     return estimates
+
+
+def _most_drift(probes: Sequence[Evidence]) -> float:
+    """The decoding speed also varies with the batch size, so its spread is only an upper bound on the drift."""
+    log_speeds = [speed for each in probes for speed in each.log_speeds]
+    return float(np.clip(np.std(log_speeds), *DRIFT_RANGE) if len(log_speeds) > 1 else np.mean(DRIFT_RANGE))
 
 
 def _fit_curves(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:

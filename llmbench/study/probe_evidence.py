@@ -1,8 +1,9 @@
 """Reads from a probe's records what it offered, whether its queue grew, and how often it missed the SLO."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,69 +12,14 @@ from llmbench.analysis.capacity import Evidence, Misses, Probe
 from llmbench.analysis.measurement import Measurement
 from llmbench.analysis.table import Floats, Mask
 from llmbench.study.probe_plan import STRETCHES, ProbePlan
+from llmbench.study.searched_load import SearchedLoad
 
-LEAD_IN_LATENCIES = 2  # the server starts empty, so the first requests are served faster than any later one
-LEAD_IN_SHARE = 0.1
 FEW_ARRIVALS = 30
 FIRST_FEW = 8
 BACKLOG_LATENCIES = 2
 BACKLOG_SHARE = 1 / 3  # of the probe. A stable queue also grows for a while, now and then
 MIN_BACKLOG_GROWTH = 0.02  # as a share of the arrivals
 TRUSTED_OVERLOAD = 1.5  # past this, a server may thrash and complete less than it could sustain
-
-
-@dataclass(frozen=True)
-class Trace:
-    """One lap of a recorded workload, at its own pace."""
-
-    span_s: float
-    at_s: Floats
-    work: tuple[Floats, ...]
-    """Ways to weigh each conversation: as one, by its input and by its output."""
-
-    @property
-    def rate(self) -> float:
-        return len(self.at_s) / self.span_s
-
-    def compare_start(self, length_s: float) -> tuple[float, float]:
-        """The work in its first `length_s`, as a multiple of that in its busiest and of that in the mean part."""
-        busiest, usual = [], []
-        for work in self.work:
-            totals = np.concatenate([[0], np.cumsum(work)])
-            for window_s in (length_s, length_s / STRETCHES):
-                sums = totals[np.searchsorted(self.at_s, self.at_s + window_s)] - totals[:-1]
-                busiest.append(sums[self.at_s <= length_s - window_s].max() / sums.max())
-                usual.append(
-                    sums[self.at_s <= length_s - window_s].max() / (totals[-1] * window_s / self.span_s)
-                )
-        return float(min(busiest)), float(max(usual))
-
-
-@dataclass(frozen=True)
-class SearchedLoad:
-    """How the number that a search varies relates to the requests that are sent."""
-
-    rate_per_load: float | None
-    """Conversations a second for each unit of it. None in a closed loop, where the server sets the rate."""
-    tenants: Collection[str] = ()
-    """In a mix, the tenants whose requests make up that number."""
-    trace: Trace | None = None
-    skip_s: float = 0.0
-    draw_arrivals: Callable[[int, float, int], Floats] | None = None
-    """The first so many arrival times at a rate, for a seed. None unless the arrivals are random."""
-    other_traces: Collection[str] = ()
-    """The tenants of a mix that replay a trace, unless it is `trace`."""
-
-    def rate_at(self, load: float) -> float | None:
-        return self.rate_per_load and load * self.rate_per_load
-
-    def lap_s(self, load: float) -> float | None:
-        """How long one replay of the trace takes."""
-        return len(self.trace.at_s) / rate if self.trace and (rate := self.rate_at(load)) else None
-
-    def lead_in_s(self, length_s: float, latency_s: float) -> float:
-        """The start of a probe, which is not judged."""
-        return min(max(LEAD_IN_LATENCIES * latency_s, LEAD_IN_SHARE * length_s, self.skip_s), length_s / 2)
 
 
 @dataclass(frozen=True)
@@ -113,44 +59,43 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
     if was_cut.all():
         return probe
     conversations, tenants = _flows(measured, was_cut, searched.tenants)
-    end_s, latency_s = float(conversations.begun_s[-1]), conversations.mean_time_s()
+    end_s, own_latency_s = float(conversations.begun_s[-1]), conversations.mean_time_s()
+    latency_s = max(each.mean_time_s() for each in (conversations, *tenants.values()))
+    first_latency_s = max(each.mean_time_s(FIRST_FEW) for each in (conversations, *tenants.values()))
     start_s = searched.lead_in_s(end_s, latency_s)
-    first_latency_s = conversations.mean_time_s(FIRST_FEW)
-    growing = [_growing_since(each, end_s, first_latency_s) for each in tenants.values()]
-    since_s = min((each for each in growing if each is not None), default=None)
+    stopped_s = float(np.nanmax(table["ended_s"]))
+    backlog = min(filter(None, (_backlog(each, end_s, stopped_s) for each in tenants.values())), default=None)
 
-    laps = len(conversations.begun_s) / len(searched.trace.at_s) if searched.trace else 0
-    is_whole_trace = plan.is_whole_trace and laps >= 1
-    window_s = (0.0, math.inf) if plan.is_whole_trace or since_s is not None else (start_s, end_s)
-    if not conversations.finished_of(*window_s).any():
-        window_s = (0.0, math.inf)
+    is_steady = not backlog and not plan.is_whole_trace and conversations.finished_of(start_s, end_s).any()
+    window_s = (start_s, end_s) if is_steady else (0.0, math.inf)
     slos = {name: measured.slos.for_tenant(name or None) for name in tenants}
     misses = {name: _misses(each, *window_s, slos[name].attainment) for name, each in tenants.items()}
     offered, least, most = _loads(plan.load, searched, conversations, start_s, end_s)
-    if is_whole_trace:
-        offered = least = most = plan.load
-    elif plan.is_whole_trace:
-        at_best = {name: replace(each, requests=round(each.requests / laps)) for name, each in misses.items()}
-        if not _is_met(at_best):  # even if every request that was never sent had kept the limits
-            misses, least, most, is_whole_trace = at_best, 0.0, plan.load, True
-    in_flight = len(conversations.begun_s) * min(latency_s / (end_s or latency_s or 1), 1)
-    evidence = Evidence(
-        misses=misses, least_load=least, most_load=most, in_flight=in_flight, is_whole_trace=is_whole_trace
-    )
-    if since_s is not None:
-        evidence = _overloaded(evidence, searched, conversations, max(since_s, first_latency_s), end_s)
+    in_flight = len(conversations.begun_s) * (min(own_latency_s / end_s, 1) if end_s else 1)
+    evidence = Evidence(misses=misses, least_load=least, most_load=most, in_flight=in_flight)
+    if plan.is_whole_trace and searched.trace:
+        evidence = _of_trace(evidence, plan.load, len(conversations.begun_s) / len(searched.trace.at_s))
+    if backlog:
+        evidence = _overloaded(evidence, searched, conversations, *backlog)
+    elif plan.length_s:
+        evidence = replace(evidence, log_speeds=_log_speeds(measured, start_s, end_s))
 
+    if searched.rate_per_load is None:
+        completed_rate = plan.load / own_latency_s if own_latency_s else None  # by Little's law
+    else:
+        since_s, until_s = backlog or (start_s, end_s)
+        completed_rate = conversations.completed(since_s, until_s) / (until_s - since_s) if until_s else None
     judged = sum(each.requests for each in misses.values())
-    finished = max(conversations.completed(-math.inf, float(np.nanmax(table["ended_s"]))), 1)
+    finished = max(int(np.isfinite(conversations.ended_s).sum()), 1)
     return replace(
         probe,
         slo_met=_is_met(misses),
         attainment=1 - sum(each.missed for each in misses.values()) / judged if judged else None,
-        queue_growing=since_s is not None,
-        offered_load=offered,
+        queue_growing=bool(backlog),
+        offered_load=plan.load if evidence.is_whole_trace else offered,
         duration_s=end_s,
-        latency_s=latency_s if since_s is None else first_latency_s,
-        completed_rate=conversations.completed(start_s, end_s) / (end_s - start_s) if end_s else None,
+        latency_s=first_latency_s if backlog else latency_s,
+        completed_rate=completed_rate,
         input_tokens=(tokens := measured.total("prompt_tokens")) and tokens / finished,
         output_tokens=(tokens := measured.total("output_tokens")) and tokens / finished,
         failed=int(np.count_nonzero(table.failed & ~was_cut)),
@@ -174,7 +119,11 @@ def _flows(measured: Measurement, was_cut: Mask, own: Collection[str]) -> tuple[
     begun_s = np.where(np.isnan(table["scheduled_s"]), last_s[conversation], table["scheduled_s"])
     ended_s = np.fmax(ended_s, begun_s)
     waited_s = np.fmin(table["sent_s"] + table["ttft_ms"] / 1000, ended_s) - begun_s
-    order, missed, tenants = np.argsort(begun_s, kind="stable"), measured.bad | measured.unjudged, {}
+    order, missed, tenants = (
+        np.argsort(begun_s, kind="stable"),
+        measured.bad | measured.unjudged | table.failed,
+        {},
+    )
     counts = ~table.has("status", "gave_up") | missed
     for name in measured.slos.tenants or [""]:
         if len(own_rows := order[(counts & (table.has("tenant", name) if name else True))[order]]):
@@ -184,20 +133,29 @@ def _flows(measured: Measurement, was_cut: Mask, own: Collection[str]) -> tuple[
     return _Flow(first_s[counted], last_s[counted]), tenants
 
 
-def _growing_since(requests: _Requests, end_s: float, latency_s: float) -> float | None:
-    """From when every request had to queue, if that lasted to the end and more arrived than were completed."""
-    waited_s = requests.waited_s[requests.begun_s <= end_s]
-    if not len(waited_s):
-        return None
-    unqueued_s = np.sort(waited_s[:FIRST_FEW])[len(waited_s[:FIRST_FEW]) // 4]
-    last_unqueued = np.flatnonzero(waited_s <= unqueued_s + latency_s / 2)[-1]
-    since_s = float(requests.begun_s[last_unqueued])
-    if end_s - since_s < max(BACKLOG_LATENCIES * latency_s, BACKLOG_SHARE * end_s):
-        return None
-    arrived = requests.arrived(since_s, end_s)
-    return (
-        since_s if arrived - requests.completed(since_s, end_s) > 2 + MIN_BACKLOG_GROWTH * arrived else None
+def _backlog(requests: _Requests, end_s: float, stopped_s: float) -> tuple[float, float] | None:
+    """From when to when the server had a queue, if that queue grew until the last request was sent."""
+    first_waits_s, latency_s = np.sort(requests.waited_s[:FIRST_FEW]), requests.mean_time_s(FIRST_FEW)
+    had_no_queue = requests.waited_s < first_waits_s[len(first_waits_s) // 4] + latency_s / 2
+    in_time = requests.begun_s <= end_s
+    since_s = float(requests.begun_s[had_no_queue & in_time].max(initial=0))
+    last_start_s = float((requests.begun_s + requests.waited_s)[in_time].max(initial=0))
+    until_s, arrived = max(min(last_start_s - latency_s, stopped_s), end_s), requests.arrived(since_s, end_s)
+    is_lasting = (
+        until_s - since_s >= BACKLOG_LATENCIES * latency_s and end_s - since_s >= BACKLOG_SHARE * end_s
     )
+    has_grown = arrived - requests.completed(since_s, end_s) > 2 + MIN_BACKLOG_GROWTH * arrived
+    return (max(since_s, latency_s), until_s) if is_lasting and has_grown else None
+
+
+def _log_speeds(measured: Measurement, start_s: float, end_s: float) -> list[float]:
+    """How fast the server decoded in each stretch of the probe."""
+    begun_s, tpot_ms = measured.requests["scheduled_s"], measured.latency_ms("tpot")
+    stretches = pairwise(np.linspace(start_s, end_s, STRETCHES + 1))
+    known = (
+        tpot_ms[(begun_s >= since_s) & (begun_s < until_s) & (tpot_ms > 0)] for since_s, until_s in stretches
+    )
+    return [round(-math.log(np.median(each)), 4) for each in known if len(each)]
 
 
 def _misses(requests: _Requests, start_s: float, end_s: float, attainment: float) -> Misses:
@@ -220,7 +178,7 @@ def _loads(
     """The load that was offered, and the least and the most that the probe can stand for."""
     arrived = conversations.arrived(start_s, end_s)
     if (rate := searched.rate_at(load)) is None or not arrived:
-        return load, load if rate is None or not searched.trace else 0.0, load
+        return load, 0.0 if searched.trace else load, load
     least = most = offered = load * arrived / (end_s - start_s) / rate
     if searched.trace:
         of_busiest, of_usual = searched.trace.compare_start(end_s * rate / searched.trace.rate)
@@ -231,13 +189,25 @@ def _loads(
     return offered, least * min(conversations.completed(start_s, end_s) / arrived, 1), most
 
 
+def _of_trace(evidence: Evidence, load: float, laps: float) -> Evidence:
+    """A replay that was cut short settles the matter too, if its misses are too many for the whole trace."""
+    if laps >= 1:
+        return replace(evidence, least_load=load, most_load=load, is_whole_trace=True)
+    at_best = {
+        name: replace(each, requests=round(each.requests / laps)) for name, each in evidence.misses.items()
+    }
+    if _is_met(at_best):
+        return evidence
+    return replace(evidence, misses=at_best, least_load=0.0, most_load=load, is_whole_trace=True)
+
+
 def _overloaded(
-    evidence: Evidence, searched: SearchedLoad, conversations: _Flow, since_s: float, end_s: float
+    evidence: Evidence, searched: SearchedLoad, conversations: _Flow, since_s: float, until_s: float
 ) -> Evidence:
     """A longer probe would have missed more often, and what the server completed meanwhile is all it can do."""
-    if (rate_per_load := searched.rate_per_load) is None or since_s >= end_s:
+    if (rate_per_load := searched.rate_per_load) is None:
         return replace(evidence, least_load=0.0)
-    completed, busy_s = conversations.completed(since_s, end_s), end_s - since_s
+    completed, busy_s = conversations.completed(since_s, until_s), until_s - since_s
     in_waves = conversations.mean_time_s(FIRST_FEW) / busy_s / 2  # requests of one length end together
     ceiling = max(completed, 1) / busy_s / rate_per_load
     return replace(

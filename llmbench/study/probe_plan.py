@@ -13,6 +13,7 @@ STRETCHES = 8  # a probe's planned length is judged in this many stretches of ti
 SCOUT_LATENCIES = 4
 MIN_SCOUT_S = 1.5
 HOPELESS = 3  # times the misses that the SLO allows in the whole probe
+LEAST_HOPELESS_SHARE = 0.02  # under a stricter SLO, one ordinary burst would end a probe
 SETTLED = 1.25  # the latest stretch's mean latency, over the earlier ones' median
 RUNAWAY = 3  # the same, over the first stretch's, after rising in every stretch
 GRACE_LATENCIES = 2  # how long the requests of an overloaded probe get to finish
@@ -92,9 +93,7 @@ class ProbeWatch:
         if (length_s := self._plan.length_s) is None:
             return elapsed_s >= scout_s
         self._is_overloaded = elapsed_s >= scout_s and self._is_hopeless(max(length_s / elapsed_s, 1))
-        if (
-            self._is_overloaded or self._plan.is_whole_trace
-        ):  # a trace's queue may grow in a burst and recover
+        if self._is_overloaded or self._plan.is_whole_trace:  # a trace's queue may recover from a burst
             return self._is_overloaded
         now = int(STRETCHES * elapsed_s / length_s)
         means_s = [total / count for number, (count, total) in self._stretches.items() if number < now]
@@ -107,7 +106,7 @@ class ProbeWatch:
 
     def _is_hopeless(self, whole_over_seen: float) -> bool:
         for tenant, tally in self._tenants.items():
-            allowed = (1 - self._slos.for_tenant(tenant).attainment) * tally.requests * whole_over_seen
-            if tally.late > HOPELESS * max(allowed, tally.requests * whole_over_seen / 50, 1):
+            share = max(1 - self._slos.for_tenant(tenant).attainment, LEAST_HOPELESS_SHARE)
+            if tally.late > HOPELESS * max(share * tally.requests * whole_over_seen, 1):
                 return True
         return False

@@ -67,18 +67,13 @@ def _next_load(state: SearchState) -> tuple[float, bool]:
             return min(lowest.load / 2, 0.7 * completed), True
         return lowest.load / (GROWTH**2 if lowest.cancelled else GROWTH), True
     met, missed, goes_up = state.highest_met, state.lowest_missed, state.probes[-1].passed
-    if (
-        met
-        and missed
-        and not state.is_bracketed
-        and (state.counts_users or state.is_narrow(state.low, state.high))
-    ):
-        return math.sqrt(met.load * missed.load), False
-    if met and missed and state.counts_users:
-        return met.load if met.load / max(state.low, 0.5) > state.high / met.load else missed.load, False
+    if met and missed and state.is_narrow(state.low, state.high):
+        return math.sqrt(met.load * missed.load), False  # only the bracket of single probes is still wide
     load = min(highest.load * GROWTH, *(each.quantile(QUANTILE_AFTER[goes_up]) for each in state.estimates))
     if completed and not any(each.load > 0.8 * completed for each in state.passed):
         load = min(load, 0.9 * completed)
+    if state.counts_users:
+        load = math.ceil(load) if goes_up else math.floor(load)
     return load, False
 
 

@@ -38,13 +38,12 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
 
 
 def _rate_at(state: SearchState, load: float) -> float:
-    """A closed loop's follows from Little's law at the probes' loads, and is read between them."""
+    """In a closed loop it is read between the probes' rates. Quick failures would inflate those."""
     if (rate := state.searched.rate_at(load)) is not None:
         return rate
-    timed = [each for each in state.probes if each.latency_s and (each.passed or not each.failed)]
-    longest = {each.load: each for each in sorted(timed, key=lambda each: (each.load, each.duration_s))}
-    rates = [each.load / (each.latency_s or math.inf) for each in longest.values()]
-    return float(np.interp(load, [0, *longest], np.maximum.accumulate([0, *rates])))
+    ordered = sorted(state.probes, key=lambda each: (each.load, each.duration_s))
+    rates = {each.load: each.completed_rate or 0 for each in ordered if each.passed or not each.failed}
+    return float(np.interp(load, [0, *rates], np.maximum.accumulate([0, *rates.values()])))
 
 
 def _failures(state: SearchState) -> Iterator[Check]:
@@ -83,11 +82,10 @@ def _ending_caveats(state: SearchState) -> Iterator[Check]:
 def _probe_caveats(state: SearchState) -> Iterator[Check]:
     searched, name = state.searched, state.config.name
     if met := state.highest_met:
-        count = sum(each.requests for each in state.passed if state.is_narrow(each.load, met.load))
-        if count < state.needed_requests:
+        if (count := state.met_requests) < state.needed_requests:
             yield Check(
                 "too_few_requests",
-                f"The probes near {name} {met.load:g} had {count:,} requests, and it takes "
+                f"The probes near {name} {met.load:g} had too few requests: {count:,}, where it takes "
                 f"{state.needed_requests:,} to show the SLO's attainment. Raise search.budget_s.",
             )
         if searched.trace and not any(

@@ -9,10 +9,10 @@ from llmbench.analysis.capacity import Probe
 from llmbench.config.search import SearchConfig
 from llmbench.config.slo import Slos
 from llmbench.study.capacity_estimate import LEAST_ALLOWED_SHARE, Estimate, estimate_capacity
-from llmbench.study.probe_evidence import SearchedLoad
 from llmbench.study.probe_plan import MIN_SCOUT_S, SCOUT_LATENCIES
+from llmbench.study.searched_load import SearchedLoad
 
-DEFAULT_BUDGET_S = 270.0
+DEFAULT_BUDGET_S = 260.0
 DEFAULT_BUDGET_LATENCIES = 150
 DEFAULT_BUDGET_LAPS = 8
 ALPHA = 0.05
@@ -39,8 +39,7 @@ class SearchState:
         """One for each tenant. The tenant that gives way first sets the capacity."""
         if not (evidence := [each.evidence for each in self.probes if each.evidence]):
             return []
-        is_random = self.searched.rate_per_load is not None and self.searched.trace is None
-        return list(estimate_capacity(evidence, has_random_arrivals=is_random).values())
+        return list(estimate_capacity(evidence, is_trace=self.searched.trace is not None).values())
 
     @cached_property
     def _in_unit(self) -> list[Estimate]:
@@ -48,8 +47,17 @@ class SearchState:
 
     @cached_property
     def low(self) -> float:
-        """It is never above a load that was seen to hold, so that no claim rests on the fitted curve alone."""
-        held = max((each.evidence.least_load for each in self.passed if each.evidence), default=0.0)
+        """It is never above a load that was seen to hold, or nearly, so that it never rests on the curve alone."""
+        near = [
+            probe.evidence.least_load
+            for probe in self.probes
+            if probe.evidence
+            and all(
+                each.missed <= 2 * each.allowed_share * each.requests
+                for each in probe.evidence.misses.values()
+            )
+        ]
+        held = max(near) if self.passed else 0.0
         return min([held, *(each.interval()[0] for each in self._in_unit)])
 
     @cached_property
@@ -62,7 +70,10 @@ class SearchState:
             return None
         if self.high == math.inf:
             return self.low or None
-        return min(max(min(each.quantile(0.5) for each in self._in_unit), self.low), self.high) or None
+        middle = min(each.quantile(0.5) for each in self._in_unit)
+        if self.counts_users and self.highest_met and self.is_bracketed:
+            middle = self.highest_met.load
+        return min(max(middle, self.low), self.high) or None
 
     @cached_property
     def highest_met(self) -> Probe | None:
@@ -97,7 +108,11 @@ class SearchState:
             return "no_upper_end"
         if not met and missed and missed.load == self.allowed(0) and self.is_narrow(missed.load, self.high):
             return "no_lower_end"
-        if self.is_bracketed and self.is_narrow(self.low, self.high):
+        if (
+            self.is_bracketed
+            and self.is_narrow(self.low, self.high)
+            and self.met_requests >= self.needed_requests
+        ):
             return "precise"
         if len(self.probes) >= self.config.max_probes:
             return "max_probes"
@@ -131,6 +146,12 @@ class SearchState:
     def needed_requests(self) -> int:
         """With fewer, a server that falls short of the attainment would show no miss more than once in twenty."""
         return math.ceil(math.log(ALPHA) / math.log(self.attainment))
+
+    @property
+    def met_requests(self) -> int:
+        """Those of the probes that passed near the highest load that did."""
+        met = self.highest_met
+        return sum(each.requests for each in self.passed if met and self.is_narrow(each.load, met.load))
 
     @cached_property
     def budget_s(self) -> float:

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 from llmbench.analysis.cost import Prices
+from llmbench.analysis.measurement import measure_records
 from llmbench.config.slo import SloConfig
-from llmbench.study.probe_evidence import SearchedLoad, Trace
+from llmbench.study.probe_evidence import judge_probe
+from llmbench.study.probe_plan import ProbePlan
+from llmbench.study.searched_load import SearchedLoad, Trace
 from llmbench.study.typical_arrivals import most_typical
 from llmbench.workloads.arrivals import draw_times
-from tests.queueing import Model, Request, merged, poisson
+from tests.queueing import Model, Request, Simulation, merged, poisson
 from tests.simulated_search import Case, run_search, true_capacity
 
 TTFT = SloConfig(ttft_ms=500)
@@ -59,6 +62,13 @@ def test_a_load_whose_queue_grows_is_not_sustained_although_every_request_meets_
     assert result.capacity == pytest.approx(15, rel=0.07)
 
 
+def test_a_scout_that_leaves_a_backlog_has_not_passed_however_short_it_was():
+    case = replace(QUEUE, slo=SloConfig(ttft_ms=600_000))
+    records = list(case.send(Simulation(SLOTS), 400, 0.5, seed=0))
+    probe = judge_probe(ProbePlan(400, None, 0.5), case.searched, measure_records(records, case.config))
+    assert (probe.attainment, probe.passed, probe.completed_rate) == (1, False, pytest.approx(15, rel=0.1))
+
+
 def test_an_overloaded_probe_stops_early_and_those_near_the_limit_last_long():
     probes = run_search(QUEUE, start=200).probes
     assert probes[0].took_s < 10 < 50 < max(each.duration_s for each in probes)
@@ -78,7 +88,8 @@ def test_a_probe_reports_the_rate_that_it_offered():
 def test_a_concurrency_is_a_whole_number(slots):
     case = Case(replace(SLOTS, slots=slots), SloConfig(ttft_ms=1000), SHORT, "concurrency")
     result = run_search(case, min=1, max=4096)
-    assert (result.interval("capacity"), caveats(result)) == ((slots, slots, slots), [])
+    assert (result.capacity_low, result.capacity, caveats(result)) == (slots, slots, [])
+    assert result.capacity_high in (slots, slots + slots // 8)
     assert (result.highest_met, result.lowest_missed) == (slots, slots + 1)
     assert result.request_rate == pytest.approx(slots / 0.8, rel=0.02)
 

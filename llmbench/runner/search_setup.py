@@ -10,7 +10,7 @@ from llmbench.config.run import RunConfig
 from llmbench.config.workload import MixConfig, WorkloadConfig
 from llmbench.plan import Synthetic, Turn
 from llmbench.runner.preparation import JobPlanner
-from llmbench.study.probe_evidence import SearchedLoad, Trace
+from llmbench.study.searched_load import SearchedLoad, Trace
 from llmbench.workloads import scaling
 from llmbench.workloads.arrivals import draw_times
 from llmbench.workloads.variation import salt_of

@@ -1,0 +1,110 @@
+"""Searches over real HTTP. Here a server's limit is a count of requests, which no pause of the machine can change."""
+
+import json
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from llmbench.study import probe_plan, search, search_state
+from tests.commands import Result, attached, llmbench
+from tests.queueing import Model, Queueing
+from tests.scripted import steady
+
+pytestmark = pytest.mark.slow
+
+LOAD = ["workload=poisson", "workload.output_len=1", "slo.ttft_ms=60000"]
+USERS = ["search=concurrency", "search.start=2", "search.max=4", "search.max_probes=4"]
+
+
+@pytest.fixture(autouse=True)
+def short_probes(monkeypatch):
+    for module in (probe_plan, search, search_state):
+        monkeypatch.setattr(module, "MIN_SCOUT_S", 0.2)
+    monkeypatch.setattr(search, "MIN_PROBE_S", 0.3)
+    monkeypatch.setattr(search, "FIRST_SCOUT_S", 2)
+    monkeypatch.setattr(probe_plan, "GRACE_LATENCIES", 10_000)
+
+
+def test_a_sweep_of_searches_names_the_cheapest_and_reopens(serve, tmp_path):
+    def script(call):
+        with server.lock:
+            in_flight = sum(each.ended is None for each in server.calls)
+        return steady(0.02)(call) if in_flight <= call.body["top_k"] else call.refuse(503, b"full")
+
+    server, folder = serve(script), tmp_path / "sweep"
+    arguments = [*attached(server), *LOAD, *USERS, "engine.usd_per_hour=1", "sampling.top_k=1,3"]
+    result = llmbench("-m", *arguments, folder=folder)
+    found = [Result(0, "", "", folder / name).json("capacity.json") for name in "01"]
+    assert [(each["capacity"], each["highest_met"], each["lowest_missed"]) for each in found] == [
+        (1, 1, 2),
+        (3, 3, 4),
+    ]
+    assert (result.status, len(result.json("choice.json")["candidates"])) == (0, 2)
+    table = result.out[result.out.rindex("Capacity and cost") : result.out.rindex("Saved in")]
+    assert "sampling.top_k=3" in table
+    sent = len(server.calls)
+    for again in (["report", folder], ["compare", folder]):
+        assert table.strip() in llmbench(*again).out
+    assert re.findall(r'href="(\d)/report.html"', (folder / "report.html").read_text()) in (
+        ["0", "1"],
+        ["1", "0"],
+    )
+    assert llmbench("-m", *arguments, folder=folder).status == 0
+    assert len(server.calls) == sent
+
+
+def test_a_search_in_which_every_request_fails_says_so_and_exits_with_1(serve, tmp_path):
+    server = serve(lambda call: call.refuse(500, {"error": {"message": "out of memory"}}))
+    result = llmbench(
+        *attached(server), *LOAD, "search=rate", "search.min=0.25", f"hydra.sweep.dir={tmp_path}"
+    )
+    assert (result.status, json.loads((tmp_path / "capacity.json").read_text())["capacity"]) == (1, None)
+    assert result.out.strip().startswith("No capacity was found")
+    assert "HTTP 500: out of memory" in result.out
+
+
+def test_no_probe_repeats_a_prompt_whatever_num_prompts_is_and_a_search_goes_on_in_its_folder(tmp_path):
+    questions = [
+        "workload=spec_bench",
+        "workload.num_prompts=2",
+        "workload.output_len=1",
+        "workload.max_turns=1",
+    ]
+    with Queueing(Model(slots=64, step_s=0.002, prefill_s=0)) as server:
+        arguments = [*attached(server), *questions, "slo.e2el_ms=60000", "search=rate", "search.start=150"]
+        first = llmbench(*arguments, "search.max_probes=1", folder=tmp_path).json("capacity.json")
+        second = llmbench(*arguments, "search.max_probes=2", folder=tmp_path).json("capacity.json")
+    assert second["probes"][:-1] == first["probes"]
+    prompts = [json.dumps(body["messages"]) for body in server.bodies]
+    assert len(set(prompts)) == len(prompts) > 20
+    assert second["caveats"][0]["name"] == "unfinished"
+    other = llmbench(*arguments, "slo.e2el_ms=5", folder=tmp_path)
+    assert (other.status, "other slo settings" in other.err) == (2, True)
+
+
+def test_ctrl_c_gives_the_answer_so_far(serve, tmp_path):
+
+    salts = set()
+
+    def script(call):
+        if len(salts) == 1 and call.body["cache_salt"] not in salts:
+            os.kill(os.getpid(), signal.SIGINT)
+        salts.add(call.body["cache_salt"])
+        steady(0.01)(call)
+
+    result = llmbench(*attached(serve(script)), *LOAD, "search=concurrency", folder=tmp_path)
+    found = result.json("capacity.json")
+    assert (result.status, [each["partial"] for each in found["probes"]]) == (130, [False, True])
+    assert (found["capacity_high"], found["lowest_missed"]) == (None, None)
+    assert "it was stopped" in result.out
+
+
+def test_a_search_that_an_earlier_version_saved_reopens(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "saved/search-format-1", tmp_path / "old")
+    assert "The SLO was met at 2 concurrent users" in llmbench("report", folder / "0").out
+    result = llmbench("report", folder)
+    assert (result.status, "job 0" in result.out) == (0, True)
