@@ -3,8 +3,8 @@
     python benchmarks/client_accuracy.py [--vllm-rs PATH] [--vllm PATH] [--aiperf PATH] [--guidellm PATH]
 
 The server takes 50 ms to the first token and 10 ms to each of 255 more. Arrivals are Poisson. A load is a rate
-in requests a second, and may end in `+https` or `+chat`. `--baseline` names another checkout of llmbench to run
-beside this one. Building the server needs a C compiler and OpenSSL's headers.
+in requests a second, and may end in `+https`, `+chat` or `+mlflow`. `--baseline` names another checkout of
+llmbench to run beside this one. Building the server needs a C compiler and OpenSSL's headers.
 """
 
 import argparse
@@ -117,7 +117,9 @@ def main() -> None:
     )
     for name in list(CLIENTS)[1:]:
         parser.add_argument(f"--{name}", dest=name, metavar="PATH")
-    parser.add_argument("--loads", "--rates", nargs="+", default=["40", "100", "200", "400", "100+https"])
+    parser.add_argument(
+        "--loads", "--rates", nargs="+", default=["40", "100", "200", "400", "100+https", "100+mlflow"]
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=8)
     options = vars(parser.parse_args())
@@ -136,7 +138,14 @@ def main() -> None:
                 rate, ca_file = rate_of(each), server.ca_file if "+https" in each else None
                 url = server.url.replace("http:", "https:") if ca_file else server.url
                 load = Load(
-                    url, tokenizer, rate, round(rate * options["seconds"]), seed, "+chat" in each, ca_file
+                    url,
+                    tokenizer,
+                    rate,
+                    round(rate * options["seconds"]),
+                    seed,
+                    "+chat" in each,
+                    "+mlflow" in each,
+                    ca_file,
                 )
                 for name, program in programs.items():
                     if name not in PYTHON_PEERS or each == MAIN_LOAD:

@@ -19,6 +19,8 @@ class Load:
     requests: int
     seed: int
     chat: bool = False
+    mlflow: bool = False
+    """Whether llmbench logs the run, as it does by default. No peer has such a step."""
     ca_file: str | None = None
     """Set for HTTPS."""
 
@@ -54,6 +56,7 @@ def llmbench_command(checkout: str, load: Load) -> list[str]:
         "workload.input_len": INPUT_TOKENS,
         "workload.output_len": OUTPUT_TOKENS,
         "client.ca_file": load.ca_file or "null",
+        "mlflow.enabled": load.mlflow,
         "mlflow.tracking_uri": "sqlite:///mlflow.db",
         "seed": load.seed,
         "warmup": 0,

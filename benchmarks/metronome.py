@@ -58,7 +58,7 @@ class Observed:
 
 
 @contextmanager
-def metronome(ttft_ms: float, itl_ms: float) -> Iterator[Server]:
+def metronome(ttft_ms: float, itl_ms: float, host: str = "127.0.0.1") -> Iterator[Server]:
     os.sched_setaffinity(0, {SERVER_CORE})
     with tempfile.TemporaryDirectory() as scratch:
         program, pem, ca_file = (f"{scratch}/{name}" for name in ("metronome", "server.pem", "ca.pem"))
@@ -66,20 +66,22 @@ def metronome(ttft_ms: float, itl_ms: float) -> Iterator[Server]:
         subprocess.run(["cc", "-O2", "-o", program, source, "-lssl", "-lcrypto"], check=True)
         authority = trustme.CA()
         authority.cert_pem.write_to_path(ca_file)
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        authority.issue_cert(host).private_key_and_cert_chain_pem.write_to_path(pem)
+        with socket.create_server((host, 0)) as free:
             port = free.getsockname()[1]
-        with subprocess.Popen([program, str(port), str(ttft_ms), str(itl_ms), "3600", pem]) as server:
+        with subprocess.Popen(
+            [program, str(port), str(ttft_ms), str(itl_ms), "3600", pem], env={"METRONOME_HOST": host}
+        ) as server:
             try:
                 time.sleep(0.2)
-                yield Server(f"http://127.0.0.1:{port}", ca_file)
+                yield Server(f"http://{host}:{port}", ca_file)
             finally:
                 server.kill()
 
 
 def observe(command: list[str], server: Server, folder: Path) -> Observed:
     """Runs the command in `folder`, pinned to the client's core."""
-    _truth(server.url)
+    read_truth(server.url)
     launched_s, used_s, looks = time.monotonic(), {}, []
     with (folder / "output.log").open("w") as log:
         pinned = ["taskset", "-c", str(CLIENT_CORE), *command]
@@ -92,7 +94,7 @@ def observe(command: list[str], server: Server, folder: Path) -> Observed:
                 peak_bytes += _peak_bytes(process.pid)
         looks.append((time.monotonic(), sum(used_s.values()), peak_bytes))
         time.sleep(LOOK_EVERY_S)
-    truth, seen = _truth(server.url), np.array(looks)
+    truth, seen = read_truth(server.url), np.array(looks)
     if not len(truth) or client.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{(folder / 'output.log').read_text()[-3000:]}")
     peaks = (seen[:, 2].max(), seen[seen[:, 0] <= truth[:, 2].max(), 2].max())
@@ -124,6 +126,6 @@ def _peak_bytes(pid: int) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def _truth(url: str) -> np.ndarray:
+def read_truth(url: str) -> np.ndarray:
     with urllib.request.urlopen(f"{url}/truth") as reply:
         return np.array(reply.read().split(), float).reshape(-1, 4)

@@ -52,7 +52,9 @@ class BrokerLink(Protocol):
 
 def drive(shard: Shard, hooks: Hooks, broker: BrokerLink | None = None) -> WorkerStats:
     async def run() -> WorkerStats:
-        async with open_sender(shard.targets, shard.client) as sender:
+        async with open_sender(
+            shard.targets, shard.client, any(lane.awaits_ends for lane in shard.lanes)
+        ) as sender:
             return await _Driver(shard, hooks, sender, broker).run()
 
     with undisturbed():

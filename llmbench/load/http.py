@@ -277,11 +277,13 @@ def _adopt_once_flowing(
 
 
 @asynccontextmanager
-async def open_sender(targets: Sequence[Target], limits: ClientConfig) -> AsyncIterator[Sender]:
+async def open_sender(
+    targets: Sequence[Target], limits: ClientConfig, are_ends_awaited: bool
+) -> AsyncIterator[Sender]:
     factory = SocketFactory()
     secure = next((each for each in targets if each.url.startswith("https:")), None)
     loop = cast(EventLoop, asyncio.get_running_loop())
-    batch_reader = BatchReader(loop, factory) if sockets.HAS_KERNEL_STAMPS else None
+    batch_reader = BatchReader(loop, factory, are_ends_awaited) if sockets.HAS_KERNEL_STAMPS else None
     connector = aiohttp.TCPConnector(
         limit=0,
         keepalive_timeout=KEEP_ALIVE_S,

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -65,6 +65,18 @@ def measure_clock(worker: RemoteWorker) -> tuple[float, float]:
     return offset_s, uncertainty_s
 
 
+def broker_for(whole: Shard, shards: list[Shard], grant: Callable[[int, int, float], None]) -> SlotBroker:
+    """It starts with the slots that were not dealt out to the workers."""
+    held = {
+        (shard.worker, index): lane.steps[0][1]
+        for shard in shards
+        for index, lane in enumerate(shard.lanes)
+        if lane.steps
+    }
+    steps = [[] if lane.has_fixed_users or len(shards) == 1 else lane.steps for lane in whole.lanes]
+    return SlotBroker(steps, Counter(held), grant)
+
+
 def _open_workers(
     count: int, ray_address: str | None, may_be_fewer: bool
 ) -> AbstractContextManager[Sequence[RemoteWorker]]:
@@ -98,17 +110,7 @@ class _Coordinator:
         self._losses: list[str] = []
         self._records: Counter[int] = Counter()
         self._has_stopped = self._has_drained = False
-        held = {
-            (shard.worker, index): lane.steps[0][1]
-            for shard in shards
-            for index, lane in enumerate(shard.lanes)
-            if lane.steps
-        }
-        self._broker = SlotBroker(
-            [[] if lane.has_fixed_users or len(shards) == 1 else lane.steps for lane in whole.lanes],
-            Counter(held),
-            lambda worker, lane, free_s: workers[worker].tell("grant", lane, free_s),
-        )
+        self._broker = broker_for(whole, shards, lambda worker, *slot: workers[worker].tell("grant", *slot))
         self._origin_s = hooks.origin(REMOTE_LEAD_S)
 
     def run(self) -> LoadResult:

@@ -4,6 +4,7 @@ import gc
 import resource
 import sys
 import threading
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -14,6 +15,7 @@ WANTED_FILES = 1 << 20
 FALLBACK_FILES = 10_240  # macOS refuses more than this, whatever its hard limit says
 GARBAGE_THRESHOLD = 1_000_000  # objects; a run without faults frees its own, and never gets there
 GIL_SWITCH_S = 0.0002  # the longest that the progress and telemetry threads can hold up a send
+TLS_BUFFER_BYTES = 20 << 10  # one record fits; asyncio would take 256 KiB for each connection
 
 _lock = threading.Lock()
 _loads: list[None] = []  # threads may run loads side by side, and the last to end restores the settings
@@ -49,6 +51,8 @@ def _change_settings() -> None:
     gc.set_threshold(GARBAGE_THRESHOLD)
     _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
     sys.setswitchinterval(GIL_SWITCH_S)
+    _restore.callback(setattr, SSLProtocol, "max_size", SSLProtocol.max_size)
+    SSLProtocol.max_size = TLS_BUFFER_BYTES  # type: ignore[misc]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = WANTED_FILES if sys.platform == "linux" else FALLBACK_FILES
     limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(hard, wanted))

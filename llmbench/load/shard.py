@@ -55,6 +55,11 @@ class Lane:
         return not self.is_open_loop and len(self.steps) == 1
 
     @property
+    def awaits_ends(self) -> bool:
+        """Whether a request may have to wait for a reply to end."""
+        return self.cap is not None or any(len(each.turns) > 1 for each in self.conversations)
+
+    @property
     def most_at_once(self) -> int:
         return len(self.conversations) if self.cap is None else min(self.cap, len(self.conversations))
 

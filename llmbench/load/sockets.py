@@ -36,8 +36,8 @@ class SocketFactory:
 
     def __init__(self) -> None:
         self.by_descriptor: dict[int, StampedSocket] = {}
-        self._offset_s = time.time() - time.monotonic()
-        self._reads = self._unstamped_reads = 0
+        self.offset_s = time.time() - time.monotonic()
+        self.reads = self._unstamped_reads = 0
         self._idle_limit_s, self._idle_limit_seen_s = math.inf, 0.0
         # Linux turns stamping on a moment after the first socket asks, and off after the last one closes.
         self._keeper = self((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("", 0)))
@@ -54,7 +54,7 @@ class SocketFactory:
 
     @property
     def clock(self) -> Literal["kernel", "process"]:
-        return "kernel" if HAS_KERNEL_STAMPS and self._unstamped_reads <= self._reads / 2 else "process"
+        return "kernel" if HAS_KERNEL_STAMPS and self._unstamped_reads <= self.reads / 2 else "process"
 
     @property
     def idle_limit_s(self) -> float:
@@ -70,14 +70,13 @@ class SocketFactory:
         """The kernel stamps by the real-time clock, which may have been stepped."""
         before, real, after = time.monotonic(), time.time(), time.monotonic()
         if after - before < MAX_CLOCK_READ_S:  # else we were descheduled between the readings
-            self._offset_s = real - (before + after) / 2
+            self.offset_s = real - (before + after) / 2
 
     def arrival_s(self, ancillary: Ancillary, not_before_s: float) -> float:
         now_s = time.monotonic()
-        self._reads += 1
         if ancillary:
             seconds, nanoseconds = TIMESPEC.unpack(ancillary[0][2])
-            arrived_s: float = seconds + nanoseconds * 1e-9 - self._offset_s
+            arrived_s: float = seconds + nanoseconds * 1e-9 - self.offset_s
             if not_before_s - MAX_CLOCK_READ_S <= arrived_s <= now_s + MAX_CLOCK_READ_S:
                 return arrived_s
         self._unstamped_reads += 1  # there is no stamp, or the real-time clock was stepped after it
@@ -138,6 +137,7 @@ class StampedSocket(socket.socket):
             self._was_reset = True
             raise
         if tape is not None and received:
+            self.factory.reads += 1
             tape.note_read(self.factory.arrival_s(ancillary, tape.heard_s))
             if tape.on_read is not None:
                 tape.on_read()

@@ -1,36 +1,106 @@
-"""Many streams at once, so that their middles are read in passes."""
+"""The middles of streams are read in passes. Each test also shows that the batch reader did the reading."""
 
 import random
 import sys
+import threading
 import time
+from collections import Counter
 
 import pytest
 
+from llmbench.load import batch_reader
 from llmbench.load.batch_reader import BatchReader
-from tests.load.support import Load, singles
-from tests.scripted import DONE, delta, steady
+from llmbench.load.http import MAX_REPLY_BYTES
+from tests.load.support import Load, certified, singles
+from tests.scripted import DONE, delta
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
-STREAMS = 24
+plain_and_tls = pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+STREAMS = 4
 
 
-def with_calls(load, server):
-    return [(load.by_id[call.body["user"]], call) for call in server.calls]
+class Batches:
+    """Counts the batch reader's work, and lets a script wait for it."""
+
+    def __init__(self, monkeypatch, serve):
+        self.reads, self.other_reads = Counter(), 0
+        self.stall_s = 0.0
+        self._serve, self._adopted = serve, {}
+        adopt, read, take_other = BatchReader.adopt, BatchReader._read, BatchReader._take_other
+
+        def adopting(reader, connection, transport):
+            adopt(reader, connection, transport)
+            self._adopted |= {
+                each.connection.getsockname(): each.tape
+                for each in reader._streams.values()
+                if each.connection is connection
+            }
+
+        def reading(reader, ready):
+            streams = (reader._streams.get(descriptor) for descriptor, _ in ready)
+            addresses = [each.transport.get_extra_info("sockname") for each in streams if each]
+            time.sleep(self.stall_s)
+            read(reader, ready)
+            self.reads.update(addresses)
+
+        def taking_other(*arguments):
+            self.other_reads += 1
+            take_other(*arguments)
+
+        monkeypatch.setattr(batch_reader, "MIN_STREAMS_TO_BATCH", 0)
+        monkeypatch.setattr(BatchReader, "adopt", adopting)
+        monkeypatch.setattr(BatchReader, "_read", reading)
+        monkeypatch.setattr(BatchReader, "_take_other", taking_other)
+
+    def load(self, script, conversations, tls=False, **options):
+        def opened_script(call):
+            address = call.connection.getpeername()
+            self._adopted.pop(address, None)
+            while address not in self._adopted and len(call.writes) < 1000:
+                call.send(b":\n\n")
+                time.sleep(0.005)
+            script(call)
+
+        context, ca_pem = certified() if tls else (None, None)
+        server = self._serve(opened_script, tls=context)
+        load = Load(server, conversations, ca_pem=ca_pem, **options)
+        assert self.reads
+        return load, [(load.by_id[call.body["user"]], call) for call in server.calls]
+
+    def send_alone(self, call, data):
+        """Returns once the client has read it."""
+        tape = self._adopted[call.connection.getpeername()]
+        before = tape.data.count(b"content")
+        call.send(data)
+        while tape.data.count(b"content") == before and not call.stopping.wait(0.002):
+            pass
 
 
-def test_each_chunk_keeps_its_time(serve):
-    server = serve(steady(0.1, 0.15))
-    load = Load(server, singles(STREAMS, tokens=8), concurrency=STREAMS)
-    apart = [(record, call) for record, call in with_calls(load, server) if not record.merged_chunks]
-    assert len(apart) >= 12
-    for record, call in apart:
-        for milliseconds, write in zip(record.chunk_ms, call.writes, strict=True):
+@pytest.fixture
+def batches(monkeypatch, serve):
+    return Batches(monkeypatch, serve)
+
+
+@plain_and_tls
+def test_each_chunk_keeps_its_time_however_late_it_is_read(batches, tls):
+    def script(call):
+        for _ in range(12):
+            batches.send_alone(call, delta(content="a"))
+        call.send(delta("stop") + DONE, last=True)
+
+    batches.stall_s = 0.01
+    load, pairs = batches.load(script, singles(STREAMS), tls)
+    for record, call in pairs:
+        assert record.merged_chunks == 0
+        for milliseconds, write in zip(record.chunk_ms, call.writes[-13:-1], strict=True):
             assert load.is_timed_by(record, milliseconds, write)
+    assert batches.other_reads <= 5 * STREAMS  # the rest took the quick way
 
 
-def test_the_text_is_whole_however_chunks_and_writes_are_cut(serve):
+@plain_and_tls
+def test_the_text_is_whole_however_chunks_and_writes_are_cut(batches, tls):
     def words(call):
-        return [f" {call.number}:{index}" + "x" * (index**3 // 4) for index in range(30)]
+        return [f" {call.number}:{index}" + "x" * index**3 for index in range(30)]
 
     def script(call):
         chance = random.Random(call.number)
@@ -43,58 +113,79 @@ def test_the_text_is_whole_however_chunks_and_writes_are_cut(serve):
             cut = chance.choice([0, 0, 0, chance.randrange(len(wire))])
             for piece in filter(None, (wire[:cut], wire[cut:])):
                 call.raw(piece)
-                time.sleep(chance.choice([0, 0.02, 0.02]))
+                time.sleep(chance.choice([0, 0.004, 0.004]))
         call.send(delta("stop") + DONE, last=True)
 
-    server = serve(script)
-    load = Load(server, singles(2 * STREAMS), concurrency=STREAMS)
-    assert load.statuses == ["ok"] * 2 * STREAMS
-    for record, call in with_calls(load, server):
+    load, pairs = batches.load(script, singles(3 * STREAMS), tls, concurrency=STREAMS)
+    assert load.statuses == ["ok"] * 3 * STREAMS
+    assert len(batches.reads) == STREAMS  # each connection was handed back, and used again
+    for record, call in pairs:
         assert (record.text, len(record.chunk_ms)) == ("".join(words(call)), 30)
 
 
-@pytest.mark.parametrize("ending", ["close", "reset", "bad framing", "silence"])
-def test_a_stream_that_breaks_in_its_middle_fails_alone(serve, ending):
+@plain_and_tls
+@pytest.mark.parametrize("ending", ["close", "reset", "bad framing"])
+def test_a_stream_that_breaks_in_its_middle_fails_alone(batches, tls, ending):
     def script(call):
-        for index in range(8):
-            call.at(0.2 + 0.03 * index)
-            call.send(delta(content="a"))
-        call.at(0.6)
+        for _ in range(4):
+            batches.send_alone(call, delta(content="a"))
         if call.body["user"] != "3/0":
             call.send(delta("stop") + DONE, last=True)
         elif ending == "reset":
             call.reset()
-        elif ending != "close":
-            call.raw(b"zz\r\ndata: {}\n\n\r\n" if ending == "bad framing" else b"")
+        elif ending == "bad framing":
+            call.raw(b"zz\r\ndata: {}\n\n\r\n")
             call.at(60)
 
-    load = Load(serve(script), singles(STREAMS), concurrency=STREAMS, idle_timeout_s=2)
-    broken = load.by_id["3/0"]
-    assert (broken.status, broken.text) == ("timeout" if ending == "silence" else "error", "a" * 8)
-    assert load.statuses.count("ok") == STREAMS - 1
+    load, _ = batches.load(script, singles(STREAMS), tls, idle_timeout_s=20)
+    assert (load.statuses, load.by_id["3/0"].text) == (["ok"] * 3 + ["error"], "aaaa")
 
 
-def test_when_passes_fall_behind_the_first_and_last_tokens_keep_their_times(serve, monkeypatch):
-    read_until = BatchReader._read_until
+@pytest.mark.slow
+def test_a_stream_that_falls_silent_times_out_and_one_that_flows_does_not(batches):
+    def script(call):
+        for _ in range(14 if call.body["user"] == "0/0" else 3):
+            batches.send_alone(call, delta(content="a"))
+            time.sleep(0.1)
+        call.send(delta("stop") + DONE, last=True) if call.body["user"] == "0/0" else call.at(60)
 
-    def one_slow_read(reader, _):
-        reader._unread, later = reader._unread[-1:], reader._unread[:-1]
-        read_until(reader, float("inf"))
-        reader._unread = later
-        time.sleep(0.01)
+    load, _ = batches.load(script, singles(2), idle_timeout_s=1)
+    assert (load.statuses, load.by_id["1/0"].text) == (["ok", "timeout"], "aaa")
 
-    monkeypatch.setattr(BatchReader, "_read_until", one_slow_read)
+
+def test_a_tls_session_that_the_server_ends_mid_reply_is_an_error_at_once(batches):
+    def script(call):
+        batches.send_alone(call, delta(content="a"))
+        call.connection.unwrap()  # it waits for the client's goodbye, and keeps the connection open
+
+    load, _ = batches.load(script, singles(), tls=True, idle_timeout_s=20)
+    assert (load.only.status, load.only.text) == ("error", "a")
+
+
+def test_an_endless_stream_of_small_chunks_is_cut_off(batches, monkeypatch):
+    monkeypatch.setattr("llmbench.load.http.MAX_REPLY_BYTES", MAX_REPLY_BYTES >> 16)
 
     def script(call):
-        call.raw(b"")
-        call.at(0.1)
-        call.send(delta(role="assistant"))
-        steady(0.3, 0.1)(call)
+        for _ in range(100):
+            batches.send_alone(call, delta(content="a" * 300))
 
-    server = serve(script)
-    load = Load(server, singles(60, tokens=16, every_s=0.03))
-    pairs = with_calls(load, server)
-    assert sum(record.merged_chunks for record, _ in pairs) > 100
+    _, [(record, call)] = batches.load(script, singles(tokens=1))
+    assert "cut off" in record.error
+    assert len(call.writes) < 100
+
+
+def test_chunks_that_merge_in_a_slow_pass_are_counted_and_the_delay_is_reported(batches):
+    began = threading.Barrier(STREAMS)
+
+    def script(call):
+        began.wait(30)
+        batches.stall_s = 0.1
+        for _ in range(40):
+            call.send(delta(content="a"))
+            time.sleep(0.005)
+        call.send(delta("stop", content="a") + DONE, last=True)
+
+    load, pairs = batches.load(script, singles(STREAMS))
+    assert all(len(record.chunk_ms) == 41 and record.merged_chunks >= 10 for record, _ in pairs)
     assert all(load.is_timed_by(record, record.e2el_ms, call.writes[-1]) for record, call in pairs)
-    assert sum(load.is_timed_by(record, record.ttft_ms, call.writes[1]) for record, call in pairs) >= 50
-    assert load.result.workers[0].p99_loop_delay_ms > 150
+    assert load.result.workers[0].p99_loop_delay_ms >= 90

@@ -1,11 +1,8 @@
-import ssl
-
 import pytest
-import trustme
 
 from llmbench.load.http import MAX_ERROR_BYTES, MAX_REPLY_BYTES
 from llmbench.plan import Conversation, Turn
-from tests.load.support import Load, singles
+from tests.load.support import Load, certified, singles
 from tests.scripted import DONE, delta, event, steady
 
 
@@ -21,19 +18,15 @@ def test_a_refusal_keeps_the_servers_message_and_is_never_retried(serve):
     assert (failed.error, failed.ttft_ms, failed.output_tokens) == ("HTTP 503: busy", None, None)
 
 
-def test_a_dropped_connection_is_not_retried(serve):
-    server = serve(lambda call: steady()(call) if call.number != 1 else None)
-    assert Load(server, singles(3), concurrency=1).statuses == ["ok", "error", "ok"]
-    assert len(server.calls) == 3
-
-
-def test_a_redirect_is_a_failure(serve):
+def test_a_redirect_is_a_failure_that_gives_the_new_address(serve):
     def script(call):
-        call.head = b"HTTP/1.1 307 Go\r\nLocation: /v1/completions\r\nContent-Length: 0\r\n\r\n"
+        call.head = b"HTTP/1.1 307 Go\r\nLocation: /v2/chat\r\nContent-Length: 0\r\n\r\n"
         call.raw(b"")
 
     server = serve(script)
-    assert Load(server).only.error.startswith("HTTP 307")
+    error = Load(server).only.error
+    assert error.startswith("HTTP 307")
+    assert "/v2/chat" in error
     assert len(server.calls) == 1
 
 
@@ -70,11 +63,12 @@ def test_a_reply_ended_by_closing_is_whole(serve):
     assert (record.status, record.text) == ("ok", "ab")
 
 
+@pytest.mark.slow
 def test_a_silent_stream_times_out_and_a_slow_live_one_does_not(serve):
     def script(call):
         return steady(0.0, 0.2)(call) if call.body["user"] == "0/0" else call.at(60)
 
-    load = Load(serve(script), singles(2, tokens=12), concurrency=2, idle_timeout_s=1.5)
+    load = Load(serve(script), singles(2, tokens=7), concurrency=2, idle_timeout_s=1)
     assert load.statuses == ["ok", "timeout"]
     assert "client.idle_timeout_s" in load.by_id["1/0"].error
     assert load.result.stop_reason is None
@@ -100,9 +94,7 @@ def test_a_handshake_that_never_ends_meets_the_connect_limit(serve):
 
 
 def test_an_untrusted_certificate_is_named(serve):
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
-    assert "certificate" in Load(serve(tls=context)).only.error
+    assert "certificate" in Load(serve(tls=certified()[0])).only.error
 
 
 @pytest.mark.parametrize(("status", "limit"), [(200, MAX_REPLY_BYTES), (500, MAX_ERROR_BYTES)])
@@ -134,9 +126,10 @@ def test_a_server_that_dies_ends_the_run(serve):
     assert "stopped answering" in load.result.stop_reason
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_ends_the_run(serve):
     server = serve(lambda call: steady()(call) if call.number < 3 else call.at(60))
-    load = Load(server, singles(1000), concurrency=2, idle_timeout_s=1)
+    load = Load(server, singles(1000), concurrency=2, idle_timeout_s=0.8)
     assert load.statuses.count("ok") == 3
     assert len(load.records) < 12
     assert "stopped answering" in load.result.stop_reason

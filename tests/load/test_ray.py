@@ -11,7 +11,7 @@ from tests.commands import attached, finish, line_count, start, wait_for
 # Ray's switch for staying on loopback. It is read on import, here and in the processes that are started.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 cluster_utils = pytest.importorskip("ray.cluster_utils", reason="the ray extra is not installed")
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture(scope="module")

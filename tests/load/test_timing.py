@@ -1,75 +1,102 @@
 """The server notes the clock around each write, so these hold however busy the machine is."""
 
-import ssl
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
-import trustme
 
 from llmbench.load import sockets
-from tests.load.support import Load
-from tests.scripted import DONE, delta, steady, usage
+from tests.load.support import Load, certified
+from tests.scripted import DONE, delta, usage
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
 
 
-def stall_once(server, for_s):
-    """Blocks the client's event loop from just after the request until past its first token."""
-    stalled = []
+class Stall:
+    """A script and a watch. The client's event loop is blocked from before the first token until well after."""
 
-    def watch(_):
-        if server.calls and not stalled:
-            stalled.append(time.sleep(for_s))
+    SECONDS = 0.2
 
-    return watch
+    def __init__(self, headers_first=False, before=lambda: None):
+        self._headers_first, self._before = headers_first, before
+        self._asked, self._began, self._wrote, self._ended = (threading.Event() for _ in range(4))
+        self._ticks_after = 0
 
+    def script(self, call):
+        call.raw(b"") if self._headers_first else None
+        self._asked.set()
+        self._began.wait(30)
+        call.send(delta(content="a"))
+        self._wrote.set()
+        self._ended.wait(30)
+        call.send(delta("length", content="b") + usage(2) + DONE, last=True)
 
-def two_tokens(call):
-    call.at(0.2)
-    call.send(delta(content="a"))
-    call.at(1.0)
-    call.send(delta("length", content="b") + usage(2) + DONE, last=True)
+    def watch(self, _):
+        if self._began.is_set():
+            self._ticks_after += 1
+            if self._ticks_after == 5:  # the first token has been read
+                self._ended.set()
+        elif self._asked.is_set():
+            self._before()
+            self._began.set()
+            self._wrote.wait(30)
+            time.sleep(self.SECONDS)
 
 
 @linux_only
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 @pytest.mark.parametrize("headers_first", [False, True], ids=["token with the headers", "headers first"])
 def test_a_stalled_client_still_gets_the_true_times(serve, tls, headers_first):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-
-    def script(call):
-        call.raw(b"") if headers_first else None
-        two_tokens(call)
-
-    server = serve(script, tls=context if tls else None)
-    load = Load(server, ca_pem=authority.cert_pem.bytes().decode(), watch=stall_once(server, 0.4))
+    context, ca_pem = certified()
+    stall = Stall(headers_first)
+    server = serve(stall.script, tls=context if tls else None)
+    load = Load(server, ca_pem=ca_pem, watch=stall.watch)
     assert load.is_timed_by(load.only, load.only.ttft_ms, server.calls[0].writes[0])
     assert load.is_timed_by(load.only, load.only.e2el_ms, server.calls[0].writes[1])
     assert load.result.workers[0].clock == "kernel"
-    assert load.result.workers[0].max_loop_delay_ms >= 350
+    assert load.result.workers[0].max_loop_delay_ms >= 150
 
 
 def test_without_kernel_stamps_the_run_says_so_and_shows_the_stall(serve, monkeypatch):
     monkeypatch.setattr(sockets, "HAS_KERNEL_STAMPS", False)
-    server = serve(two_tokens)
-    load = Load(server, watch=stall_once(server, 0.4))
+    stall = Stall()
+    load = Load(serve(stall.script), watch=stall.watch)
     assert load.result.workers[0].clock == "process"
-    assert load.result.workers[0].max_loop_delay_ms >= 350
+    assert load.result.workers[0].max_loop_delay_ms >= 150
     assert (load.only.status, load.only.text) == ("ok", "ab")
-    assert load.only.ttft_ms >= 400
+    assert load.only.ttft_ms >= 200
+
+
+def step_real_time(monkeypatch, step_s, in_stamps):
+    real_time, timespec = time.time, sockets.TIMESPEC
+
+    def unpack(stamp):
+        seconds, nanoseconds = timespec.unpack(stamp)
+        return seconds + step_s, nanoseconds
+
+    monkeypatch.setattr(time, "time", lambda: real_time() + step_s)
+    if in_stamps:
+        monkeypatch.setattr(sockets, "TIMESPEC", SimpleNamespace(unpack=unpack))
 
 
 @linux_only
 @pytest.mark.parametrize("step_s", [-3600, 3600])
-def test_a_stepped_real_time_clock_cannot_move_a_time(serve, monkeypatch, step_s):
-    real_time = time.time
-    monkeypatch.setattr(
-        time, "time", lambda: real_time() + step_s
-    )  # the kernel's stamps stay where they were
-    record = Load(serve(steady(0.05, 0.05))).only
-    assert 50 <= record.ttft_ms <= record.e2el_ms < 10_000
+def test_stamps_stay_exact_after_the_real_time_clock_is_stepped(serve, monkeypatch, step_s):
+    stall = Stall(before=lambda: step_real_time(monkeypatch, step_s, in_stamps=True))
+    server = serve(stall.script)
+    load = Load(server, watch=stall.watch)
+    assert load.is_timed_by(load.only, load.only.ttft_ms, server.calls[0].writes[0])
+
+
+@linux_only
+@pytest.mark.parametrize("step_s", [-3600, 3600])
+def test_a_stamp_from_before_a_step_gives_way_to_the_time_of_the_read(serve, monkeypatch, step_s):
+    stall = Stall(before=lambda: step_real_time(monkeypatch, step_s, in_stamps=False))
+    load = Load(serve(stall.script), watch=stall.watch)
+    assert 200 <= load.only.ttft_ms <= load.only.e2el_ms < 60_000
+    assert load.result.workers[0].clock == "process"
 
 
 def test_chunks_that_share_a_read_are_counted(serve):
@@ -86,11 +113,11 @@ def test_reasoning_starts_the_clock_and_the_answer_has_its_own(serve, field, ans
         call.send(delta(role="assistant", content="") + b":\n\n")
         call.at(0.05)
         call.send(delta(**{field: "hm"}))
-        call.at(0.5)
+        time.sleep(0.45)
         call.send(delta("stop", **{"content" if answers else field: "so"}) + usage(2) + DONE, last=True)
 
     record = Load(serve(script)).only
-    assert 50 <= record.ttft_ms < 500 <= record.e2el_ms
+    assert 50 <= record.ttft_ms < record.e2el_ms >= 500
     assert record.first_answer_ms == (record.e2el_ms if answers else None)
     assert len(record.chunk_ms) == 2
 

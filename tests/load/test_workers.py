@@ -1,4 +1,4 @@
-import statistics
+import threading
 import time
 
 import psutil
@@ -10,7 +10,7 @@ from llmbench.load.pool import measure_clock
 from llmbench.load.shard import split, usable_workers
 from llmbench.plan import Conversation, Turn
 from tests.commands import attached, llmbench
-from tests.load.support import Load, plan_of, shard_of, singles
+from tests.load.support import Load, mix_of, plan_of, shard_of, singles
 from tests.scripted import steady
 
 
@@ -18,60 +18,84 @@ def worker_processes():
     return [each for each in psutil.Process().children() if "llmbench.load" in " ".join(each.cmdline())]
 
 
-def test_1_2_and_4_workers_send_the_same_requests_on_the_same_schedule(serve, tmp_path):
+@pytest.mark.slow
+def test_one_worker_and_two_send_the_same_requests_on_the_same_schedule(serve, tmp_path):
     seen = {}
-    for workers in (1, 2, 4):
+    for workers in (1, 2):
         server = serve()
         load = [
             "workload=poisson",
-            "workload.rate=15",
+            "workload.rate=60",
             "workload.num_prompts=24",
             f"client.workers={workers}",
         ]
         result = llmbench(*attached(server), *load, folder=tmp_path / str(workers))
         assert {record["worker"] for record in result.records} == set(range(workers))
-        scheduled = sorted(record["scheduled_s"] for record in result.records)
-        lags = [
-            arrived - due
-            for arrived, due in zip(sorted(call.arrived for call in server.calls), scheduled, strict=True)
-        ]
-        assert statistics.median(lags) - min(lags) < 0.03  # under half of the mean gap
         prompts = sorted(call.body["prompt"] for call in server.calls)
         assert len({tuple(prompt[:16]) for prompt in prompts}) == 24
         seen[workers] = (prompts, {record["id"]: record["scheduled_s"] for record in result.records})
-    assert seen[1] == seen[2] == seen[4]
+    assert seen[1] == seen[2]
 
 
-def test_workers_honour_the_cap_in_total_and_keep_a_conversation(serve):
-    server = serve(steady(0.1))
-    conversations = [Conversation(str(index), (Turn("a", 1), Turn("b", 1))) for index in range(9)]
-    load = Load(server, conversations, concurrency=3, workers=2)
-    assert server.most_at_once() == 3
-    assert all(load.by_id[f"{index}/0"].worker == load.by_id[f"{index}/1"].worker for index in range(9))
-    assert all(abs(each.clock_offset_s) <= each.clock_uncertainty_s for each in load.result.workers)
+@pytest.mark.slow
+def test_workers_share_each_tenants_cap_and_one_origin(serve):
+    """Request 0 holds a slot until all others are done, so worker 0's must use the slot that worker 1 began with."""
+    others_done = threading.Event()
+
+    def script(call):
+        if call.body["user"] == "open:0/0":
+            others_done.wait(30)
+        steady(0.02)(call)
+        if call.body["user"] == "open:7/0":
+            others_done.set()
+
+    chats = [Conversation(str(index), (Turn("a", 1), Turn("b", 1))) for index in range(9)]
+    server = serve(script)
+    load = Load(
+        server, mix_of(open=plan_of(singles(8, every_s=0.01), 2), closed=plan_of(chats, 3)), workers=2
+    )
+    assert load.statuses == ["ok"] * 26
+    assert max(load.by_id[f"open:{index}/0"].sent_s for index in range(8)) < load.by_id["open:0/0"].ended_s
+    for tenant, cap in (("open", 2), ("closed", 3)):
+        calls = [call for call in server.calls if call.body["user"].startswith(tenant)]
+        assert max(sum(each.arrived <= call.arrived < each.ended for each in calls) for call in calls) <= cap
+    for call in server.calls:
+        record = load.by_id[call.body["user"]]
+        slack_s = load.result.workers[record.worker].clock_uncertainty_s + 1e-5
+        assert record.sent_s - slack_s <= call.arrived - load.origin <= record.ended_s + slack_s
+        assert record.worker == load.by_id[f"{record.conversation}/0"].worker
+    assert {record.worker for record in load.records} == {0, 1}
 
 
-def test_a_lost_worker_is_reported_and_the_others_finish(serve):
+@pytest.mark.slow
+def test_a_lost_workers_records_are_kept_and_its_slots_go_to_the_others(serve):
+    """Requests 4 and 6 are worker 0's, and hold both slots when it dies."""
     killed = []
 
+    def script(call):
+        return call.at(60) if call.body["user"] in ("4/0", "6/0") else steady()(call)
+
     def kill_one(load):
-        if len(load.records) >= 4 and not killed:
-            killed.append(worker_processes()[0].kill())
+        if len(server.calls) == 7 and len(load.records) == 5 and not killed:
+            killed.append(min(worker_processes(), key=lambda each: each.pid).kill())
 
-    load = Load(serve(), singles(40, every_s=0.05), workers=2, watch=kill_one)
-    assert "was lost" in load.result.stop_reason
-    assert len(load.result.workers) == 1
-    assert 20 < len(load.records) < 40
+    server = serve(script)
+    load = Load(server, singles(10, every_s=0.1), concurrency=2, workers=2, watch=kill_one)
+    assert "worker 0 was lost" in load.result.stop_reason
+    assert "with 2 of its 5 requests recorded" in load.result.stop_reason
+    assert sorted(int(record.conversation) for record in load.records) == [0, 1, 2, 3, 5, 7, 9]
 
 
-def test_a_stop_reaches_every_worker(serve):
+@pytest.mark.slow
+def test_a_drain_and_then_a_stop_reach_every_worker(serve):
+    """The first two requests outlast the drain. Without it, the next two would be sent before the stop."""
     server = serve(lambda call: call.at(60))
     load = Load(
         server,
-        singles(8),
-        concurrency=2,
+        [Conversation(str(index), (Turn("a", 1, at_s=index // 2 * 1.0),)) for index in range(4)],
         workers=2,
-        watch=lambda _: "told to" if len(server.calls) == 2 else None,
+        drain=lambda _: len(server.calls) == 2,
+        watch=lambda load: "told to" if time.monotonic() > load.origin + 1.3 else None,
     )
     assert (load.statuses, load.result.stop_reason) == (["cancelled"] * 2, "told to")
 

@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from llmbench.config.client import ClientConfig
+from llmbench.errors import UserError
+from llmbench.load import host, worker_count
+from llmbench.target import Target
+from tests.load.support import plan_of, shard_of, singles
+
+REMOTE = "https://gpu.example"
+
+
+def workers_for(monkeypatch, plan, url=REMOTE, cores=16, free=16):
+    monkeypatch.setattr(worker_count, "usable_cores", lambda: cores)
+    monkeypatch.setattr(worker_count, "free_cores", lambda _: free)
+    return worker_count.local_workers(shard_of(plan, [Target(url)]))
+
+
+def at_rate(rate, cap=None):
+    return plan_of(singles(6 * rate, tokens=256, every_s=1 / rate), cap)
+
+
+@pytest.mark.parametrize(
+    ("plan", "workers"),
+    [
+        (at_rate(100), 1),
+        (at_rate(200), 2),
+        (at_rate(800), 6),
+        (at_rate(800, cap=32), 1),
+        (plan_of(singles(5000, tokens=256), 64), 1),
+        (plan_of(singles(5000, tokens=256), 1024), 3),
+        (plan_of(singles(200, tokens=256, every_s=0)), 1),
+    ],
+    ids=["26k", "51k", "205k", "capped", "64 users", "1024 users", "one short burst"],
+)
+def test_the_token_rate_sets_the_number_of_workers(monkeypatch, plan, workers):
+    assert workers_for(monkeypatch, plan) == workers
+
+
+@pytest.mark.parametrize(
+    ("url", "cores", "free", "workers"),
+    [
+        (REMOTE, 4, 4, 4),
+        (REMOTE, 16, 3, 3),
+        (REMOTE, 16, 0, 1),
+        ("http://localhost:8000", 8, 8, 4),
+        ("http://[::1]:8000", 2, 2, 1),
+    ],
+)
+def test_workers_take_only_free_cores_and_leave_a_local_server_half(monkeypatch, url, cores, free, workers):
+    assert workers_for(monkeypatch, at_rate(800), url, cores, free) == workers
+
+
+def test_workers_is_auto_or_a_number():
+    assert (ClientConfig().workers, ClientConfig(workers="3").workers) == ("auto", 3)
+    for wrong in ("many", 0):
+        with pytest.raises(UserError, match=r"client\.workers"):
+            ClientConfig(workers=wrong)
+
+
+@pytest.mark.skipif(not host.SCHEDULER_STATS.exists(), reason="only Linux counts the time waited for a core")
+def test_a_core_shared_with_another_process_shows_as_waiting():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+            meter, until_s = host.CpuMeter(), time.thread_time() + 0.15
+            while time.thread_time() < until_s:
+                pass
+            used = meter.read()
+            rival.kill()
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert used.cpu_wait_s > 0.05
+    assert (used.host_cores, used.host_cpu_share > 0.8) == (1, True)
