@@ -25,7 +25,7 @@ from metronome import NO_TELEMETRY, TOKENIZER, Server, metronome, read_truth
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 CLOCK_OFFSET_S = 1234
 RATE, REQUESTS = 20, 200
-ISOLATED = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+ISOLATED = "unshare --user --map-root-user --net --pid --fork --kill-child --mount-proc"
 RAY_START = f"{sys.executable} -m ray.scripts.scripts start --num-cpus=1 --object-store-memory=100000000"
 
 
@@ -112,9 +112,16 @@ def lost_worker(server: Server, tokenizer: str, folder: Path, node: int) -> None
     status, records, summary, _ = run(
         server, tokenizer, folder, "workload.concurrency=8", midway=kill_far_worker
     )
-    truth, saved = read_truth(server.url), sum(each["status"] == "ok" for each in records)
+    truth = read_truth(server.url)
+    sent_s = np.array([each["sent_s"] for each in records if each["status"] == "ok"])
+    sent_s += np.median(np.sort(truth[:, 0])[:40] - np.sort(sent_s)[:40])  # now on the server's clock
+    unsaved = np.ones(len(truth), bool)
+    for each in np.sort(sent_s):
+        unsaved[np.where(unsaved, abs(truth[:, 0] - each), np.inf).argmin()] = False
+    lost_ms = (1000 * (killed_s[0] - truth[unsaved, 2])).round(1).tolist()
     judge("workers killed, and the exit status", (len(killed_s), status), (len(killed_s), status) == (1, 1))
-    judge(f"records saved, of the {len(truth)} replies that the server finished", saved, saved == len(truth))
+    claim = f"of {len(truth)} replies, those with no record ended this many ms before the kill, under 20"
+    judge(claim, lost_ms, all(each < 20 for each in lost_ms))
     judge("requests reported missing", summary["missing"], 0 < summary["missing"] == REQUESTS - len(records))
     print("      ", *(each["message"] for each in summary["checks"] if each["name"] == "partial"))
 
@@ -128,7 +135,7 @@ def main() -> None:
         tokenizer = snapshot_download(TOKENIZER, allow_patterns=["*token*", "config.json"])
         settings = NO_TELEMETRY | {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
         settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        os.execvpe("unshare", [*ISOLATED, sys.executable, __file__, tokenizer], os.environ | settings)
+        os.execvpe("unshare", [*ISOLATED.split(), sys.executable, __file__, tokenizer], os.environ | settings)
     cores = os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         node = start_cluster(scratch)

@@ -102,4 +102,5 @@ def _losses() -> Iterator[None]:
     except RayError as fault:
         if isinstance(fault, RayTaskError) and isinstance(fault.cause, UserError):
             raise fault.cause from None
-        raise WorkerLostError(str(fault).strip().splitlines()[-1]) from None
+        # Ray goes on to list every possible cause.
+        raise WorkerLostError(str(fault).strip().splitlines()[-1].partition(". ")[0]) from None
