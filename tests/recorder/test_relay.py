@@ -171,6 +171,15 @@ def test_a_full_disk_loses_rows_but_no_request_and_leaves_the_file_whole(serve, 
     assert capsys.readouterr().err.count("No space left on device") == 1
 
 
+def test_a_disk_that_hangs_holds_up_no_request_and_fills_no_memory(serve, record, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_WAITING_BYTES", 2.5 * journal.ROW_OVERHEAD_BYTES)
+    proxy, write, recovered = record(serve()), os.write, threading.Event()
+    monkeypatch.setattr(os, "write", lambda *args: recovered.wait(60) and write(*args))
+    replies = [proxy.send(BODY).body.endswith(DONE) for _ in range(3)]
+    recovered.set()
+    assert (replies, len(proxy.rows()), proxy.journal.lost.total()) == ([True] * 3, 2, 1)
+
+
 def test_a_row_is_in_the_file_before_its_reply_ends(serve, record, monkeypatch):
     monkeypatch.setattr(journal, "MAX_HOLD_S", 30)
     proxy, write = record(serve()), os.write

@@ -33,13 +33,13 @@ class Traffic:
         self.path, self._rows = path, RowMaker(text)
         self._journal = Journal(path, self._rows)
 
-    def add(self, at_s, body, reply, endpoint="chat"):
+    def add(self, at_s, body, reply, endpoint="chat", ended_by="reply"):
         """The reply's first read comes after 100 ms, and its last after 500 ms."""
         start_s = self._rows._origin_s + at_s
         reads = [(start_s + (0.5 if index else 0.1), data) for index, data in enumerate(reply)]
         request = json.dumps({"model": "m"} | body).encode()
         self._journal._write(
-            Capture(endpoint, request, None, start_s, start_s + 0.5, 200, None, reads, 0, "reply")
+            Capture(endpoint, request, None, start_s, start_s + 0.5, 200, None, reads, 0, ended_by)
         )
 
     def chat(self, at_s, messages, prompt_tokens, answer="Yes", **fields):
@@ -107,6 +107,17 @@ def test_an_answer_that_the_client_changed_is_not_taken_from_the_cache(tmp_path)
     traffic.chat(1, [question, said("assistant", "Edited"), said("user", "More")], 230)
     first, second = (turn.prompt for turn in traffic.plan().conversations[0].turns)
     assert (second.follows, second.length, second.blocks[:11]) == (False, 230, first.blocks[:11])
+
+
+@pytest.mark.parametrize(("ended_by", "prompt_tokens"), [("reply", 105), ("client", 130)])
+def test_a_prompt_that_cannot_hold_the_live_answer_keeps_its_own_length(tmp_path, ended_by, prompt_tokens):
+    """The first answer had reasoning that the history leaves out, or its user gave up."""
+    traffic, question = Traffic(tmp_path / "t.jsonl"), said("user", "Q")
+    reply = [delta(content="Yes"), usage(10, 100) + (delta("stop") + DONE) * (ended_by == "reply")]
+    traffic.add(0, {"messages": [question], "stream": True, "max_tokens": 20}, reply, ended_by=ended_by)
+    traffic.chat(1, [question, said("assistant", "Yes"), said("user", "More")], prompt_tokens)
+    second = traffic.plan().conversations[0].turns[1].prompt
+    assert (second.follows, second.length) == (False, prompt_tokens)
 
 
 def test_two_answers_to_one_history_run_in_parallel(tmp_path):

@@ -176,6 +176,11 @@ def test_langfuses_generations_replay_with_their_parallel_steps_and_joins(write,
     )
 
 
+def test_a_session_that_uses_two_models_sends_each_request_to_its_own(write):
+    plan = with_text(write([observation("a", 0, 1), observation("b", 2, 3, provided_model_name="sql")]))
+    assert [(each.model, len(each.turns)) for each in plan.conversations] == [("m", 1), ("sql", 1)]
+
+
 def test_an_input_that_langfuse_cut_short_is_not_sent_as_a_prompt(write):
     spans = [observation(str(at), 0, 1, type="SPAN") for at in range(9)]
     assert with_text(write([observation("a", 0, 1), *spans])).source.warnings == {}
