@@ -33,7 +33,8 @@ COLUMNS = {
     "merged_pct": "Merged chunks (%)",
     "flagged": "Flagged itself",
 }
-MAIN_LOAD = "100"  # the Python peers run only this one
+MAIN_LOAD = "100"
+ONLY_ON = {name: [MAIN_LOAD] for name in PYTHON_PEERS} | {"baseline": [MAIN_LOAD, f"{MAIN_LOAD}+chat"]}
 TIMER_S = 4
 Figures = dict[str, float]
 Table = dict[tuple[str, str], Figures]
@@ -73,10 +74,10 @@ def targets(table: Table, timer_ms: float) -> Iterator[tuple[str, float, float]]
         if rate <= 200 and rust:
             for key, words, limit in (("ttft_median", "median", 0.7), ("ttft_p99", "p99", 1)):
                 yield f"{label(load)}: {words} TTFT error over vllm-rs's", abs(ours[key] / rust[key]), limit
-        if rate == 100:
+        if rate == 100 and "+https" not in load:
             yield f"{label(load)}: p99 send lag in ms", ours["lag_p99"], max(1, 1.5 * timer_ms)
             yield f"{label(load)}: peak memory in MB", ours["memory_mb"], 150
-        if rate == 100 and rust:
+        if rate == 100 and "+https" not in load and rust:
             yield f"{label(load)}: CPU a token over vllm-rs's", ours["cpu_us"] / rust["cpu_us"], 1.2
         if rate > 200 and not ours["flagged"]:
             yield (
@@ -148,7 +149,7 @@ def main() -> None:
                     ca_file,
                 )
                 for name, program in programs.items():
-                    if name not in PYTHON_PEERS or each == MAIN_LOAD:
+                    if each in ONLY_ON.get(name, [each]) and (name == "llmbench" or not load.mlflow):
                         rounds[each, name].append(figures := measure(name, program, load, server))
                         print(label(each), name, *(f"{k}={v:.3g}" for k, v in figures.items()), flush=True)
     table = {

@@ -19,7 +19,7 @@ from llmbench.load.tls import decrypter
 
 PASS_EVERY_S = 0.001
 RELAXED_PASS_EVERY_S = 0.003  # fewer, fuller passes cost less
-HURRY_FOR_S = 1.0  # after two chunks were found in one read
+HURRY_FOR_S = 1.0  # after a stream was seen to be too fast for relaxed passes
 READS_AT_ONCE = 8  # between two looks at the clock
 SLICE_S = 0.0005  # the longest that a first token or a new connection waits
 MAX_PAUSE_S = 0.001  # once a pass is this late, a slice is read even though the loop is busy
@@ -167,11 +167,12 @@ class BatchReader:
         tape = stream.tape
         if not stream.between_chunks:
             tape.collect()  # the read that led to the adoption
-        tape.note_read(self._sockets.arrival_s(ancillary, tape.heard_s))
+        heard_s = tape.heard_s
+        tape.note_read(self._sockets.arrival_s(ancillary, heard_s))
         *pieces, rest = data.split(b"\r\n")
         sizes, payloads = pieces[::2], pieces[1::2]
         is_whole = not rest and all(payloads) and sizes == [b"%x" % len(each) for each in payloads]
-        if is_whole and len(payloads) > 1:
+        if is_whole and len(payloads) > 1 and tape.heard_s - heard_s < len(payloads) * RELAXED_PASS_EVERY_S:
             self._hurry_until_s = max(self._hurry_until_s, tape.heard_s + HURRY_FOR_S)
         if is_whole and stream.between_chunks:
             # Whole chunks leave aiohttp's parser as it was, and parsing them would cost as much as the read.

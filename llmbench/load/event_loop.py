@@ -16,7 +16,7 @@ from itertools import count
 
 MAX_SELECT_DESCRIPTOR = 1023
 KEEP_CLEAR_S = 0.001  # queued work could outlast a deadline that is this close, so it waits
-SPIN_S = 0.0002
+SPIN_S = 0.00013
 
 SpareTimeJob = Callable[[float], float]
 """Gets the seconds that the loop would sleep. Returns how long until it wants to run again, or 0 if it has

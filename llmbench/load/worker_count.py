@@ -11,8 +11,9 @@ from llmbench.plan import Synthetic, Turn
 
 # What a worker spends, from benchmarks/client_accuracy.py.
 REQUEST_CPU_S = 1.2e-3
-OUTPUT_TOKEN_CPU_S = 14e-6
+OUTPUT_TOKEN_CPU_S = 16e-6
 PROMPT_TOKEN_CPU_S = 0.07e-6
+TLS_CPU_FACTOR = 1.4
 MAX_CPU_SHARE = 0.7  # a busier worker starts to read chunks late
 PEAK_WINDOW_S = 5.0
 STREAM_TOKENS_PER_S = 100  # assumed where the server sets the pace, as in a closed loop
@@ -21,7 +22,8 @@ CORE_WATCH_S = 0.2
 
 
 def wanted_workers(shard: Shard) -> int:
-    return max(1, math.ceil(sum(map(_cores_needed, shard.lanes)) / MAX_CPU_SHARE))
+    factor = TLS_CPU_FACTOR if any(each.url.startswith("https:") for each in shard.targets) else 1
+    return max(1, math.ceil(factor * sum(map(_cores_needed, shard.lanes)) / MAX_CPU_SHARE))
 
 
 def local_workers(shard: Shard) -> int:

@@ -204,6 +204,26 @@ def test_a_server_that_closes_idle_connections_fails_no_request_and_sees_none_tw
     assert load.statuses.count("ok") >= 24  # a freeze inside the server's close can still lose one
 
 
+@pytest.mark.parametrize("every_s", [None, 0], ids=["closed loop", "open loop"])
+def test_a_server_that_closes_every_connection_unread_fails_the_request(every_s):
+    with RawServer(lambda *_: None) as server:
+        record = Load(server, singles(1, every_s=every_s), idle_timeout_s=20).only
+    assert record.status == "error"
+
+
+@linux_only
+def test_a_server_that_closes_after_each_reply_without_notice_fails_no_request():
+    """It closes before the client can see the reply's end, so that the next request always finds it closed."""
+
+    def handle(server, connection, _):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        server.answer(connection)
+
+    with RawServer(handle) as server:
+        load = Load(server, singles(20), concurrency=1)
+    assert (load.statuses, len(server.requests)) == (["ok"] * 20, 20)
+
+
 @pytest.mark.parametrize("reset", [False, True])
 def test_a_request_that_the_server_read_and_dropped_is_never_sent_again(serve, reset):
     server = serve(lambda call: steady()(call) if call.number % 2 == 0 else reset and call.reset())

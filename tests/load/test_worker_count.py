@@ -11,7 +11,7 @@ from llmbench.load import host, worker_count
 from llmbench.target import Target
 from tests.load.support import plan_of, shard_of, singles
 
-REMOTE = "https://gpu.example"
+REMOTE = "http://gpu.example"
 
 
 def workers_for(monkeypatch, plan, url=REMOTE, cores=16, free=16):
@@ -29,10 +29,10 @@ def at_rate(rate, cap=None):
     [
         (at_rate(100), 1),
         (at_rate(200), 2),
-        (at_rate(800), 6),
+        (at_rate(800), 7),
         (at_rate(800, cap=32), 1),
         (plan_of(singles(5000, tokens=256), 64), 1),
-        (plan_of(singles(5000, tokens=256), 1024), 3),
+        (plan_of(singles(5000, tokens=256), 1024), 4),
         (plan_of(singles(200, tokens=256, every_s=0)), 1),
     ],
     ids=["26k", "51k", "205k", "capped", "64 users", "1024 users", "one short burst"],
@@ -47,6 +47,7 @@ def test_the_token_rate_sets_the_number_of_workers(monkeypatch, plan, workers):
         (REMOTE, 4, 4, 4),
         (REMOTE, 16, 3, 3),
         (REMOTE, 16, 0, 1),
+        ("https://gpu.example", 16, 16, 9),
         ("http://localhost:8000", 8, 8, 4),
         ("http://[::1]:8000", 2, 2, 1),
     ],
