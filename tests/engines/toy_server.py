@@ -19,6 +19,7 @@ END = 0
 @dataclass
 class Toy:
     owner: str = "vllm"
+    root: str = "org/toy"
     adapters: tuple = ()
     ignores: tuple = ()
     refuses: tuple = ()
@@ -43,7 +44,7 @@ class Toy:
 
     def get(self, path):
         if path == f"{self.api_prefix}/models" and self.lists_models:
-            base = {"id": "toy", "root": "org/toy", "owned_by": self.owner, "max_model_len": 512}
+            base = {"id": "toy", "root": self.root, "owned_by": self.owner, "max_model_len": 512}
             adapters = [{"id": name, "parent": "toy", "owned_by": self.owner} for name in self.adapters]
             return 200, {"data": [base, *adapters]}
         if path == "/metrics" and self.speculates:

@@ -1,0 +1,30 @@
+"""What a server tells of itself reaches the comparison of two runs."""
+
+import json
+
+import pytest
+
+from tests.commands import llmbench
+
+
+@pytest.mark.slow
+def test_a_comparison_names_a_hidden_batch_limit_and_padded_drafts(serve_toy, tmp_path):
+    def sglang(algorithm, max_batch, kv_cache_tokens):
+        about = {
+            "speculative_algorithm": algorithm,
+            "max_total_num_tokens": kv_cache_tokens,
+            "internal_states": [{"effective_max_running_requests_per_dp": max_batch}],
+        }
+        routes = {"/server_info": (200, about), "/flush_cache": (200, "")}
+        return serve_toy(owner="sglang", root="toy", speculates=True, routes=routes).url
+
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "Hello there"}) + "\n")
+    urls = f"engine.url={sglang('EAGLE', 256, 100_000)},{sglang('NGRAM', 48, 99_000)}"
+    workload = ["workload=dataset", f"workload.path={tmp_path}/prompts.jsonl", "workload.output_len=4"]
+    quiet = ["mlflow.enabled=false", "preflight=false", "warmup=0"]
+    result = llmbench("-m", "engine=sglang", urls, *workload, *quiet, folder=tmp_path / "sweep")
+
+    said = " ".join(result.out.split())
+    assert "max_batch went from 256 to 48" in said, result.err
+    assert "Compare their tokens per step" in said
+    assert "kv_cache_tokens" not in said
