@@ -14,7 +14,7 @@ slo:
 search:
   start: 2.0
   min: 0.25
-  budget_s: 90
+  budget_s: 60
   target_rate: 20
 
 hydra:
