@@ -1,5 +1,6 @@
 """What is said of a capacity search, while it runs, in the terminal and in its report."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from llmbench.study.probe_plan import ProbePlan
 if TYPE_CHECKING:
     from llmbench.report.charts import Chart
 
-WIDE_INTERVAL = 2  # with ends further apart than this factor, a single figure would claim too much
+WIDE_INTERVAL = 2  # the ratio of its ends
 
 
 def print_capacity(result: Capacity) -> None:
@@ -29,9 +30,7 @@ def write_capacity_report(path: Path, result: Capacity, subject: str) -> None:
 
 def capacity_answer(result: Capacity) -> list[str]:
     slos = [f"for {name}, {slo_in_words(slo)}" for name, slo in result.tenant_slos.items() if slo.limits_ms]
-    slo = (
-        f"Each tenant has its SLO: {'; '.join(slos)}." if slos else f"The SLO is {slo_in_words(result.slo)}."
-    )
+    slo = f"The SLOs are: {'; '.join(slos)}." if slos else f"The SLO is {slo_in_words(result.slo)}."
     return list(filter(None, [_finding(result), _replicas(result), _cost(result), slo]))
 
 
@@ -67,13 +66,8 @@ def with_interval(result: Capacity, figure: str, shown: Callable[[float], str]) 
 
 
 def dollars(usd: float) -> str:
-    return (
-        f"${usd:,.2f}"
-        if usd >= 1 or not usd
-        else f"${usd:#.3g}"
-        if usd >= 1e-4
-        else f"${usd:.8f}".rstrip("0")
-    )
+    """In cents, or below a dollar to three significant digits."""
+    return f"${usd:,.{2 - math.floor(math.log10(usd)) if 0 < usd < 1 else 2}f}"
 
 
 def probes_grid(result: Capacity) -> Grid:
@@ -90,16 +84,7 @@ def probes_grid(result: Capacity) -> Grid:
         ]
         for place, probe in enumerate(result.probes)
     ]
-    header = [
-        "probe",
-        result.search,
-        "offered",
-        "seconds",
-        "requests",
-        "within SLO",
-        "SLO",
-        "notes",
-    ]
+    header = ["probe", result.search, "offered", "seconds", "requests", "within SLO", "SLO", "notes"]
     note = "A scout is a short first look. Probe 1 is saved in the folder 0, and so on."
     return Grid("Probes", header, rows, note)
 
@@ -143,12 +128,17 @@ def _finding(result: Capacity) -> str:
         )
     if high is None:
         return f"The capacity is at least {load(low)}. The search found no upper bound."
-    if high > WIDE_INTERVAL * low:
+    if not _is_known(result):
         ends = f"between {load_figure(low)} and {load(high)}" if low else f"at most {load(high)}"
         return f"The capacity is {ends}. The probes do not yet tell more exactly."
     interval = f" (95% interval {span(low, high, load_figure)})" if low < high else ""
     doubt = " The client fell behind, so the server may sustain more." if "client_limit" in caveats else ""
     return f"Capacity: {load(capacity)}{interval} is the highest load that the server sustains within the SLO.{doubt}"
+
+
+def _is_known(result: Capacity) -> bool:
+    """Whether the interval is narrow enough for a single figure to stand for it."""
+    return (result.capacity_high or math.inf) <= WIDE_INTERVAL * (result.capacity_low or 0)
 
 
 def _replicas(result: Capacity) -> str:
@@ -157,15 +147,12 @@ def _replicas(result: Capacity) -> str:
     count = with_interval(result, "replicas", number)
     count += " replica" if count in ("1", "at most 1") else " replicas"
     gpus = f" with {result.gpus:,g} GPU{'s' * (result.gpus != 1)} in all" if result.gpus else ""
-    cost = (
-        ""
-        if result.usd_per_hour is None
-        else f", at {with_interval(result, 'usd_per_hour', dollars)} an hour"
-    )
-    capped = ", and that no replica is given more users at once" if result.search == "concurrency" else ""
+    cost = f", at {with_interval(result, 'usd_per_hour', dollars)} an hour" * (result.usd_per_hour is not None)
+    also = ", and that no replica is given more users at once" if result.search == "concurrency" else ""
+    also += ", and that each also carries the other tenants' load" if result.tenant else ""
     return (
         f"Serving {result.target_rate:,g} req/s takes {count}{gpus}{cost}. "
-        f"This assumes that the traffic is split evenly among them{capped}."
+        f"This assumes that the traffic is split evenly among them{also}."
     )
 
 
@@ -187,7 +174,7 @@ def _cost(result: Capacity) -> str:
         for figure, unit in units.items()
         if getattr(result, figure) is not None
     ]
-    clauses = [f"{verb} {listed(parts)}" for verb, parts in (("serves", done), ("costs", costs)) if parts]
+    clauses = [f"{verb} {listed(parts)}" for verb, parts in (("serves", done * _is_known(result)), ("costs", costs)) if parts]
     return f"At its capacity it {', and '.join(clauses)}." if clauses else ""
 
 

@@ -122,13 +122,14 @@ def _judged(plan: ProbePlan, searched: SearchedLoad, analysis: Analysis, took_s:
         fault = Check("server_lost", f"The search could not go on, because {provenance.stop_reason}")
     elif analysis.measurement.unjudged.any() and (reason := METRICS["slo_met"].why_unknown(summary)):
         fault = Check("slo_unknown", f"The search could not judge the SLO. {reason}")
+    checks = [each["name"] for each in summary["checks"]]
     errors = [each["message"] for each in summary["errors"] if each["count"] <= probe.failed]
     return structs.replace(
         probe,
         goodput=summary["request_goodput"],
         max_in_flight=summary["max_concurrent_requests"],
         partial=summary["partial"],
-        client_limit=any(each["name"] in ("client_limit", "concurrency_cap") for each in summary["checks"]),
+        client_limit="concurrency_cap" in checks or (summary["slo_miss"] or {}).get("cause") == "client",
         took_s=round(took_s, 3),
         error=errors[0] if errors else None,
         fault=fault,

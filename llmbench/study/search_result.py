@@ -69,13 +69,15 @@ def _ending_caveats(state: SearchState) -> Iterator[Check]:
             ending, "Even search.min missed the SLO. That probe's report shows its latencies and errors."
         )
     elif ending in (None, "max_probes") or (ending == "budget" and (state.config.budget_s or not is_usual)):
-        why = {
-            None: "was stopped. The same command on the same folder goes on",
-            "max_probes": "ran out of probes. To go on, raise search.max_probes and use the same folder",
-            "budget": f"spent its {state.budget_s:,.0f} s. To go on, raise search.budget_s and use the same folder",
+        why, change = {
+            None: ("was stopped", "the same command"),
+            "max_probes": ("ran out of probes", "a larger search.max_probes"),
+            "budget": (f"spent its {state.budget_s:,.0f} s", "a larger search.budget_s"),
         }[ending]
         yield Check(
-            "unfinished", f"The search did not reach search.precision={precision:g}, because it {why}."
+            "unfinished",
+            f"The search {why} before it reached search.precision={precision:g}. It goes on with {change}, "
+            "if hydra.sweep.dir names its folder.",
         )
 
 

@@ -8,9 +8,11 @@ import signal
 from pathlib import Path
 
 import pytest
+import yaml
 
 from llmbench.study import probe_plan, search, search_state
-from tests.commands import Result, attached, llmbench
+from tests.commands import Result, attached, llmbench, new_mlflow_store
+from tests.endpoints.replies import embeddings
 from tests.queueing import Model, Queueing
 from tests.scripted import steady
 
@@ -54,6 +56,7 @@ def test_a_sweep_of_searches_names_the_cheapest_and_reopens(serve, tmp_path):
         ["1", "0"],
     )
     assert llmbench("-m", *arguments, folder=folder).status == 0
+    assert llmbench("log", folder, "--tracking-uri", new_mlflow_store(tmp_path)).status == 0
     assert len(server.calls) == sent
 
 
@@ -86,6 +89,33 @@ def test_no_probe_repeats_a_prompt_whatever_num_prompts_is_and_a_search_goes_on_
     assert (other.status, "other slo settings" in other.err) == (2, True)
 
 
+TENANTS = "{chat:{workload:{name:poisson,rate:7},slo:{e2el_ms:60000}},batch:{workload:{name:poisson,rate:1}}}"
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        ["search=rate", "workload=poisson", "workload.endpoint=embeddings", "slo.e2el_ms=60000"],
+        ["search=rate", "workload=mix", f"+workload.tenants={TENANTS}", "search.tenant=batch"],
+        ["search=speedup", "workload=trace", "workload.path=traces/bursts.csv", "slo.e2el_ms=60000"],
+    ],
+    ids=["embeddings", "tenant", "trace"],
+)
+def test_any_workload_is_searched_and_a_probe_runs_again_by_its_own_command(serve, tmp_path, load):
+    def script(call):
+        return call.refuse(200, embeddings(1)) if "embeddings" in call.path else steady()(call)
+
+    settings = ["search.start=50", "search.max_probes=2", "search.target_rate=9", "measure.skip_s=0.01"]
+    result = llmbench(*attached(serve(script)), *load, *settings, folder=tmp_path)
+    probes = result.json("capacity.json")["probes"]
+    assert (result.status, probes[0]["load"], probes[0]["failed"]) == (0, 50, 0)
+    saved = yaml.safe_load((tmp_path / "1/config.yaml").read_text())
+    again = yaml.safe_load(llmbench(*result.json("1/provenance.json")["command"], "--cfg", "job").out)
+    assert (again["workload"], again["seed"], again["search"]["name"]) == (saved["workload"], saved["seed"], "none")
+    if tenants := saved["workload"].get("tenants"):
+        assert [each["workload"]["rate"] for each in tenants.values()] == [7, probes[1]["load"]]
+
+
 def test_ctrl_c_gives_the_answer_so_far(serve, tmp_path):
 
     salts = set()
@@ -100,7 +130,7 @@ def test_ctrl_c_gives_the_answer_so_far(serve, tmp_path):
     found = result.json("capacity.json")
     assert (result.status, [each["partial"] for each in found["probes"]]) == (130, [False, True])
     assert (found["capacity_high"], found["lowest_missed"]) == (None, None)
-    assert "it was stopped" in result.out
+    assert "The search was stopped" in result.out
 
 
 def test_a_search_that_an_earlier_version_saved_reopens(tmp_path):
