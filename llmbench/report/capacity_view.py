@@ -147,7 +147,9 @@ def _replicas(result: Capacity) -> str:
     count = with_interval(result, "replicas", number)
     count += " replica" if count in ("1", "at most 1") else " replicas"
     gpus = f" with {result.gpus:,g} GPU{'s' * (result.gpus != 1)} in all" if result.gpus else ""
-    cost = f", at {with_interval(result, 'usd_per_hour', dollars)} an hour" * (result.usd_per_hour is not None)
+    cost = f", at {with_interval(result, 'usd_per_hour', dollars)} an hour" * (
+        result.usd_per_hour is not None
+    )
     also = ", and that no replica is given more users at once" if result.search == "concurrency" else ""
     also += ", and that each also carries the other tenants' load" if result.tenant else ""
     return (
@@ -174,7 +176,11 @@ def _cost(result: Capacity) -> str:
         for figure, unit in units.items()
         if getattr(result, figure) is not None
     ]
-    clauses = [f"{verb} {listed(parts)}" for verb, parts in (("serves", done * _is_known(result)), ("costs", costs)) if parts]
+    clauses = [
+        f"{verb} {listed(parts)}"
+        for verb, parts in (("serves", done * _is_known(result)), ("costs", costs))
+        if parts
+    ]
     return f"At its capacity it {', and '.join(clauses)}." if clauses else ""
 
 

@@ -1,13 +1,12 @@
 """What is said and drawn of a sweep over the load."""
 
-from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from llmbench.analysis.comparison import Comparison
-from llmbench.analysis.curves import Curve, Curves, Point
+from llmbench.analysis.curves import Curve, Curves
 from llmbench.metrics import LIMITS, METRICS, PERCENTILES, SHARE
 from llmbench.records import Check
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
@@ -155,16 +154,15 @@ def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
     from llmbench.report import charts
 
     found: list[Chart] = []
-    x_label, slo = f"Load ({LOAD_UNITS[curves.load_name]})", curves.slo
+    x_label, limits_ms = f"Load ({LOAD_UNITS[curves.load_name]})", curves.slo.limits_ms if curves.slo else {}
     shown = {
-        key: (_latency_title(name, key), slo and slo.limits_ms.get(name))
-        for name, key in _latency_keys(curves).items()
+        key: (_latency_title(name, key), limits_ms.get(name)) for name, key in _latency_keys(curves).items()
     }
     for key in ("request_throughput", "request_goodput"):
         shown |= {key: (METRICS[key].label, None)} if _is_known(curves, key) else {}
     for key, (title, limit_ms) in shown.items():
         with charts.chart(found, title, x_label, METRICS[key].unit) as axes:
-            values = _draw_lines(axes, curves, page, lambda point, key=key: (point.load, point.mean(key)))  # type: ignore[misc]
+            values = _draw_lines(axes, curves, page, None, key)
             if limit_ms:
                 axes.axhline(limit_ms, color=charts.RED, linestyle=":", label="SLO limit")
             charts.scale_to_fit(axes, "x", [each.load for each in curves.points])
@@ -187,26 +185,18 @@ def _tradeoff_charts(curves: Curves, page: Path) -> "list[Chart]":
         with charts.chart(
             found, title, "tok/s per user", f"tok/s per {whose}", wide=True, height_in=3.5
         ) as axes:
-            _draw_lines(
-                axes, curves, page, lambda point: (point.mean(per_user), point.mean(total)), names_loads=True
-            )
+            _draw_lines(axes, curves, page, per_user, total)
             axes.set(xlim=(0, 1.05 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
     return found
 
 
-def _draw_lines(
-    axes: "Axes",
-    curves: Curves,
-    page: Path,
-    place_of: Callable[[Point], tuple[float | None, float | None]],
-    names_loads: bool = False,
-) -> list[float]:
-    """Returns the heights that it drew."""
+def _draw_lines(axes: "Axes", curves: Curves, page: Path, x_key: str | None, y_key: str) -> list[float]:
+    """With no `x_key`, against the load. Returns the heights that it drew."""
     from llmbench.report import charts
 
     heights = []
     for line, colour, marker in zip(curves.lines, cycle(charts.COLOURS), cycle(charts.MARKERS)):
-        places = [(each, *place_of(each)) for each in line.points]
+        places = [(each, each.mean(x_key) if x_key else each.load, each.mean(y_key)) for each in line.points]
         known = [(point, x, y) for point, x, y in places if x is not None and y is not None]
         heights += [y for _, _, y in known]
         legend = charts.label(line.label)
@@ -219,6 +209,6 @@ def _draw_lines(
             axes.plot(
                 x, y, marker, color=colour, markersize=6, url=quote(link_to_report(point.runs[0], page))
             )
-            if names_loads:
+            if x_key:
                 axes.annotate(f"{point.load:g}", (x, y), (7, 5), textcoords="offset points", color=colour)
     return heights

@@ -74,6 +74,8 @@ def _next_load(state: SearchState) -> tuple[float, bool]:
         load = min(load, 0.9 * completed)
     if state.counts_users:
         load = math.ceil(load) if goes_up else math.floor(load)
+        if met and missed and not state.is_bracketed:
+            load = min(max(load, met.load + 1), missed.load - 1)
     return load, False
 
 

@@ -27,7 +27,7 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
         caveats=[*_failures(state), *_ending_caveats(state), *_probe_caveats(state)],
     )
     loads = [state.capacity, state.low, state.high if state.high < math.inf else None]
-    loads = [each and (round if state.counts_users else rounded)(each) for each in loads]  # type: ignore[operator]
+    loads = [each and (round if state.counts_users else rounded)(each) for each in loads]
     result.set_interval("capacity", *loads)
     if capacity := result.capacity:
         result.set_interval("request_rate", *(each and rounded(_rate_at(state, each)) for each in loads))

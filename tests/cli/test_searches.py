@@ -19,7 +19,7 @@ from tests.scripted import steady
 pytestmark = pytest.mark.slow
 
 LOAD = ["workload=poisson", "workload.output_len=1", "slo.ttft_ms=60000"]
-USERS = ["search=concurrency", "search.start=2", "search.max=4", "search.max_probes=4"]
+USERS = ["search=concurrency", "search.start=2", "search.max=4", "search.max_probes=3"]
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +111,11 @@ def test_any_workload_is_searched_and_a_probe_runs_again_by_its_own_command(serv
     assert (result.status, probes[0]["load"], probes[0]["failed"]) == (0, 50, 0)
     saved = yaml.safe_load((tmp_path / "1/config.yaml").read_text())
     again = yaml.safe_load(llmbench(*result.json("1/provenance.json")["command"], "--cfg", "job").out)
-    assert (again["workload"], again["seed"], again["search"]["name"]) == (saved["workload"], saved["seed"], "none")
+    assert (again["workload"], again["seed"], again["search"]["name"]) == (
+        saved["workload"],
+        saved["seed"],
+        "none",
+    )
     if tenants := saved["workload"].get("tenants"):
         assert [each["workload"]["rate"] for each in tenants.values()] == [7, probes[1]["load"]]
 
@@ -121,12 +125,14 @@ def test_ctrl_c_gives_the_answer_so_far(serve, tmp_path):
     salts = set()
 
     def script(call):
-        if len(salts) == 1 and call.body["cache_salt"] not in salts:
-            os.kill(os.getpid(), signal.SIGINT)
-        salts.add(call.body["cache_salt"])
+        with server.lock:
+            if len(salts) == 1 and call.body["cache_salt"] not in salts:  # the second probe has begun
+                os.kill(os.getpid(), signal.SIGINT)
+            salts.add(call.body["cache_salt"])
         steady(0.01)(call)
 
-    result = llmbench(*attached(serve(script)), *LOAD, "search=concurrency", folder=tmp_path)
+    server = serve(script)
+    result = llmbench(*attached(server), *LOAD, "search=concurrency", folder=tmp_path)
     found = result.json("capacity.json")
     assert (result.status, [each["partial"] for each in found["probes"]]) == (130, [False, True])
     assert (found["capacity_high"], found["lowest_missed"]) == (None, None)
