@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from llmbench.engines.engine import Engine
 from llmbench.study import probe_plan, search, search_state
 from tests.commands import Result, attached, llmbench, new_mlflow_store
 from tests.endpoints.replies import embeddings
@@ -144,3 +145,14 @@ def test_a_search_that_an_earlier_version_saved_reopens(tmp_path):
     assert "The SLO was met at 2 concurrent users" in llmbench("report", folder / "0").out
     result = llmbench("report", folder)
     assert (result.status, "job 0" in result.out) == (0, True)
+
+
+def test_a_probe_after_one_that_may_have_left_a_backlog_waits_for_the_server(serve, tmp_path, monkeypatch):
+    """Twice over: until its queue is reported empty, and for a request that is not measured."""
+    server, waits = serve(lambda call: call.refuse(503, b"full")), []
+    monkeypatch.setattr(
+        Engine, "wait_until_drained", lambda _, timeout_s: waits.append((len(server.calls), timeout_s))
+    )
+    result = llmbench(*attached(server), *LOAD, "search=rate", "search.max_probes=2", folder=tmp_path)
+    first, second = (each["requests"] for each in result.json("capacity.json")["probes"])
+    assert (waits, len(server.calls)) == ([(0, 10), (first, 300)], first + 1 + second)

@@ -161,6 +161,14 @@ def test_scaling_one_tenant_holds_the_slo_of_another(truth):
     assert list(result.tenant_slos) == ["batch", "chat"]
 
 
+def test_a_tenant_with_no_limits_misses_by_failing():
+    case = Mix(SLOTS, SloConfig())
+    records = list(case.send(Simulation(SLOTS), 2, 20, seed=0))
+    for record in records:
+        record.status = "error" if record.tenant == "batch" else "ok"
+    assert not judge_probe(ProbePlan(2, 20, 20), case.searched, measure_records(records, case.config)).passed
+
+
 # Nine quiet minutes, and then a tenth of the requests at five times the rate.
 RECORDED_S = np.concatenate([np.arange(0, 540, 1.0), np.arange(540, 552, 0.2)])
 
