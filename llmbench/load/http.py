@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, cast
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -39,7 +40,7 @@ MAX_CONNECT_LEAD_S = 0.5
 CONNECT_TIME_DECAY = 0.9
 KEEP_ALIVE_S = 2.0  # most servers drop an idle connection after 5 s, and a request must not race that
 SAFE_IDLE_SHARE = 0.7  # of the idle time after which this server has been seen to drop a connection
-MAX_CLOSED_CONNECTIONS = 5  # for one request
+MAX_RESENDS = 5
 CLIENT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 HTTP_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
@@ -59,7 +60,7 @@ class _Attempt(aiohttp.Payload):
         self.exchange, self.request, self.patience = exchange, request, patience
         self.watchdog: Watchdog
         self.connection: StampedSocket | None = None
-        self.was_reused = self.was_held = self.was_closed = False
+        self.was_reused = self.was_held = False
         self._sender = sender
         self._bytes = len(request.body)
 
@@ -72,18 +73,17 @@ class _Attempt(aiohttp.Payload):
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         transport = cast(Any, writer).transport
+        self.was_reused = transport in self._sender.used_transports
         if transport is None or (handle := transport.get_extra_info("socket")) is None:
-            self.was_closed = True
             raise aiohttp.ClientConnectionResetError("the connection closed before the request was written")
         factory, deadline_s = self._sender.sockets, self.exchange.started_s
         self.connection = connection = factory.by_descriptor[handle.fileno()]
         now_s = time.monotonic()
         if connection.idle_since_s is None:
             self._sender.note_connect_time(now_s - connection.opened_s)
-        else:
-            self.was_reused = True
-            if max(now_s, deadline_s) - connection.idle_since_s > SAFE_IDLE_SHARE * factory.idle_limit_s:
-                raise aiohttp.ClientConnectionResetError("the server is about to close this idle connection")
+            self._sender.used_transports.add(transport)
+        elif max(now_s, deadline_s) - connection.idle_since_s > SAFE_IDLE_SHARE * factory.idle_limit_s:
+            raise aiohttp.ClientConnectionResetError("the server is about to close this idle connection")
         written = self._sender.loop.create_future()
         write_now = partial(self._write_now, writer, transport, connection, written)
         self.was_held = now_s < deadline_s
@@ -103,7 +103,7 @@ class _Attempt(aiohttp.Payload):
     ) -> None:
         if written.cancelled():
             return
-        if transport.is_closing():
+        if transport.is_closing() or connection.is_ending:
             written.set_exception(aiohttp.ServerDisconnectedError())
             return
         exchange, writing = self.exchange, writer.write(self.request.body)
@@ -141,6 +141,7 @@ class Sender:
         batch_reader: BatchReader | None,
     ) -> None:
         self.sockets = factory
+        self.used_transports: WeakSet[asyncio.Transport] = WeakSet()
         self.loop = cast(EventLoop, asyncio.get_running_loop())
         self._session, self._targets, self._limits = session, targets, limits
         self._batch_reader = batch_reader
@@ -161,7 +162,6 @@ class Sender:
 
     async def send(self, exchange: Exchange, request: Request, replica: int, patience: Patience) -> None:
         """Writes at `exchange.started_s`, and fills in the rest. Faults are data; only a cancellation is raised."""
-        closed_connections = 0
         while True:
             attempt = _Attempt(self, exchange, request, patience)
             try:
@@ -169,9 +169,7 @@ class Sender:
                 exchange.ended_s = exchange.tape.heard_s
                 return
             except HTTP_FAULTS as fault:
-                closed_connections += attempt.was_closed or exchange.sent_s is not None
-                may_repeat = exchange.fault is None and closed_connections <= MAX_CLOSED_CONNECTIONS
-                if may_repeat and await self._prepare_another(attempt):
+                if exchange.fault is None and await self._prepare_another(attempt):
                     continue
                 exchange.ended_s = max(time.monotonic(), exchange.started_s)
                 if exchange.fault is None:
@@ -228,11 +226,11 @@ class Sender:
         """Whether to try another connection, because the server has not seen this request."""
         exchange = failed.exchange
         if exchange.sent_s is not None:
-            if not failed.went_unread:
+            if not failed.went_unread or exchange.resends == MAX_RESENDS:
                 return False
             exchange.resends, exchange.sent_s = exchange.resends + 1, None
             return True
-        if failed.was_reused or failed.was_closed:
+        if failed.was_reused:
             return True
         # A new connection that failed ahead of the deadline says nothing of the server at the deadline.
         early_s = exchange.started_s - time.monotonic()

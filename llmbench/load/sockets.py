@@ -94,6 +94,8 @@ class StampedSocket(socket.socket):
         """When its last reply ended. None on a new connection."""
         self.unacknowledged_bytes = 0
         """What the server had not received when it closed the connection in good order."""
+        self.is_ending = False
+        """The server has begun to close it. A TLS transport is slow to say so, and drops what is written."""
         self.on_close: Callable[[], None] | None = None
         self._was_reset = False
 
@@ -107,6 +109,7 @@ class StampedSocket(socket.socket):
         return size
 
     def close(self) -> None:
+        self.is_ending = True
         if self.on_close is not None:
             self.on_close()
         if (tape := self.tape) is not None and self.fileno() >= 0:
@@ -143,4 +146,7 @@ class StampedSocket(socket.socket):
                 tape.on_read()
         elif tape is None and self.idle_since_s is not None:  # all that an idle connection hears is its end
             self.factory.note_idle_close(self.idle_since_s)
+            self.is_ending = True
+        elif not received:
+            self.is_ending = True
         return received
