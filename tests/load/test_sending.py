@@ -1,9 +1,11 @@
 """What reaches a real server, and on which connection."""
 
 import gc
+import itertools
 import resource
 import select
 import socket
+import socketserver
 import sys
 import threading
 import time
@@ -13,6 +15,7 @@ import pytest
 
 from llmbench.load import http, lookahead
 from llmbench.load.event_loop import EventLoop
+from llmbench.load.sockets import SocketFactory
 from llmbench.plan import Conversation, Stage, Turn
 from tests.load.support import Load, mix_of, plan_of, singles
 from tests.scripted import DONE, STREAM_HEAD, delta, steady
@@ -22,21 +25,26 @@ ANSWER = delta("stop", content="a") + DONE
 WHOLE_REPLY = STREAM_HEAD + b"%x\r\n%s\r\n0\r\n\r\n" % (len(ANSWER), ANSWER)
 
 
-class RawServer:
-    """Runs `handle(connection, number)` on a thread for each connection."""
+class RawServer(socketserver.ThreadingTCPServer):
+    """Runs `handle(server, connection, number)` on a thread for each connection."""
+
+    daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self, handle):
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+        super().__init__(("127.0.0.1", 0), None)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.requests = []
-        self._handle = handle
-
-    def __enter__(self):
-        threading.Thread(target=self._accept, daemon=True).start()
-        return self
+        self._handle, self._numbers = handle, itertools.count()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
-        self.listener.close()
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, request, client_address):
+        with request:
+            self._handle(self, request, next(self._numbers))
 
     def answer(self, connection):
         """Returns False if the client has closed the connection."""
@@ -48,17 +56,6 @@ class RawServer:
         self.requests.append(data)
         connection.sendall(WHOLE_REPLY)
         return True
-
-    def _accept(self):
-        def run(connection, number):
-            with connection:
-                self._handle(self, connection, number)
-
-        try:
-            for number in range(10_000):
-                threading.Thread(target=run, args=(self.listener.accept()[0], number), daemon=True).start()
-        except OSError:
-            pass
 
 
 def test_no_request_leaves_early_and_the_server_sees_them_all_at_once(serve):
@@ -193,15 +190,36 @@ def test_a_request_written_into_a_closed_connection_is_sent_again_and_counted(mo
 
 @linux_only
 @pytest.mark.parametrize("idle_s", [0.01, 0.05])
-def test_a_server_that_closes_idle_connections_fails_no_request_and_sees_none_twice(idle_s):
-    def handle(server, connection, _):
-        while select.select([connection], [], [], idle_s)[0] and server.answer(connection):
-            pass
+def test_a_server_that_closes_idle_connections_fails_no_request_and_sees_none_twice(monkeypatch, idle_s):
+    """The lock keeps a write from landing between the server's last look and its close, which is ambiguous."""
+    lock = threading.Lock()
 
+    def handle(server, connection, _):
+        while True:
+            select.select([connection], [], [], idle_s)
+            with lock:
+                if not select.select([connection], [], [], 0)[0]:
+                    connection.close()
+                    return
+            if not server.answer(connection):
+                return
+
+    def write_now(*arguments, write=http._Attempt._write_now):
+        with lock:
+            write(*arguments)
+
+    monkeypatch.setattr(http._Attempt, "_write_now", write_now)
     with RawServer(handle) as server:
         load = Load(server, singles(25, every_s=0.024))
-    assert len(set(server.requests)) == len(server.requests) == load.statuses.count("ok")
-    assert load.statuses.count("ok") >= 24  # a freeze inside the server's close can still lose one
+    assert len(set(server.requests)) == len(server.requests) == load.statuses.count("ok") == 25
+
+
+def test_a_connection_as_idle_as_one_that_the_server_closed_is_not_used_again(serve, monkeypatch):
+    monkeypatch.setattr(SocketFactory, "idle_limit_s", 0.02)
+    ports = []
+    server = serve(lambda call: (ports.append(call.connection.getpeername()), steady()(call)))
+    load = Load(server, [Conversation("0", (Turn("a", 1), Turn("b", 1, think_s=0.05)))])
+    assert ([(each.status, each.resends) for each in load.records], len(set(ports))) == ([("ok", 0)] * 2, 2)
 
 
 @pytest.mark.parametrize("every_s", [None, 0], ids=["closed loop", "open loop"])
@@ -236,6 +254,7 @@ def test_a_request_that_the_server_read_and_dropped_is_never_sent_again(serve, r
 @pytest.mark.parametrize("reads_after_s", [0, 0.5])
 def test_upload_time_tells_a_slow_link_from_a_slow_server(reads_after_s):
     def handle(_, connection, number):
+        connection.recv(1, socket.MSG_PEEK)
         time.sleep(reads_after_s)
         while not connection.recv(1 << 20).endswith(b"}"):
             pass

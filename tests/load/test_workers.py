@@ -1,13 +1,16 @@
 import threading
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmbench.load import pool
 from llmbench.load.pool import measure_clock
 from llmbench.load.shard import split, usable_workers
+from llmbench.load.worker import Worker
 from llmbench.plan import Conversation, Turn
 from tests.commands import attached, llmbench
 from tests.load.support import Load, mix_of, plan_of, shard_of, singles
@@ -98,6 +101,26 @@ def test_a_drain_and_then_a_stop_reach_every_worker(serve):
         watch=lambda load: "told to" if time.monotonic() > load.origin + 1.3 else None,
     )
     assert (load.statuses, load.result.stop_reason) == (["cancelled"] * 2, "told to")
+
+
+def test_a_worker_whose_clock_is_ahead_starts_on_the_common_origin(serve, monkeypatch):
+    class Ahead(Worker):
+        def clock(self):
+            return super().clock() + 5
+
+        def run(self, origin_s):
+            return super().run(origin_s - 5)
+
+        def tell(self, command, *arguments):
+            getattr(self, command)(*arguments)
+
+    monkeypatch.setattr(pool, "_open_workers", lambda *_, **__: nullcontext([Ahead(), Ahead()]))
+    server = serve()
+    load = Load(server, singles(2, every_s=0), workers=2)
+    for call in server.calls:
+        record = load.by_id[call.body["user"]]
+        assert record.sent_s - 0.01 <= call.arrived - load.origin <= record.ended_s + 0.01
+    assert [each.clock_offset_s for each in load.result.workers] == pytest.approx([5, 5], abs=0.01)
 
 
 def test_another_hosts_clock_is_measured_within_its_uncertainty():
