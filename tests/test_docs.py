@@ -16,10 +16,11 @@ from llmbench.config.workload import WORKLOADS
 from tests.commands import llmbench
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 MANUAL = "\n".join(PAGES.values())
+WORKLOAD_PAGES = PAGES[ROOT / "docs/workloads.md"] + PAGES[ROOT / "docs/traces.md"]
 PLACEHOLDERS = {"...": [], "experiment=NAME": ["experiment=penalty_cost"]}
-CONFIG_GROUPS = ("engine", "workload", "sampling", "slo", "search", "client", "mlflow")
+CONFIG_GROUPS = ("engine", "workload", "sampling", "slo", "search", "verdict", "measure", "client", "mlflow")
 
 
 def commands():
@@ -57,6 +58,8 @@ def test_every_command_composes(arguments, tmp_path, monkeypatch):
         config = re.sub(r"--json|--export \S+", "", shlex.join(arguments[bool(verb) :]))
         result = llmbench(*shlex.split(config), "--cfg", "job")
         assert result.status == 0, result.err
+    elif verb == "record":  # it would listen, so an output that can't be written stops it
+        assert "no-folder" in llmbench(*arguments, "--output", "no-folder/day.jsonl").err
     else:  # its arguments are taken, and it gets as far as looking for the run
         assert re.search("neither a folder|holds no run|no MLflow store", llmbench(*arguments).err)
 
@@ -74,7 +77,7 @@ def test_the_other_programs_exist_and_take_their_flags():
 
 def test_every_config_key_is_documented():
     def is_documented(key):
-        page = PAGES[ROOT / "docs/workloads.md"] if key.startswith("workload.") else MANUAL
+        page = WORKLOAD_PAGES if key.startswith("workload.") else MANUAL
         return re.search(rf"`\+?(workload\.)?{re.escape(key.removeprefix('workload.'))}[`=.]", page)
 
     chosen_by_group = [key for key in KEYS if key.endswith((".name", ".method"))]
@@ -94,9 +97,9 @@ def test_every_documented_key_exists():
 
 
 def test_every_check_is_documented():
-    source = "".join(path.read_text() for path in ROOT.glob("llmbench/[erw]*/**/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("llmbench/**/*.py"))
     names = {*CHECKS, *re.findall(r'(?:Check\(|warnings\[)"(\w+)"', source)}
-    assert [name for name in sorted(names) if f"`{name}`" not in PAGES[ROOT / "docs/metrics.md"]] == []
+    assert [name for name in sorted(names) if f"`{name}`" not in MANUAL] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,7 @@
 """Which variant is compared with which, and what the way that they were measured lets us conclude."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean
@@ -73,9 +73,14 @@ class Matchup:
 
     def evidence(self, metric: Metric, alpha: float) -> Evidence | None:
         """None if a side has no value for the metric."""
-        if self.pairing and (evidence := self.pairing.evidence(metric, alpha)):
-            return evidence
-        return self.whole_run_evidence(lambda run: run.value(metric), alpha)
+        evidence = self.pairing.evidence(metric, alpha) if self.pairing else None
+        evidence = evidence or self.whole_run_evidence(lambda run: run.value(metric), alpha)
+        checks = (each for run in (*self.baseline.runs, *self.variant.runs) for each in run.summary["checks"])
+        if evidence and "ttft" in metric.key and any(check["name"] == "buffering" for check in checks):
+            return replace(
+                evidence, obstacle="Replies were buffered on the way, so their TTFT is not the model's."
+            )
+        return evidence
 
     def whole_run_evidence(self, read: Read, alpha: float) -> Evidence | None:
         before, after = (_known(side.counted, read) for side in (self.baseline, self.variant))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -83,11 +84,14 @@ class SavedRun:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """The config by its dotted keys, as text."""
-        config, bias = self.config, self.provenance.logit_bias
-        if bias and len(config["sampling"]["logit_bias"]) > MAX_SHOWN_BIASES:
-            brief = f"{bias['size']} tokens ({bias['digest'][:8]})"
-            config = config | {"sampling": config["sampling"] | {"logit_bias": brief}}
+        """The config by its dotted keys, as text. A large value is one setting, shown by its digest."""
+        sampling, bias = dict(self.config.get("sampling", {})), self.provenance.logit_bias
+        if bias and len(sampling["logit_bias"]) > MAX_SHOWN_BIASES:
+            sampling["logit_bias"] = f"{bias['size']} tokens ({bias['digest'][:8]})"
+        for key in ("json_schema", "tools"):
+            if isinstance(sampling.get(key), dict | list):
+                sampling[key] = f"set ({sha256(repr(sampling[key]).encode()).hexdigest()[:8]})"
+        config = self.config | {"sampling": sampling}
         return self.assumed | {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
 
     @cached_property

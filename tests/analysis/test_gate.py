@@ -10,7 +10,7 @@ from llmbench.analysis.intervals import prediction_interval, ratio_interval
 from llmbench.errors import UserError
 from llmbench.metrics import find_metric
 from llmbench.report.comparison_view import answer
-from tests.report.saved_runs import at_pace, failure, save_run, save_sweep
+from tests.report.saved_runs import at_pace, failure, record, save_run, save_sweep
 
 PENALTY = "sampling.frequency_penalty"
 DRIFT = (1.0, 1.2, 0.85, 1.1)
@@ -207,3 +207,16 @@ def test_jobs_that_differ_only_in_a_secret_are_variants(tmp_path):
         ("variant=1", 2),
         ("variant=2", 2),
     ]
+
+
+def test_a_ttft_behind_a_buffering_proxy_cannot_pass(tmp_path):
+    held = {"chunk_ms": [700.0] * 40, "ttft_ms": 700.0, "tpot_ms": 0, "tokens": 40, "merged_chunks": 39}
+    runs = [
+        save_run(tmp_path / str(job), [record(each, **held) for each in range(9)], settings).folder
+        for job, settings in enumerate(
+            {"repeat": repeat, PENALTY: each} for repeat in range(3) for each in (0, 1)
+        )
+    ]
+    status, comparison = gate(runs, "median_ttft_ms:10")
+    assert (status, "buffered" in answer(comparison)[0]) == (GateStatus.CANNOT_TELL, True)
+    assert gate(runs, "median_e2el_ms:10")[0] == GateStatus.PASSED
