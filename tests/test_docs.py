@@ -26,7 +26,8 @@ CONFIG_GROUPS = ("engine", "workload", "sampling", "slo", "search", "verdict", "
 def commands():
     blocks = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.S)).replace("\\\n", " ")
     texts = [*blocks.splitlines(), *re.findall(r"`((?:python|llmbench) [^`]+)`", MANUAL)]
-    return [shlex.split(text, comments=True) for text in dict.fromkeys(texts)]
+    whole = [text for text in texts if not re.fullmatch(r"llmbench \w+( --[\w-]+)?", text)]  # not a verb's name
+    return [shlex.split(text, comments=True) for text in dict.fromkeys(whole)]
 
 
 def arguments_of(*program):
@@ -58,8 +59,9 @@ def test_every_command_composes(arguments, tmp_path, monkeypatch):
         config = re.sub(r"--json|--export \S+", "", shlex.join(arguments[bool(verb) :]))
         result = llmbench(*shlex.split(config), "--cfg", "job")
         assert result.status == 0, result.err
-    elif verb == "record":  # it would listen, so an output that can't be written stops it
-        assert "no-folder" in llmbench(*arguments, "--output", "no-folder/day.jsonl").err
+    elif verb == "record":
+        monkeypatch.setattr("llmbench.recorder.proxy.record", lambda *_, **__: 0)  # or it would listen
+        assert llmbench(*arguments).status == 0
     else:  # its arguments are taken, and it gets as far as looking for the run
         assert re.search("neither a folder|holds no run|no MLflow store", llmbench(*arguments).err)
 
