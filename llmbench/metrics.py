@@ -174,6 +174,13 @@ def _tokens() -> Iterator[Metric]:
     def total(key: str, label: str, column: str) -> Metric:
         return Metric(key, label, "tokens", None, lambda m: m.total(column))
 
+    def asked(key: str, label: str, column: str) -> Metric:
+        def unknown(m: Measurement) -> str | None:
+            is_partial = 0 < len(m.known(column)) < m.count("ok")
+            return "Only some of the requests asked for an exact length." if is_partial else None
+
+        return replace(total(key, label, column), unknown=unknown)
+
     def cached_share(m: Measurement) -> float | None:
         return ratio(m.total("cached_tokens"), m.total("prompt_tokens"))
 
@@ -188,8 +195,8 @@ def _tokens() -> Iterator[Metric]:
     yield total("total_output_tokens", "Output", "output_tokens")
     yield Metric("mean_input_tokens", "Mean input", "tokens", None, lambda m: m.mean("prompt_tokens"))
     yield Metric("mean_output_tokens", "Mean output", "tokens", None, lambda m: m.mean("output_tokens"))
-    yield total("asked_input_tokens", "Input asked for", "asked_prompt_tokens")
-    yield total("asked_output_tokens", "Output asked for", "asked_output_tokens")
+    yield asked("asked_input_tokens", "Input asked for", "asked_prompt_tokens")
+    yield asked("asked_output_tokens", "Output asked for", "asked_output_tokens")
     yield Metric("total_inputs", "Inputs embedded or ranked", "", None, lambda m: m.total("inputs"), _has("inputs"))
     yield total("cached_tokens", "Input served from the cache", "cached_tokens")
     yield Metric("cached_token_share", "Cached input", SHARE, "higher", cached_share)

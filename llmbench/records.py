@@ -180,6 +180,8 @@ class Block(Struct):
     """In an open loop, the time in which its measured requests were scheduled."""
     lead_in_s: float = 0.0
     launch: int = 0
+    salted: bool = False
+    """Its prompts were made unique, because the server's cache could not be cleared."""
 
 
 class Provenance(Struct):

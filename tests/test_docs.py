@@ -26,7 +26,9 @@ CONFIG_GROUPS = ("engine", "workload", "sampling", "slo", "search", "verdict", "
 def commands():
     blocks = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.S)).replace("\\\n", " ")
     texts = [*blocks.splitlines(), *re.findall(r"`((?:python|llmbench) [^`]+)`", MANUAL)]
-    whole = [text for text in texts if not re.fullmatch(r"llmbench \w+( --[\w-]+)?", text)]  # not a verb's name
+    whole = [
+        text for text in texts if not re.fullmatch(r"llmbench \w+( --[\w-]+)?", text)
+    ]  # not a verb's name
     return [shlex.split(text, comments=True) for text in dict.fromkeys(whole)]
 
 

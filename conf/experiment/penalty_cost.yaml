@@ -7,8 +7,8 @@ defaults:
 workload:
   category: [qa, translation, math_reasoning]
   num_prompts: 8
-  output_len: 48
-  concurrency: 8
+  output_len: 16  # short requests make short blocks, and more rounds in the same time
+  concurrency: 4
 sampling:
   ignore_eos: true  # a penalty changes where answers end, and only equal lengths can be compared
 verdict:

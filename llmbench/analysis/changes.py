@@ -106,9 +106,9 @@ def judge(
     failures: Failures,
     *,
     names: tuple[str, str] = ("", ""),
-    has_unfinished_run: bool = False,
+    flaw: str | None = None,
 ) -> Change:
-    """`names` are the baseline's and the variant's."""
+    """`names` are the baseline's and the variant's. A `flaw` says why the variant's figures flatter it."""
     change = Change(
         variant=names[1],
         metric=metric.key,
@@ -126,16 +126,15 @@ def judge(
         change.verdict = _verdict(evidence.interval, metric)
         _decide(change, evidence, evidence.interval, metric, margin_pct / 100)
     # A server that drops requests serves the others faster, so a variant with more failures is never called better.
-    flaw = "more of its requests failed" if failures.rates[1] > failures.rates[0] else None
-    flaw = "some of its runs did not finish" if has_unfinished_run else flaw
-    if change.verdict == "better" and flaw:
-        change.verdict, change.caveat = "no_clear_difference", f"not called better: {flaw}"
+    doubt = flaw or ("more of its requests failed" if failures.rates[1] > failures.rates[0] else None)
+    if change.verdict == "better" and doubt:
+        change.verdict, change.caveat = "no_clear_difference", f"not called better: {doubt}"
     if failures.are_clearly_more:
         change.decision, change.no_worse, change.reason = "regression", False, f"{failures}."
         change.fails_more = True
-    elif change.no_worse and (failures.are_more or has_unfinished_run):
-        cause = "Some of its runs did not finish" if has_unfinished_run else str(failures)
-        change.decision, change.no_worse, change.reason = "undecided", False, f"{cause}, so it can't pass."
+    elif change.no_worse and (flaw or failures.are_more):
+        change.decision, change.no_worse = "undecided", False
+        change.reason = f"It can't pass, because {flaw or failures}."
     if change.decision != "undecided" or change.reason:
         change.more_s = None
     return change

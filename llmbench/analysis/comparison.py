@@ -159,7 +159,7 @@ def find_changes(
                     variant.runs[0].verdict.margin_pct if margin_pct is None else margin_pct,
                     matchup.failures,
                     names=(matchup.baseline.label, variant.label),
-                    has_unfinished_run=len(variant.counted) < len(variant.runs),
+                    flaw=matchup.flaw,
                 )
                 if matchup.has_partial_side:
                     change.caveat = "one side has only partial runs"

@@ -21,6 +21,7 @@ from llmbench.analysis.variants import (
 from llmbench.metrics import Metric
 
 DEFAULT_DRIFT_PCT = 15.0
+MORE_GIVE_UPS_Z = 2.0
 
 Read = Callable[[SavedRun], float | None]
 
@@ -60,9 +61,21 @@ class Matchup:
 
     @cached_property
     def failures(self) -> Failures:
+        return self._counts("failed")
+
+    @property
+    def flaw(self) -> str | None:
+        """Why the variant's figures flatter it, apart from failures."""
+        if len(self.variant.counted) < len(self.variant.runs):
+            return "some of its runs did not finish"
+        if self._counts("gave_up").z > MORE_GIVE_UPS_Z:
+            return "more of its users gave up, and their requests are in no latency"
+        return None
+
+    def _counts(self, key: str) -> Failures:
         def counts(side: Repeats) -> tuple[int, int]:
-            failed, completed = (int(sum(side.values(key))) for key in ("failed", "completed"))
-            return failed, failed + completed
+            counted, completed = (int(sum(side.values(each))) for each in (key, "completed"))
+            return counted, counted + completed
 
         return Failures(counts(self.baseline), counts(self.variant))
 
@@ -91,12 +104,14 @@ class Matchup:
             obstacle = "One side has only runs that did not finish."
         elif (interval := self._interval(read, before, after, alpha)) is None:
             obstacle = "An interval needs two whole runs on each side, or verdict=paired."
-        drift = 1 + self.drift_pct / 100 if self.design == "apart" else 1.0
+        drift = 1 + self.drift_pct / 100 if self.design == "apart" and any(before) else 1.0
         return Evidence(self.design, fmean(before), fmean(after), interval, drift, obstacle)
 
     def _interval(
         self, read: Read, before: list[float], after: list[float], alpha: float
     ) -> tuple[float, float] | None:
+        if not any(before + after):  # such as the failures of healthy runs
+            return (1, 1) if min(len(before), len(after)) > 1 or self.design == "nights" else None
         if self.design == "nights":
             nights = [
                 fmean(each)
@@ -144,6 +159,7 @@ def line_up(
     if nights:
         earlier = by_origin(nights)
         name = next(iter(earlier)) if len(earlier) == 1 else f"{len(earlier)} earlier results"
+        name = f"earlier {name}" if name in origins else name
         return _across(
             {name: list(nights)} | origins, [*earlier.values(), *origins.values()], swept, drift_pct
         )

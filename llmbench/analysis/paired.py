@@ -70,9 +70,7 @@ class Pairing:
             return None
         interval, obstacle = self.interval(values, self.rounds, alpha), None
         if interval is None:
-            obstacle = (
-                "There are too few rounds in which both sides have a value above zero to give an interval."
-            )
+            obstacle = "There are too few rounds in which both sides have a value to give an interval."
         elif not self._is_long_enough:
             obstacle = "The comparison has been too short to tell a change from a slow drift."
         return Evidence("paired", before, after, interval, obstacle=obstacle, load_s=self.load_s)
@@ -89,13 +87,30 @@ class Pairing:
             before, after = values(some)
             return math.log(after / before) if before and after and before > 0 < after else None
 
-        prior = DRIFT_PRIOR if self._may_drift else ONE_SERVER_DRIFT_PRIOR
-        width = half_width(log_ratio, rounds, look_alpha(alpha, self.load_s / self.budget_s), prior)
-        if width is None or (centre := log_ratio(rounds)) is None:
+        def difference(some: list[int]) -> float | None:
+            before, after = values(some)
+            return None if before is None or after is None else after - before
+
+        alpha = look_alpha(alpha, self.load_s / self.budget_s)
+        if ends := self._ends(log_ratio, rounds, alpha):
+            return math.exp(ends[0]), math.exp(ends[1]) if ends[1] < math.log(MAX_BOUND) else math.inf
+        # A zero, such as a goodput that was lost, has no logarithm.
+        if (ends := self._ends(difference, rounds, alpha)) is None:
+            return None
+        if before := values(rounds)[0]:
+            return max(1 + ends[0] / before, 0), max(1 + ends[1] / before, 0)
+        return (1, 1) if ends == (0, 0) else (math.inf, math.inf) if ends[0] > 0 else None
+
+    def _ends(
+        self, estimate: Callable[[list[int]], float | None], rounds: list[int], alpha: float
+    ) -> tuple[float, float] | None:
+        width = half_width(
+            estimate, rounds, alpha, DRIFT_PRIOR if self._may_drift else ONE_SERVER_DRIFT_PRIOR
+        )
+        if width is None or (centre := estimate(rounds)) is None:
             return None
         low, high = centre - width, centre + width
-        low, high = min(low, low * self.understatement), max(high, high * self.understatement)
-        return math.exp(low), math.exp(high) if high < math.log(MAX_BOUND) else math.inf
+        return min(low, low * self.understatement), max(high, high * self.understatement)
 
     @property
     def understatement(self) -> float:

@@ -20,7 +20,7 @@ class Speedup(Struct):
     groups: dict[str, float]
     acceptance_length: float | None
     equal_output_share: float | None
-    """Of the requests that both sides completed. None unless both decoded greedily."""
+    """Of the requests that both sides completed. None unless both decoded the same prompts greedily."""
     overall_interval: tuple[float, float] | None = None
     """None without repeats or rounds, or where they vary too much to bound the speed-up."""
     group_intervals: dict[str, tuple[float, float] | None] = {}
@@ -70,12 +70,13 @@ def _speedup(matchup: Matchup, alpha: float) -> Speedup | None:
     groups = {name: members for name, members in groups.items() if name and members}
     lengths = matchup.variant.values("spec_decode_acceptance_length")
     is_greedy = not any(run.config["sampling"]["temperature"] for run in runs)
+    had_same_prompts = not any(block.salted for run in runs for block in run.provenance.blocks)
     return Speedup(
         matchup.variant.label,
         after.mean_speed(questions) / before.mean_speed(questions),
         {name: after.mean_speed(each) / before.mean_speed(each) for name, each in groups.items()},
         fmean(lengths) if lengths else None,
-        _equal_share(before, after) if is_greedy else None,
+        _equal_share(before, after) if is_greedy and had_same_prompts else None,
         _interval(matchup, before, after, questions, alpha),
         {name: _interval(matchup, before, after, each, alpha / len(groups)) for name, each in groups.items()},
     )

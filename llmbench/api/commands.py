@@ -74,6 +74,8 @@ class Question:
     metrics: list[str]
     drift_pct: float | None
     tracking_uri: str | None
+    ranks_searches: bool = True
+    """Otherwise a search's probes are compared like any other runs."""
 
 
 def compare(question: Question) -> "Comparison | Choice":
@@ -99,7 +101,7 @@ def compare(question: Question) -> "Comparison | Choice":
         raise UserError(
             "A gate compares runs at one load, so it cannot judge a search. Compare searches without it"
         )
-    if choice := compare_searches(paths):
+    if question.ranks_searches and (choice := compare_searches(paths)):
         if margins_pct or earlier or question.drift_pct is not None:
             raise UserError(
                 "Searches are compared by capacity and cost, so they take no metrics, baseline or drift"

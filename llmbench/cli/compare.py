@@ -28,6 +28,7 @@ def compare(arguments: list[str]) -> int:
         [each.strip() for each in options.metrics.split(",")] if options.metrics is not None else [],
         options.drift_pct,
         options.tracking_uri,
+        ranks_searches=options.fail_on_regression is None,
     )
     compared = commands.compare(question)
 
@@ -35,8 +36,6 @@ def compare(arguments: list[str]) -> int:
     from llmbench.analysis.gate import gate_status
     from llmbench.api.views import view_of
 
-    if isinstance(compared, Choice) and options.fail_on_regression is not None:
-        raise UserError("--fail-on-regression compares runs at one load, so it cannot judge searches")
     view = view_of(
         compared, as_gate=options.gate is not None, as_changes=options.fail_on_regression is not None
     )

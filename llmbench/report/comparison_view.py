@@ -131,7 +131,7 @@ def _sentence(change: Change) -> str:
     label = find_metric(change.metric).label
     name = label[0].lower() + label[1:] if label[1:2].islower() else label
     if change.change_pct is None:
-        figures = f"{name} goes from 0 to {number(change.value)}"
+        figures = f"{name} goes from 0 to {number(change.value)}" if change.value else f"{name} stays at 0"
     else:
         figures = f"{name} changes by {signed(change.change_pct)}"
         figures += "" if change.low_pct is None else f" (95% interval: {_interval(change)})"

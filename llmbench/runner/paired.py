@@ -96,7 +96,8 @@ def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches
         Random(),
         shares_prefixes=any(each.shares_prefixes for each in variants.values()),
         relaunches=relaunches,
-        next_round=max((each.blocks[-1].round + 1 for each in variants.values() if each.blocks), default=0),
+        # One number is skipped on resuming, since a kill may have left records of the next round.
+        next_round=max((each.blocks[-1].round + 2 for each in variants.values() if each.blocks), default=0),
         spent_s=sum(each.load_s for each in variants.values()),
     )
 

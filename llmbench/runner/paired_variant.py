@@ -79,7 +79,13 @@ class PairedVariant:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with self._ready() as ready:
             checks = ready.engine.fresh_cache(ready.prepared.plan.endpoints, may_restart=False)
+            if any(check.name == "drafter_memory" for check in checks):
+                raise UserError(
+                    "The server's drafter remembers earlier answers, and paired rounds repeat the prompts, so the "
+                    "speed-up would be inflated. Compare whole runs instead, with repeat=0,1,2,3,4 as the first key"
+                )
             if saved is None:
+                self.folder.requests_path.unlink(missing_ok=True)
                 provenance = ready.begin(
                     self.folder, [each for each in checks if each.name != "prefix_cache"]
                 )
@@ -120,7 +126,7 @@ class PairedVariant:
             known = [provenance.counter_acceptance, counted] if self.blocks else [counted]
             provenance.counter_acceptance = None if block.is_padded else add_acceptance(known)
             provenance.workers = _merged_workers(provenance.workers, workers)
-            self._save(chosen, block, samples)
+            self._save(chosen, block, samples, needs_salt)
         return block
 
     def finish(self, stop_reason: str | None) -> None:
@@ -157,15 +163,16 @@ class PairedVariant:
                     "Choose a new folder"
                 )
 
-    def _save(self, chosen: Round, block: OpenBlock, samples: list[Sample]) -> None:
+    def _save(self, chosen: Round, block: OpenBlock, samples: list[Sample], is_salted: bool) -> None:
         """A variant's blocks lie end to end on its timeline, without the time that the other variants took."""
         provenance, started_s = self._started[0], self.load_s
         provenance.launches, self._is_new_launch = provenance.launches + self._is_new_launch, False
         saved, records = block.placed(chosen.number, started_s)
         saved.launch, saved.load_s, self._unsaved_load_s = provenance.launches - 1, self._unsaved_load_s, 0.0
+        saved.salted = is_salted
         provenance.blocks.append(saved)
-        self.folder.write_provenance(provenance)
         append_lines(self.folder.requests_path, records)
+        self.folder.write_provenance(provenance)  # last, since records count only once their block is listed
         append_lines(
             self.folder.samples_path,
             [

@@ -220,3 +220,28 @@ def test_a_ttft_behind_a_buffering_proxy_cannot_pass(tmp_path):
     status, comparison = gate(runs, "median_ttft_ms:10")
     assert (status, "buffered" in answer(comparison)[0]) == (GateStatus.CANNOT_TELL, True)
     assert gate(runs, "median_e2el_ms:10")[0] == GateStatus.PASSED
+
+
+def test_a_variant_whose_users_give_up_more_cannot_pass_on_the_latency_of_those_who_stayed(tmp_path):
+    gone = [record(each, status="gave_up", e2el_ms=None) for each in range(6)]
+    runs = [
+        save_run(tmp_path / str(job), at_pace(1) + gone * settings[PENALTY], settings).folder
+        for job, settings in enumerate(
+            {"repeat": repeat, PENALTY: each} for repeat in range(3) for each in (0, 1)
+        )
+    ]
+    status, comparison = gate(runs, "median_e2el_ms:10")
+    assert (status, "more of its users gave up" in answer(comparison)[0]) == (GateStatus.CANNOT_TELL, True)
+
+
+def test_a_metric_that_stays_at_zero_passes(tmp_path):
+    assert gate(interleaved(tmp_path, 1), "failure_rate:1")[0] == GateStatus.PASSED
+
+
+def test_a_baseline_may_have_the_candidates_folder_name(tmp_path):
+    monday, tuesday = (night(tmp_path / day / "bench", 1) for day in ("monday", "tuesday"))
+    status, comparison = gate(tuesday, nights=monday, drift_pct=0)
+    assert (status, [each.label for each in comparison.variants]) == (
+        GateStatus.PASSED,
+        ["earlier bench", "bench"],
+    )

@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 from mlflow import MlflowClient
 
+from llmbench.engines.engine import Engine
+from llmbench.records import Check
 from tests import queueing
 from tests.commands import attached, finish, line_count, llmbench, start, wait_for
 from tests.queueing import Model, Queueing
@@ -164,3 +166,24 @@ def test_embeddings_are_decided_by_their_inputs_a_second(serve, tmp_path):
     )
     assert result.json("comparison.json")["deciding"] == ["inputs_per_s"]
     assert change_of(result, "inputs_per_s")["decision"] == "improvement"
+
+
+def test_a_goodput_that_falls_to_zero_is_a_regression_and_no_failures_on_either_side_are_equivalent(tmp_path):
+    with Queueing(Model(**FAST, penalty_cost=14)) as server:
+        deciding = [
+            "slo.e2el_ms=550",
+            "verdict.metrics=[request_goodput,failure_rate]",
+            "verdict.margin_pct=20",
+        ]
+        result = llmbench(
+            *PENALTY, *attached(server), *CLOSED, *deciding, "verdict.budget_s=60", folder=tmp_path
+        )
+    goodput = change_of(result, "request_goodput")
+    assert (goodput["value"], goodput["decision"]) == (0, "regression")
+    assert change_of(result, "failure_rate")["decision"] == "equivalent"
+
+
+def test_a_drafter_that_remembers_answers_is_refused(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "fresh_cache", lambda *_, **__: [Check("drafter_memory", "It remembers.")])
+    result = llmbench(*PENALTY, *attached(server := serve()), *CLOSED, folder=tmp_path)
+    assert (result.status, server.calls, "repeat=0,1" in result.err) == (2, [], True)
