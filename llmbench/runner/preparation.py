@@ -77,9 +77,8 @@ class JobPlanner:
                     assign_adapters(part.plan, part.workload, engine.lora.names, config.seed)
                 if sampling.logit_bias or sampling.logit_bias_file or sampling.random_bias_count:
                     tokenizer = self._tokenizer(tokenizer_name(engine), config)
-                    if (
-                        tokenizer is not None or not sampling.random_bias_count
-                    ):  # else the server may name one
+                    # A random bias can wait for the tokenizer that the server names.
+                    if tokenizer is not None or not sampling.random_bias_count:
                         _with_bias(config, sampling, tokenizer)
 
     def prepare(self, config: RunConfig, engine: Engine) -> Prepared:

@@ -86,17 +86,7 @@ def _text_batches(
 ) -> Plan:
     """Requests take the file's texts in order. A query is ranked against the texts that follow it."""
     step = size + takes_query
-    rows = plan.conversations
-    is_timed = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
-    if is_timed and plan.is_open_loop and plan.source.time_unit is not None:
-        pool, rows = rows, rows[::step]
-    else:
-        every_row = dataclasses.replace(
-            workload, num_prompts=0, duration_s=None, stages=[], rate=None, concurrency=1
-        )
-        pool = load(every_row).conversations
-        if len(rows) == len(pool) and (workload.num_prompts or 0) <= 0 and not workload.duration_s:
-            rows = rows[: -(-len(pool) // step)]
+    rows, pool = _requests_and_pool(plan, workload, step, load)
     texts = [plain_text(prompt) for each in pool if not isinstance(prompt := each.turns[0].prompt, Synthetic)]
     sends_each_once = (len(rows) - 1) * step < len(texts)
 
@@ -104,18 +94,13 @@ def _text_batches(
         lap, at = divmod(place, len(texts))
         return f"{lap:06d} {texts[at]}" if lap and workload.unique_prompts else texts[at]
 
+    # When each text is sent once, the last batch of embeddings is the short remainder.
+    places = range(len(rows) * step)[: len(texts) if sends_each_once and not takes_query else None]
     requests = []
-    if step > 1:  # a batch holds rows of several categories
-        rows = tuple(replace(each, category=None) for each in rows)
     for index, row in enumerate(rows):
-        end = (index + 1) * step
-        batch = [
-            *map(
-                text_at,
-                range(index * step, min(end, len(texts)) if sends_each_once and not takes_query else end),
-            )
-        ]
-        requests.append(_request(row, batch[0] if takes_query else "", tuple(batch[takes_query:])))
+        batch = [text_at(place) for place in places[index * step : (index + 1) * step]]
+        request = _request(row, batch[0] if takes_query else "", tuple(batch[takes_query:]))
+        requests.append(request if step == 1 else replace(request, category=None))
     notes = tuple(note for note in plan.source.notes if "output_len" not in note)
     plan = replace(plan, conversations=tuple(requests), source=replace(plan.source, notes=notes))
     plan = plan.noting(f"{len(requests):,} requests take the rows' first prompts in order, {step} for each.")
@@ -126,6 +111,24 @@ def _text_batches(
         "Set workload.unique_prompts=true to start each repeat differently."
     )
     return plan.noting(repeated_prompts=repeats)
+
+
+def _requests_and_pool(
+    plan: Plan, workload: WorkloadConfig, step: int, load: Callable[[WorkloadConfig], Plan]
+) -> tuple[tuple[Conversation, ...], tuple[Conversation, ...]]:
+    """The rows whose times the requests take, and the rows whose texts fill them."""
+    count = max(workload.num_prompts or 0, 0)
+    keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
+    if keeps_times and plan.is_open_loop and plan.source.time_unit is not None:
+        rate = workload.rate and workload.rate * step
+        pool = load(dataclasses.replace(workload, rate=rate, num_prompts=count * step)).conversations
+        return pool[::step], pool
+    every_row = dataclasses.replace(
+        workload, num_prompts=0, duration_s=None, stages=[], rate=None, concurrency=1
+    )
+    pool = load(every_row).conversations
+    sends_all = len(plan.conversations) == len(pool) and not (count or workload.duration_s or workload.stages)
+    return plan.conversations[: -(-len(pool) // step) if sends_all else None], pool
 
 
 def _request(row: Conversation, query: str | Synthetic, inputs: tuple[str, ...] | Synthetic) -> Conversation:

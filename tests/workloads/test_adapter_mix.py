@@ -1,6 +1,7 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 from scipy import stats
 
 from llmbench.config.workload import DatasetConfig, PoissonConfig
@@ -62,3 +63,12 @@ def test_a_rows_own_adapter_wins_and_an_unknown_one_is_refused(write):
 
 def test_warm_up_cycles_over_the_plans_adapters():
     assert names(warmup_plan(mixed(PoissonConfig(base_share=0.3)), 5)) == ["a", None, "b", "c", "a"]
+
+
+def test_a_logged_model_is_an_adapter_if_the_engine_has_it_and_otherwise_the_base_model():
+    plan = build_plan(PoissonConfig(num_prompts=3), 0)
+    rows = (
+        replace(each, model=name) for each, name in zip(plan.conversations, ("b", "big", "b"), strict=True)
+    )
+    logged = replace(plan, conversations=tuple(rows))
+    assert names(assign_adapters(logged, PoissonConfig(), ("a", "b"), 0)) == ["b", None, "b"]

@@ -67,6 +67,13 @@ def test_a_files_texts_are_batched_in_order_and_sent_once(write):
     assert "repeated_prompts" in batches(num_prompts=4)[1]
 
 
+def test_rate_and_num_prompts_count_batches_of_rows_that_have_times(write):
+    path = write([{"prompt": f"text {at}", "time_s": at} for at in range(20)])
+    values = {"endpoint": "embeddings", "batch_size": 4, "rate": 2, "num_prompts": 3}
+    plan = build_plan(DatasetConfig(path=path, **values), 0)
+    assert [(turn.at_s, len(turn.inputs)) for turn in plan.turns()] == [(0, 4), (0.5, 4), (1, 4)]
+
+
 def test_the_endpoint_key_leaves_a_logs_embeddings_rows_alone():
     turns = (Turn("a", 1, stream=False), Turn("", 0, endpoint="embeddings", inputs=("b",)))
     log = Plan(
