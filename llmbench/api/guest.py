@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -11,6 +12,7 @@ from llmbench.config.job import environment
 from llmbench.errors import UserError, missing_packages_refused
 
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+WARNING = re.compile(r"(\x1b\[[\d;]*m)*warning\b", re.I)  # FORCE_COLOR puts a colour first
 
 
 @contextmanager
@@ -21,8 +23,9 @@ def as_guest(quiet: bool = False) -> Iterator[None]:
         stack.enter_context(environment(NO_TELEMETRY))
         stack.enter_context(_callers_loop_hidden())
         if quiet:
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(redirect_stderr(_OnlyWarnings(sys.stderr)))
+            only_warnings = _OnlyWarnings(sys.stderr)
+            stack.enter_context(redirect_stdout(only_warnings))
+            stack.enter_context(redirect_stderr(only_warnings))
         try:
             yield
         except BrokenPipeError:
@@ -52,4 +55,4 @@ class _OnlyWarnings(io.StringIO):
         self._target = target
 
     def write(self, text: str) -> int:
-        return self._target.write(text) if text.startswith("Warning:") else len(text)
+        return self._target.write(text) if WARNING.match(text) else len(text)

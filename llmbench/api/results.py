@@ -1,6 +1,7 @@
 """What the Python API returns. A run or a sweep reads its folder, each part when it is first asked for."""
 
 import html
+import math
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 REPORT_HEIGHT_PX = 720
+DERIVED_LATENCIES = ("tpot", "scheduled_ttft", "scheduled_e2el")
+CHANGE_COLUMNS = ("variant", "metric", "baseline", "value", "change_pct", "low_pct", "high_pct", "decision")
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,16 @@ class Run:
 
     @cached_property
     def requests(self) -> "DataFrame":
-        """One row for each measured request, with the columns of `requests.jsonl`."""
-        return _struct_frame(RunFolder(self.folder).read_records(), Record)
+        """One row for each request: the fields of `requests.jsonl`, and the latencies that are derived from them."""
+        from llmbench.analysis.summary import analyse
+
+        folder = RunFolder(self.folder)
+        frame = _frame(map(msgspec.to_builtins, folder.read_records()), Record.__struct_fields__)
+        analysis = analyse(folder)
+        for name in DERIVED_LATENCIES:
+            is_unknown = f"median_{name}_ms" in analysis.summary["unknown"]  # as behind a proxy that buffers
+            frame[f"{name}_ms"] = math.nan if is_unknown else analysis.measurement.run.latencies_ms[name]
+        return frame
 
     @cached_property
     def samples(self) -> "DataFrame":
@@ -204,9 +215,6 @@ def _comparisons_frame(saved: Json) -> "DataFrame":
     return _frame(saved.get("comparisons", []), CHANGE_COLUMNS)
 
 
-CHANGE_COLUMNS = ("variant", "metric", "baseline", "value", "change_pct", "low_pct", "high_pct", "decision")
-
-
 def _frame(rows: Iterable[Mapping[str, Any]], leading: tuple[str, ...] = ()) -> "DataFrame":
     """`leading` columns come first, and exist even in a frame with no rows."""
     require_package("pandas", "A data frame")
@@ -216,10 +224,6 @@ def _frame(rows: Iterable[Mapping[str, Any]], leading: tuple[str, ...] = ()) -> 
     frame = frame.reindex(columns=[*leading, *frame.columns.drop(list(leading), errors="ignore")])
     never_set = [name for name in frame if frame[name].isna().all()]
     return frame.astype(dict.fromkeys(never_set, float))  # or plotting and arithmetic would meet None
-
-
-def _struct_frame(rows: Iterable[msgspec.Struct], kind: type[msgspec.Struct]) -> "DataFrame":
-    return _frame((msgspec.to_builtins(each) for each in rows), kind.__struct_fields__)
 
 
 def _scalars(figures: Json) -> Json:

@@ -23,10 +23,9 @@ SHOWN_TRIALS = 10
 def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> bool:
     """Returns whether the sweeper ran to its end. It decides how many failed trials that allows."""
     folder, config = SweepFolder(invocation.folder), invocation.jobs[0].config
-    if folder.holds_sweep():
+    if folder.jobs():
         raise UserError(
-            f"{folder.path} holds a sweep already, and a sweeper plugin cannot resume in it: choose a new folder. "
-            "To build on earlier trials, give Optuna the same hydra.sweeper.storage and study_name"
+            f"{folder.path} holds a sweep already, and a sweeper plugin cannot resume it: choose a new folder"
         )
     for job in invocation.jobs:
         try:

@@ -15,6 +15,7 @@ import pytest
 
 import llmbench
 from tests.commands import FEW, attached, blank_charts, new_mlflow_store
+from tests.report.saved_runs import at_pace, record, save_run
 from tests.scripted import steady
 
 ROOT = Path(__file__).parents[2]
@@ -62,12 +63,29 @@ def test_a_run_gives_its_summary_its_requests_and_its_report(serve, tmp_path):
         True,
     )
     assert (len(run.requests), run.requests["output_tokens"].sum()) == (6, 18)
-    assert run.requests["ttft_ms"].median() == pytest.approx(run.summary["median_ttft_ms"], abs=0.01)
+    for name in ("ttft_ms", "scheduled_e2el_ms"):
+        assert run.requests[name].median() == pytest.approx(run.summary[f"median_{name}"], abs=0.01)
     assert run.requests["cached_tokens"].dtype == float
     frame, _, page = run._repr_html_().partition('srcdoc="')
     assert "<iframe sandbox" in frame
     assert html.unescape(page.partition('"')[0]) == (run.folder / "report.html").read_text()
     assert llmbench.open_run(run.folder) == llmbench.open_run(str(run.folder)) == run
+
+
+def test_a_frame_has_tpot_only_where_it_can_be_known(tmp_path):
+    paced = save_run(tmp_path / "paced", at_pace(2))
+    all_at_once = [record(index, 600, 0, tokens=50, merged_chunks=49) for index in range(9)]
+    buffered = save_run(tmp_path / "buffered", all_at_once)
+    assert list(llmbench.open_run(paced.folder.path).requests["tpot_ms"]) == [20] * 4
+    assert llmbench.open_run(buffered.folder.path).requests["tpot_ms"].isna().all()
+
+
+def test_a_search_is_a_sweep_with_a_capacity_in_the_folder_asked_for(serve, tmp_path):
+    server = serve(lambda call: call.refuse(500, {}))
+    search = ["search=concurrency", "slo.ttft_ms=500", "workload=poisson", "hydra.sweep.dir=here"]
+    sweep = llmbench.sweep(*attached(server), *search)
+    assert (sweep.folder, sweep.ok, llmbench.open_sweep("here").ok) == (tmp_path / "here", False, False)
+    assert (sweep.capacity["capacity"], len(sweep.comparisons), bool(sweep.warnings)) == (None, 0, True)
 
 
 def test_failed_requests_are_data(serve):
@@ -172,6 +190,8 @@ def test_quiet_prints_only_warnings(serve, capsys):
     llmbench.sweep(*attached(serve()), *FEW, "workload.adapter_mix=base,{nosuch:1}", quiet=True)
     out, err = capsys.readouterr()
     assert (out, "nosuch" in err, "Sending" in err) == ("", True, False)
+    llmbench.run(*attached(serve()), *FEW, "workload.duration_s=60", quiet=True)
+    assert "plan_ran_out" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -104,6 +104,7 @@ def test_the_direction_follows_the_metric_unless_it_is_given(settings, maximized
         ("sampling.top_p=interval(0.5,2) objective=output_throughput", "in the job sampling.top_p=2"),
         ("+client.headers.A=a,b objective=output_throughput", "hold a secret"),
         ("seed=0,1 verdict=paired objective=output_throughput", "Tune first"),
+        ("seed=0,1 objective=output_throughput hydra.sweeper.storage=sqlite:///a.db", "sqlalchemy<2"),
         ("objective=output_throughput", "nothing to tune"),
     ],
 )

@@ -56,6 +56,7 @@ def config_of(*overrides, **flags):
         ("-m seed=0,1 hydra.sweep.subdir=x", ["hydra.sweep.subdir"]),
         ("engine.model=a(b", ["engine.model", "quotes"]),
         ("hydra.job.chdir=true", ["hydra.job.chdir cannot be changed"]),
+        ("hydra.job.env_copy=[NO_SUCH]", ["hydra.job.env_copy", "NO_SUCH"]),
         ("hydra.verbose=true", ["hydra.verbose cannot be changed"]),
         ("hydra.output_subdir=mine", ["hydra.output_subdir cannot be changed"]),
         ("hydra.job_logging.root.level=DEBUG", ["hydra.job_logging cannot be changed"]),

@@ -4,7 +4,6 @@ Hydra composes the configs, but llmbench runs the jobs itself. Hydra's launcher 
 disk, API keys included, and would find a bad value only when that job's turn came.
 """
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +26,7 @@ from llmbench.config.compose.settings import (
 )
 from llmbench.config.compose.tuning import edges, plan_tuning
 from llmbench.config.job import Invocation, Job
-from llmbench.config.unused import refuse_unused_keys, without_unused_overrides
+from llmbench.config.unused import refuse_unused_keys
 from llmbench.errors import UserError
 from llmbench.redaction import mask_override
 
@@ -61,7 +60,7 @@ def compose(line: CommandLine) -> Invocation:
         for job in jobs if line.saved is not None else ():
             refuse_masked_values(job)
         return Invocation(
-            [replace(job, command=without_unused_overrides(job)) for job in jobs],
+            jobs,
             folder,
             is_sweep,
             [axis.lstrip("+~") for axis in axes],
@@ -98,9 +97,8 @@ def _with_declared_axes(loader: ConfigLoader, whole: DictConfig, typed: list[Ove
     overrides = latest_by_key(declared + typed)
     if OmegaConf.select(whole, "verdict.name") != "paired":
         return overrides
-    variants = [
-        each for each in overrides if each.key_or_group != "repeat"
-    ]  # it picks its own number of rounds
+    # A paired sweep chooses its own number of rounds, so it drops a study's repeats.
+    variants = [each for each in overrides if each.key_or_group != "repeat"]
     typed_keys = {each.key_or_group for each in typed}
     was_narrowed_to_one = any(each.is_sweep_override() for each in declared) and not any(
         each.is_sweep_override() for each in variants

@@ -19,6 +19,7 @@ from llmbench.config.compose.rerun import ENV_PREFIX, primary_config_name
 from llmbench.config.job import Job
 from llmbench.config.rules import require_choice
 from llmbench.config.run import RunConfig
+from llmbench.config.unused import is_unused
 from llmbench.config.workload import WORKLOADS
 from llmbench.errors import UserError
 from llmbench.redaction import mask_config, mask_override
@@ -62,7 +63,7 @@ class JobFactory:
             env = {name: str(value) for name, value in settings.job.env_set.items()}
         command = ["--config-dir", self.line.config_dir] if self.line.config_dir else []
         command += ["--config-name", self.line.config_name] if self.line.config_name != "config" else []
-        command += [mask_override(each) for each in overrides if _describes_the_run(each)]
+        command += [mask_override(each) for each in overrides if _is_needed_alone(each, config)]
         command += [_env_override(*each) for each in env.items() if each[0] not in settings.job.env_copy]
         if config.verdict.is_paired:
             command.append(WHOLE_RUNS)  # a variant that runs alone has nothing to be paired with
@@ -97,8 +98,10 @@ def _with_schema(workload: DictConfig) -> DictConfig:
     return cast(DictConfig, typed.workload)
 
 
-def _describes_the_run(override: str) -> bool:
-    return not override.lstrip("+~").startswith(("hydra.", "hydra/", "objective="))
+def _is_needed_alone(override: str, config: RunConfig) -> bool:
+    """A job's own command leaves out what steers the sweep, and the keys that only the sweep's other jobs use."""
+    key = override.lstrip("+~").partition("=")[0]
+    return not key.startswith(("hydra.", "hydra/", "objective")) and not is_unused(key, config)
 
 
 def _env_override(name: str, value: str) -> str:

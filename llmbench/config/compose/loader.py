@@ -102,7 +102,12 @@ def open_loader(line: CommandLine) -> Iterator[ConfigLoader]:
 
 def load(loader: ConfigLoader, config_name: str, overrides: list[str], mode: RunMode) -> DictConfig:
     """Composes a config. Hydra's record of the overrides is masked, since it can end up in a folder's name."""
-    composed = loader.load_configuration(config_name, overrides, mode)
+    try:
+        composed = loader.load_configuration(config_name, overrides, mode)
+    except KeyError as fault:
+        if isinstance(fault, OmegaConfBaseException):
+            raise
+        raise UserError(f"hydra.job.env_copy names {fault}, which is not set") from None
     settings = composed.hydra
     record: Any = OmegaConf.to_container(settings.overrides)
     dirname: str = dict(settings.job.items_ex(resolve=False, keys=["override_dirname"]))["override_dirname"]

@@ -32,13 +32,13 @@ def choices_of(override: Override) -> list[str]:
             "values, or add hydra/sweeper=optuna"
         )
     values = itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)
-    return [_unescaped(f"{override.get_key_element()}={each}") for each in values]
+    return [unescaped(f"{override.get_key_element()}={each}") for each in values]
 
 
 def text_of(override: Override) -> str:
     return override.input_line or ""
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     """Hydra writes a URL back as `http\\\\://`, though outside a mapping it reads a bare colon as well."""
     return text if "{" in text or "'" in text or '"' in text else text.replace("\\:", ":")

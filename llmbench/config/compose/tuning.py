@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from importlib.metadata import distributions
 from typing import Any, cast
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
@@ -16,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from llmbench.config.compose.callbacks import masked_copy
 from llmbench.config.compose.jobs import JobFactory
 from llmbench.config.compose.loader import open_loader
-from llmbench.config.compose.overrides import choices_of, text_of
+from llmbench.config.compose.overrides import choices_of, text_of, unescaped
 from llmbench.config.job import Job, RunTrial, Tuning
 from llmbench.config.objectives import is_maximized
 from llmbench.errors import UserError
@@ -45,6 +46,11 @@ def plan_tuning(factory: JobFactory, overrides: list[Override], first_job: Job) 
     if not factory.axes and not whole.hydra.sweeper.get("custom_search_space", None):
         raise UserError(
             "The sweeper has nothing to tune. Give a key a range, as in 'engine.max_batch=range(1,32)'"
+        )
+    if whole.hydra.sweeper.get("storage", None) and _major("optuna") == 2 and _major("sqlalchemy") >= 2:
+        raise UserError(
+            "hydra.sweeper.storage fails with Optuna 2, which Hydra's plugin requires, and SQLAlchemy 2. Remove it, "
+            "or run `pip install 'sqlalchemy<2'`"
         )
     objectives = [str(each) for each in _as_list(whole.objective)]
     if not objectives:
@@ -80,6 +86,7 @@ class _Trials:
     run_trial: RunTrial
 
     def launch(self, batch: Batch, first_number: int) -> list[JobReturn]:
+        batch = [[unescaped(text) for text in chosen] for chosen in batch]
         with open_loader(self.factory.line) as loader:
             jobs: list[Job | UserError] = []
             for number, chosen in enumerate(batch, first_number):
@@ -137,6 +144,11 @@ def _edge_values(override: Override) -> list[str]:
     else:
         return choices_of(override)
     return [f"{override.get_key_element()}={each}" for each in ends]
+
+
+def _major(package: str) -> int:
+    """0 if it is not installed."""
+    return next((int(each.version.partition(".")[0]) for each in distributions(name=package)), 0)
 
 
 def _as_list(value: Any) -> list[Any]:
