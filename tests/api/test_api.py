@@ -80,6 +80,7 @@ def test_a_frame_has_tpot_only_where_it_can_be_known(tmp_path):
     assert llmbench.open_run(buffered.folder.path).requests["tpot_ms"].isna().all()
 
 
+@pytest.mark.slow
 def test_a_search_is_a_sweep_with_a_capacity_in_the_folder_asked_for(serve, tmp_path):
     server = serve(lambda call: call.refuse(500, {}))
     search = ["search=concurrency", "slo.ttft_ms=500", "workload=poisson", "hydra.sweep.dir=here"]
@@ -93,6 +94,7 @@ def test_failed_requests_are_data(serve):
     assert (run.ok, set(run.requests["http_status"])) == (False, {503})
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_frames_and_reopens(serve):
     swept = ["repeat=0,1", "sampling=greedy,chat", "workload.output_len=3"]
     sweep = llmbench.sweep(*attached(serve()), *FEW, *swept)
@@ -172,6 +174,7 @@ def test_it_works_inside_a_running_event_loop_and_on_another_thread(serve):
         assert pool.submit(asyncio.run, cell()).result() == (6, True)
 
 
+@pytest.mark.slow
 def test_an_interrupt_raises_and_keeps_what_finished(serve, tmp_path):
     def script(call):
         if call.number == 5:
@@ -180,12 +183,19 @@ def test_an_interrupt_raises_and_keeps_what_finished(serve, tmp_path):
 
     before = (signal.getsignal(signal.SIGINT), gc.get_threshold(), list(logging.root.handlers))
     with pytest.raises(KeyboardInterrupt):
-        llmbench.run(*attached(serve(script)), *FEW, "workload.num_prompts=20000", "hydra.run.dir=run")
+        llmbench.run(
+            *attached(serve(script)),
+            *FEW,
+            "workload.num_prompts=20000",
+            "client.workers=1",
+            "hydra.run.dir=run",
+        )
     assert (signal.getsignal(signal.SIGINT), gc.get_threshold(), logging.root.handlers) == before
     run = llmbench.open_run("run")
     assert (run.ok, run.summary["completed"] >= 4, "partial" in run.checks) == (False, True, True)
 
 
+@pytest.mark.slow
 def test_quiet_prints_only_warnings(serve, capsys):
     llmbench.sweep(*attached(serve()), *FEW, "workload.adapter_mix=base,{nosuch:1}", quiet=True)
     out, err = capsys.readouterr()
@@ -199,6 +209,7 @@ def test_a_plain_script_runs_twice_and_is_left_as_it_was(serve):
     new_mlflow_store(Path("outputs").absolute())
     Path("script.py").write_text(STATE_AFTER_TWO_RUNS)
     command = [sys.executable, "script.py", *attached(serve()), *FEW, "mlflow.enabled=true"]
+    command.append("engine.tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct")  # which must not bring in torch
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert done.stdout == "started\n[6, 6] True\n", done.stderr
     assert Path("mine.log").read_text().endswith("still logging\n")

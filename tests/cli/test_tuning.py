@@ -57,6 +57,7 @@ def test_optuna_finds_the_known_best_as_one_mlflow_parent_with_its_trials(serve,
     assert "The best of 14 trials" in llmbench("report", result.folder).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("allowed", "status", "trials"), [(0, 1, 2), (1, 0, 4)])
 def test_a_trial_whose_requests_fail_gets_no_value(serve, tmp_path, allowed, status, trials):
     server = serve(lambda call: call.refuse(503, {}) if call.number == 1 else steady()(call))
@@ -67,13 +68,16 @@ def test_a_trial_whose_requests_fail_gets_no_value(serve, tmp_path, allowed, sta
         *ONE_REQUEST,
         *limits,
         "seed=range(9)",
-        "objective=median_e2el_ms",
+        "objective=output_throughput",
         folder=tmp_path,
     )
     saved = result.json("trials.json")["trials"]
     assert (result.status, len(saved)) == (status, trials), result.err
     assert [bool(each["values"]) for each in saved[:2]] == [True, False]
     assert "requests failed" in saved[1]["error"]
+    if status == 0:  # no direction was given, and Optuna's own default is to minimize
+        optunas = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+        assert optunas["best_value"] == max(each["values"].get("output_throughput", 0) for each in saved)
 
 
 @pytest.mark.parametrize(
