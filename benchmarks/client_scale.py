@@ -37,11 +37,11 @@ def judge(target: str, figure: float, met: bool) -> None:
 def streams(folder: Path) -> None:
     load = [
         "workload=poisson",
-        "workload.rate=1000",
+        "workload.rate=250",
         f"workload.num_prompts={STREAMS}",
-        "workload.output_len=64",
+        "workload.output_len=24",
     ]
-    with metronome(ttft_ms=50, itl_ms=250) as server:
+    with metronome(ttft_ms=50, itl_ms=2000) as server:
         seen = observe(attached(server.url, *load, "warmup=0"), server, folder)
     summary = json.loads((folder / "run/summary.json").read_text())
     at_once = int((seen.last_s > seen.arrived_s[-1]).sum())

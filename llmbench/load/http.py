@@ -106,17 +106,16 @@ class _Attempt(aiohttp.Payload):
         if transport.is_closing() or connection.is_ending:
             written.set_exception(aiohttp.ServerDisconnectedError())
             return
-        exchange, writing = self.exchange, writer.write(self.request.body)
+        exchange, writing = self.exchange, cast(Any, writer).write(self.request.body, drain=False)
         connection.tape = exchange.tape
         exchange.sent_s = exchange.tape.heard_s = time.monotonic()
         try:
-            writing.send(None)  # the coroutine writes in its first step, and after that could only drain
+            writing.send(None)  # with no draining the coroutine never waits, so one step runs all of it
         except StopIteration:
             pass
         except HTTP_FAULTS as fault:
             written.set_exception(fault)
             return
-        writing.close()
         written.set_result(None)
         if self.was_held:
             exchange.started_s = exchange.sent_s  # no part of the delay went on connecting

@@ -266,6 +266,21 @@ def test_upload_time_tells_a_slow_link_from_a_slow_server(reads_after_s):
     assert record.upload_ms >= 450 if reads_after_s else record.upload_ms <= record.ttft_ms - 450
 
 
+@pytest.mark.parametrize("every_s", [None, 0], ids=["closed loop", "open loop"])
+def test_a_request_larger_than_the_sockets_buffer_is_written_whole(monkeypatch, every_s):
+    make = SocketFactory.__call__
+
+    def with_small_buffer(factory, address):
+        made = make(factory, address)
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32768)
+        return made
+
+    monkeypatch.setattr(SocketFactory, "__call__", with_small_buffer)
+    with RawServer(lambda server, connection, _: (time.sleep(0.1), server.answer(connection))) as server:
+        load = Load(server, [Conversation("0", (Turn("#" * 1_000_000, 1, at_s=every_s),))])
+    assert (load.only.error, server.requests[0].count(b"#")) == (None, 1_000_000)
+
+
 def test_loads_on_other_threads_leave_the_process_as_it_was(serve):
     def settings():
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)
