@@ -154,3 +154,14 @@ def test_a_result_that_is_not_a_number_is_a_failure(endpoint, document):
 )
 def test_an_api_is_known_by_the_end_of_its_path(path, name):
     assert endpoint_at(path) == name
+
+
+def test_a_tool_that_the_server_runs_itself_is_no_call_for_the_client():
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    events = Answer().events("messages")
+    events[1:1] = [
+        named("content_block_start", index=9, content_block=search),
+        named("content_block_delta", index=9, delta={"type": "input_json_delta", "partial_json": "{}"}),
+    ]
+    reply = ENDPOINTS["messages"].decode(b"".join(events))
+    assert (reply.status, reply.tool_calls) == ("ok", [])
