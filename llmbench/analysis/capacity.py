@@ -65,7 +65,11 @@ class Probe(Struct, frozen=True):
     """The conversations of the searched load that ended each second."""
     input_tokens: float | None = None
     output_tokens: float | None = None
-    """The tokens of all tenants, for each conversation of the searched load."""
+    """The tokens of all tenants, for each request of the searched load."""
+    tokens_error: float = 0.0
+    """Half the 95% interval of those means, as a share of them."""
+    turns: float = 1.0
+    """The mean number of requests in a conversation."""
     failed: int = 0
     error: str | None = None
     """The most frequent error of the requests that failed."""
@@ -99,7 +103,7 @@ class Capacity(Struct, kw_only=True):
     speedup: float | None = None
     """For a trace, the capacity as a multiple of its recorded pace."""
     request_rate: float | None = None
-    """The capacity in requests a second, whichever load was searched. A conversation counts once."""
+    """The capacity in requests a second, whichever load was searched. Every turn counts."""
     request_rate_low: float | None = None
     request_rate_high: float | None = None
     output_throughput: float | None = None
@@ -131,6 +135,11 @@ class Capacity(Struct, kw_only=True):
             setattr(self, figure + suffix, each)
 
     @property
+    def has_interval(self) -> bool:
+        """A search that an earlier version saved has only `highest_met` and `lowest_missed`."""
+        return self.capacity_low is not None
+
+    @property
     def went_well(self) -> bool:
         """A server that is too slow for the SLO is an answer. One whose probes could not be measured is none."""
         return not any(
@@ -152,6 +161,9 @@ def add_costs(result: Capacity, probe: Probe, prices: Prices) -> None:
 
     rates = (rate, high or math.inf, low or 0)  # the highest capacity gives the lowest cost
     costs = [usd_per_request(each) for each in rates]
+    if prices.is_per_token:
+        shares = (1, max(1 - probe.tokens_error, 0), 1 + probe.tokens_error)
+        costs = [each and each * share for each, share in zip(costs, shares, strict=True)]
     result.set_interval("usd_per_1000_requests", *_times(costs, 1000))
     if probe.output_tokens:
         result.set_interval("usd_per_million_output_tokens", *_times(costs, MILLION / probe.output_tokens))

@@ -1,7 +1,7 @@
 """What is said of a capacity search, while it runs, in the terminal and in its report."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,9 +34,9 @@ def capacity_answer(result: Capacity) -> list[str]:
     return list(filter(None, [_finding(result), _replicas(result), _cost(result), slo]))
 
 
-def planned_line(plan: ProbePlan, name: str) -> str:
+def planned_line(plan: ProbePlan, name: str, earlier: Sequence[Probe]) -> str:
     length = "as a short scout" if plan.length_s is None else f"for about {plan.length_s:,.0f} s"
-    return f"{load_in_words(plan.load, name)}, {length}"
+    return f"{load_in_words(plan.load, _unit(name, earlier))}, {length}"
 
 
 def progress_line(result: Capacity) -> str:
@@ -66,8 +66,8 @@ def with_interval(result: Capacity, figure: str, shown: Callable[[float], str]) 
 
 
 def dollars(usd: float) -> str:
-    """In cents, or below a dollar to three significant digits."""
-    return f"${usd:,.{2 - math.floor(math.log10(usd)) if 0 < usd < 1 else 2}f}"
+    """In cents, or below ten cents to three significant digits."""
+    return f"${usd:,.{2 - math.floor(math.log10(usd)) if 0 < usd < 0.1 else 2}f}"
 
 
 def probes_grid(result: Capacity) -> Grid:
@@ -89,6 +89,11 @@ def probes_grid(result: Capacity) -> Grid:
     return Grid("Probes", header, rows, note)
 
 
+def _unit(name: str, probes: Sequence[Probe]) -> str:
+    """A rate counts conversations, which are requests unless they have several turns."""
+    return "conversation_rate" if name == "rate" and any(each.turns > 1 for each in probes) else name
+
+
 def _remarks(probe: Probe) -> list[str]:
     remarks = {
         "scout": probe.is_scout,
@@ -106,9 +111,9 @@ def _finding(result: Capacity) -> str:
     whose = f" of {result.tenant}" if result.tenant else ""
 
     def load(value: float) -> str:
-        return load_in_words(value, result.search) + whose
+        return load_in_words(value, _unit(result.search, result.probes)) + whose
 
-    if low is None:
+    if low is None:  # see Capacity.has_interval
         met, missed = (
             load(each) if each else "no probe" for each in (result.highest_met, result.lowest_missed)
         )
@@ -160,7 +165,7 @@ def _replicas(result: Capacity) -> str:
 
 def _cost(result: Capacity) -> str:
     done = []
-    if result.search != "rate" and result.request_rate:
+    if _unit(result.search, result.probes) != "rate" and result.request_rate:
         done.append(f"{number(result.request_rate)} req/s")
     if result.search == "rate" and result.speedup:
         done.append(f"the trace at {load_in_words(result.speedup, 'speedup')}")
@@ -188,7 +193,7 @@ def _charts(result: Capacity) -> "list[Chart]":
     from llmbench.report import charts
 
     found: list[Chart] = []
-    x_label = f"Load ({LOAD_UNITS[result.search]})"
+    x_label = f"Load ({LOAD_UNITS[_unit(result.search, result.probes)]})"
     with charts.chart(found, "Attainment at each probe", x_label, "Within the SLO (%)", wide=True) as axes:
         places = [(each.load, 100 * (each.attainment or 0)) for each in result.probes]
         styles = {True: ("o", charts.BLUE, "met"), False: ("X", charts.RED, "missed, or the queue grew")}

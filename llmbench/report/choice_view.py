@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.choice import Choice
-from llmbench.report.capacity_view import dollars, with_interval
+from llmbench.report.capacity_view import capacity_answer, dollars, with_interval
 from llmbench.report.grid import ABSENT, Grid, listed, number
 from llmbench.report.run_answer import slo_in_words
 from llmbench.report.study_page import link_to_report, load_figure, print_study, write_study
@@ -38,6 +38,14 @@ def write_choice_report(path: Path, choice: Choice) -> None:
 
 def choice_answer(choice: Choice) -> list[str]:
     best, *others = choice.candidates
+    old = [
+        (each.label, each.result)
+        for each in choice.candidates
+        if each.result and not each.result.has_interval
+    ]
+    if old:
+        opening = "These searches can't be ranked, because an earlier llmbench saved some with no interval."
+        return [opening, *(f"{label}: {capacity_answer(result)[0]}" for label, result in old)]
     if choice.best is None or best.result is None:
         return ["No search found a load at which its server meets the SLO."]
     _, shown, unit = FIGURES[choice.basis]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from llmbench.report.charts import Chart
 
 LOAD_UNITS = {"rate": "req/s", "concurrency": "concurrent users", "speedup": "× the recorded pace"}
+LOAD_UNITS["conversation_rate"] = "conversations/s"
 Section = tuple[str, list[Grid], "list[Chart]", str]
 """A heading, its tables, its charts, and a note on how to read them."""
 

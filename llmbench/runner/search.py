@@ -88,7 +88,7 @@ def _take_probe(plan: ProbePlan, search: CapacitySearch, job: Job, sweep: SweepR
     state = search.state
     number, probe_job = len(state.probes), _probe_job(job, plan, state.probes)
     folder = sweep.folder.job(number)
-    say(f"\nProbe {number + 1}: {capacity_view.planned_line(plan, state.config.name)}")
+    say(f"\nProbe {number + 1}: {capacity_view.planned_line(plan, state.config.name, state.probes)}")
     folder.path.mkdir(exist_ok=True)
     endpoints = sweep.runner.preparer.plan(probe_job.config).endpoints
     with secrets_masked(job), sweep.runner.host.lend(probe_job, folder.engine_log_path, endpoints) as engine:

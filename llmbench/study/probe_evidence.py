@@ -86,7 +86,10 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
         since_s, until_s = backlog or (start_s, end_s)
         completed_rate = conversations.completed(since_s, until_s) / (until_s - since_s) if until_s else None
     judged = sum(each.requests for each in misses.values())
-    finished = max(int(np.isfinite(conversations.ended_s).sum()), 1)
+    own = rows if (rows := table.has("tenant", *searched.tenants)).any() else np.ones(len(table), bool)
+    finished = max(int(np.count_nonzero(own & ~was_cut)), 1)
+    counts = [each for key in ("prompt_tokens", "output_tokens") if (each := measured.known(key)).any()]
+    errors = [2 * each.std() / each.mean() / math.sqrt(len(each)) for each in counts]
     return replace(
         probe,
         slo_met=_is_met(misses),
@@ -98,6 +101,8 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
         completed_rate=completed_rate,
         input_tokens=(tokens := measured.total("prompt_tokens")) and tokens / finished,
         output_tokens=(tokens := measured.total("output_tokens")) and tokens / finished,
+        tokens_error=float(max(errors, default=0)),
+        turns=int(own.sum()) / len(conversations.begun_s),
         failed=int(np.count_nonzero(table.failed & ~was_cut)),
         cancelled=int(np.count_nonzero(was_cut)),
         evidence=evidence,

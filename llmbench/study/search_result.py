@@ -30,15 +30,17 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
     loads = [each and (round if state.counts_users else rounded)(each) for each in loads]
     result.set_interval("capacity", *loads)
     if capacity := result.capacity:
-        result.set_interval("request_rate", *(each and rounded(_rate_at(state, each)) for each in loads))
+        largest = max(state.passed, key=lambda each: each.requests)
+        rates = (each and rounded(_rate_at(state, each) * largest.turns) for each in loads)
+        result.set_interval("request_rate", *rates)
         if state.searched.trace:
             result.speedup = rounded(_rate_at(state, capacity) / state.searched.trace.rate)
-        add_costs(result, max(state.passed, key=lambda each: each.requests), prices)
+        add_costs(result, largest, prices)
     return result
 
 
 def _rate_at(state: SearchState, load: float) -> float:
-    """In a closed loop it is read between the probes' rates. Quick failures would inflate those."""
+    """Of conversations. In a closed loop it is read between the probes' rates. Quick failures would inflate those."""
     if (rate := state.searched.rate_at(load)) is not None:
         return rate
     ordered = sorted(state.probes, key=lambda each: (each.load, each.duration_s))

@@ -144,7 +144,7 @@ def test_a_search_that_an_earlier_version_saved_reopens(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "saved/search-format-1", tmp_path / "old")
     assert "The SLO was met at 2 concurrent users" in llmbench("report", folder / "0").out
     result = llmbench("report", folder)
-    assert (result.status, "job 0" in result.out) == (0, True)
+    assert (result.status, "job 0: The SLO was met at 2 concurrent users" in result.out) == (0, True)
 
 
 def test_a_probe_after_one_that_may_have_left_a_backlog_waits_for_the_server(serve, tmp_path, monkeypatch):

@@ -7,9 +7,13 @@ import pytest
 
 from llmbench.analysis.cost import Prices
 from llmbench.analysis.measurement import measure_records
-from llmbench.config.slo import SloConfig
+from llmbench.config.search import SearchConfig
+from llmbench.config.slo import SloConfig, Slos
+from llmbench.report.capacity_view import capacity_answer
 from llmbench.study.probe_evidence import judge_probe
 from llmbench.study.probe_plan import ProbePlan
+from llmbench.study.search_result import conclude
+from llmbench.study.search_state import SearchState
 from llmbench.study.searched_load import SearchedLoad, Trace
 from llmbench.study.typical_arrivals import most_typical
 from llmbench.workloads.arrivals import draw_times
@@ -129,6 +133,24 @@ def test_a_search_of_two_replicas_sizes_a_deployment_by_one():
     result = run_search(QUEUE, prices=Prices(usd_per_hour=2, replicas=2), target_rate=100, budget_s=60)
     assert result.replicas == np.ceil(100 / (result.capacity / 2))
     assert result.usd_per_1000_requests == pytest.approx(4 / 3.6 / result.capacity)
+
+
+def test_a_cost_from_prices_per_token_is_as_uncertain_as_the_mean_length():
+    case, prices = replace(QUEUE, lengths={"output_len": (1, 3)}), Prices(None, None, 0, 10)
+    cost, low, high = run_search(case, prices=prices, budget_s=40).interval("usd_per_1000_requests")
+    assert 0.7 * cost < low < 1000 * 2 * 10 / 1e6 < high < 1.3 * cost
+
+
+def test_a_target_rate_counts_every_turn_of_a_conversation():
+    records = list(QUEUE.send(Simulation(SLOTS), 3, 60, seed=0))[:150]
+    for number, record in enumerate(records):
+        record.conversation = str(number // 3)
+    probe = judge_probe(ProbePlan(1, 50, 50), QUEUE.searched, measure_records(records, QUEUE.config))
+    state = SearchState(SearchConfig("rate", target_rate=30), Slos(QUEUE.slo), QUEUE.searched, (probe,))
+    result = conclude(state, Prices())
+    assert (result.request_rate, probe.output_tokens) == (pytest.approx(3 * result.capacity, rel=0.01), 2)
+    assert result.replicas == np.ceil(30 / result.request_rate)
+    assert "conversations/s" in capacity_answer(result)[0]
 
 
 def test_prices_per_token_do_not_depend_on_the_capacity():
