@@ -52,7 +52,7 @@ def _change_settings() -> None:
     _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
     sys.setswitchinterval(GIL_SWITCH_S)
     _restore.callback(setattr, SSLProtocol, "max_size", SSLProtocol.max_size)
-    SSLProtocol.max_size = TLS_BUFFER_BYTES  # type: ignore[misc]
+    SSLProtocol.max_size = TLS_BUFFER_BYTES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = WANTED_FILES if sys.platform == "linux" else FALLBACK_FILES
     limit = max(soft, wanted if hard == resource.RLIM_INFINITY else min(hard, wanted))
