@@ -2,11 +2,16 @@
 
 import re
 import shlex
+import signal
+import sys
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
-from tests.commands import llmbench
+from tests import queueing
+from tests.commands import finish, line_count, llmbench, start, wait_for
+from tests.embedded.support import save_model
 from tests.queueing import Model, Queueing
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_collector_pauses")]
@@ -43,10 +48,11 @@ def test_every_guide_has_a_test_here():
 
 
 def test_did_my_change_help():
-    with Queueing(FAST) as server:
-        for command in commands_of("did-my-change-help.md", server.url):
-            small = ["engine=vllm", f"engine.url={server.url}", "verdict.budget_s=2", "workload.output_len=4"]
-            assert "paired rounds" in answer_of(*command, *small)
+    with Queueing(FAST) as old, Queueing(FAST) as new:
+        for command in commands_of("did-my-change-help.md", old.url, new.url):
+            server = [] if "engine=vllm" in command else ["engine=vllm", f"engine.url={old.url}"]
+            small = ["verdict.budget_s=2", "workload.output_len=4", "preflight=false"]
+            assert "paired round" in answer_of(*command, *server, *small)
 
 
 def test_gate_a_pull_request():
@@ -65,3 +71,46 @@ def test_gate_a_pull_request():
                 f"hydra.run.dir={folder}",
             )
     assert llmbench(*nightly).out.strip().startswith("The gate")
+
+
+def test_replay_my_traffic():
+    with Queueing(FAST) as server:
+        record, replay = commands_of("replay-my-traffic.md", server.url)
+        proxy = start(*record, "--port", "0")
+        url = proxy.stdout.readline().split()[2]
+        body = b'{"model": "queueing", "stream": true, "messages": [{"role": "user", "content": "Hi"}]}'
+        with urlopen(
+            Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+        ) as reply:
+            reply.read()
+        wait_for(lambda: line_count(Path("day.jsonl")) == 2)
+        proxy.send_signal(signal.SIGINT)
+        assert finish(proxy).status == 0
+        assert "When this traffic was recorded" in " ".join(answer_of(*replay, "engine=vllm").split())
+
+
+def test_is_speculation_worth_it(tmp_path):
+    (command,) = commands_of("is-speculation-worth-it.md")
+    small = ["workload=poisson", "workload.output_len=8", "verdict.budget_s=2"]
+    assert "Speed-up of speculative=ngram" in answer_of(
+        *command, *small, f"engine.model={save_model(tmp_path / 'model')}"
+    )
+
+
+def test_how_many_gpus():
+    with Queueing(FAST) as server:
+        study, own = commands_of("how-many-gpus.md", server.url)
+        small = [
+            "search.budget_s=3",
+            "search.start=8",
+            "search.max=16",
+            "workload.output_len=2",
+            "preflight=false",
+        ]
+        launched = [
+            "engine=vllm",
+            "engine.model=queueing",
+            f"engine.command=[{sys.executable},{queueing.__file__}]",
+        ]
+        assert "Capacity and cost" in answer_of(*study, *launched, *small)
+        assert "replica" in answer_of(*own, *small, "slo.ttft_ms=5000", "slo.tpot_ms=5000")

@@ -5,9 +5,9 @@ defaults:
   - override /verdict: paired
 
 workload:
-  category: [qa, translation, math_reasoning]
+  category: qa
   num_prompts: 8
-  output_len: 16  # short requests make short blocks, and more rounds in the same time
+  output_len: 12  # short requests make short blocks, and more rounds in the same time
   concurrency: 4
 sampling:
   ignore_eos: true  # a penalty changes where answers end, and only equal lengths can be compared

@@ -27,6 +27,7 @@ ARRIVALS_FOR_S = (
     120.0  # generated arrivals cover this long, so that a few chance gaps don't shape every block
 )
 DRAIN_WAIT_S = 10.0
+SHORT_PROMPT_CHARS = 500
 NEVER_IDLE = Check(
     "never_idle",
     f"The server still had requests {DRAIN_WAIT_S:g} s after a block ended. Either other clients use it, or it goes "
@@ -71,7 +72,9 @@ class PairedVariant:
 
     @property
     def shares_prefixes(self) -> bool:
-        return self._started[0].prefix_sharing
+        """Whether a block must warm the cache first. Short texts that merely start alike have little to warm."""
+        is_long = len(str(self.plan.conversations[0].turns[0].prompt)) > SHORT_PROMPT_CHARS
+        return self._started[0].prefix_sharing and (is_long or bool(self.plan.source.ideal_prefix_reuse))
 
     def start(self, host: EngineHost, started_unix_s: float) -> None:
         """Starts its engine, runs the preflight and warms up."""

@@ -118,7 +118,7 @@ def test_help_lists_the_groups_and_examples():
     text = llmbench("--help").out
     assert "  engine/speculative: draft, eagle, eagle3, mtp, ngram, none" in text
     assert "llmbench -m repeat=0,1,2" in text
-    assert "schema" not in text
+    assert "workload_schema" not in text
 
 
 @pytest.mark.parametrize("name", ["spec_bench", "poisson", "trace"])

@@ -194,9 +194,10 @@ def test_a_server_that_closes_idle_connections_fails_no_request_and_sees_none_tw
     """The lock keeps a write from landing between the server's last look and its close, which is ambiguous."""
     lock = threading.Lock()
 
-    def handle(server, connection, _):
-        while True:
-            select.select([connection], [], [], idle_s)
+    def handle(server, connection, number):
+        # Most connections wait for their first request, or a busy machine could lose every try of one request.
+        for wait_s in itertools.chain([30 if number % 5 else idle_s], itertools.repeat(idle_s)):
+            select.select([connection], [], [], wait_s)
             with lock:
                 if not select.select([connection], [], [], 0)[0]:
                     connection.close()
