@@ -96,7 +96,10 @@ class Matchup:
         return evidence
 
     def whole_run_evidence(self, read: Read, alpha: float) -> Evidence | None:
-        before, after = (_known(side.counted, read) for side in (self.baseline, self.variant))
+        sides = (
+            zip(*self._pairs, strict=True) if self._pairs else (self.baseline.counted, self.variant.counted)
+        )
+        before, after = (_known(runs, read) for runs in sides)
         if not (before and after):
             return None
         interval, obstacle = None, None
@@ -133,6 +136,11 @@ class Matchup:
     def _pairs(self) -> list[tuple[SavedRun, SavedRun]]:
         """Empty unless the sides took turns: both runs of each pair started before either of the next pair."""
         before, after = (sorted(side.counted, key=_start_s) for side in (self.baseline, self.variant))
+        if len(before) != len(after):  # a run whose partner was lost or interrupted is left out
+            shared = {run.config["repeat"] for run in before} & {run.config["repeat"] for run in after}
+            before, after = (
+                [run for run in side if run.config["repeat"] in shared] for side in (before, after)
+            )
         if len(before) != len(after) or len(before) < 2:
             return []
         pairs = list(zip(before, after, strict=True))

@@ -245,3 +245,9 @@ def test_a_baseline_may_have_the_candidates_folder_name(tmp_path):
         GateStatus.PASSED,
         ["earlier bench", "bench"],
     )
+
+
+def test_a_sweep_that_lost_its_last_run_is_still_compared_in_pairs(tmp_path):
+    status, comparison = gate(interleaved(tmp_path, 1.05)[:-1])
+    assert (status, comparison.comparisons[0].design) == (GateStatus.REGRESSION, "interleaved")
+    assert comparison.comparisons[0].change_pct == pytest.approx(5, abs=0.1)
