@@ -170,7 +170,9 @@ def _decide(
 def _forecast_s(change: float, half_width: float, margin: float, load_s: float) -> float | None:
     """An interval narrows with the square root of the load. None if the change is too near the margin to say."""
     room = abs(abs(change) - margin)
-    if half_width >= room * math.sqrt(MAX_FORECAST_FACTOR):
+    if half_width > margin > 0:  # the change is too uncertain yet to be called near the margin
+        room = max(room, margin / 2)
+    elif half_width >= room * math.sqrt(MAX_FORECAST_FACTOR):
         return None
     return round(load_s * max((half_width / room) ** 2 - 1, 0.1), 1)
 
