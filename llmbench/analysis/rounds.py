@@ -92,7 +92,9 @@ def _split_differences(estimate: Callable[[list[int]], float | None], rounds: Se
 @cache
 def _splits(groups: int) -> Floats:
     """Orthogonal rows of 1 and -1. The first row is all 1, and stands for the whole estimate."""
-    return np.kron([[1.0, 1.0], [1.0, -1.0]], _splits(groups // 2)) if groups > 1 else np.ones((1, 1))
+    if groups == 1:
+        return np.ones((1, 1))
+    return np.asarray(np.kron([[1, 1], [1, -1]], _splits(groups // 2)), np.float64)
 
 
 @cache
@@ -106,4 +108,5 @@ def _drift_models(groups: int) -> tuple[Floats, Floats, Floats]:
     ]
     covariances = _splits(groups) @ np.array(between_groups) @ _splits(groups).T
     of_splits = covariances[:, 1:, 1:]
-    return np.linalg.inv(of_splits), np.linalg.slogdet(of_splits)[1], covariances[:, 0, 0]
+    precisions = np.asarray(np.linalg.inv(of_splits), np.float64)
+    return precisions, np.linalg.slogdet(of_splits)[1], covariances[:, 0, 0]

@@ -134,8 +134,9 @@ class PairedVariant:
 
     def finish(self, stop_reason: str | None) -> None:
         provenance = self._started[0]
-        state = "killed" if self._interrupts.received else "aborted"
-        provenance.state, provenance.stop_reason = "finished" if stop_reason is None else state, stop_reason
+        provenance.state, provenance.stop_reason = "finished", stop_reason
+        if stop_reason is not None:
+            provenance.state = "killed" if self._interrupts.received else "aborted"
         self.folder.write_provenance(provenance)
 
     @property
