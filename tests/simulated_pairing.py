@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-from llmbench.analysis.changes import Failures, judge
+from llmbench.analysis.changes import Evidence, Failures, judge
 from llmbench.analysis.intervals import ALPHA
 from llmbench.analysis.measurement import measure_records
 from llmbench.analysis.paired import Pairing, Side
@@ -124,7 +124,10 @@ def compare_in_simulation(scenario, seed):
             )
             sides.append(Side(measure_records(own_records, {}, provenance), own_blocks))
         pairing = Pairing(*sides, scenario.servers == "one", study.spent_s, scenario.budget_s)
-        return judge(pairing.evidence(metric, ALPHA), metric, scenario.margin_pct, Failures())
+        evidence = pairing.evidence(metric, ALPHA) or Evidence(
+            "paired", 0, 0
+        )  # the first window can be empty
+        return judge(evidence, metric, scenario.margin_pct, Failures())
 
     study = PairedStudy(
         {0: plan, 1: plan}, scenario.budget_s, lambda: change().decision != "undecided", random.Random(seed)
