@@ -112,7 +112,7 @@ def compare(
         names, earlier = ([_name(each) for each in runs] for runs in (saved, baseline))
         return Comparison(
             commands.compare(
-                commands.Question(names, earlier, margins, list(metrics), drift_pct, tracking_uri)
+                commands.CompareArguments(names, earlier, margins, list(metrics), drift_pct, tracking_uri)
             )
         )
 

@@ -65,7 +65,7 @@ def execute(invocation: Invocation) -> bool:
 
 
 @dataclass(frozen=True)
-class Question:
+class CompareArguments:
     """The arguments of `compare`."""
 
     runs: list[str]
@@ -78,31 +78,30 @@ class Question:
     """Otherwise a search's probes are compared like any other runs."""
 
 
-def compare(question: Question) -> "Comparison | Choice":
+def compare(asked: CompareArguments) -> "Comparison | Choice":
     from llmbench.analysis import comparison
     from llmbench.analysis.gate import parse_gate
     from llmbench.analysis.matchups import DEFAULT_DRIFT_PCT
     from llmbench.metrics import find_metric
     from llmbench.runner.search_conclusion import compare_searches, is_search
 
-    if not question.runs:
+    if not asked.runs:
         raise UserError("Name the runs or sweeps to compare")
-    if question.gate is not None and question.metrics:
+    if asked.gate is not None and asked.metrics:
         raise UserError("A gate names its own metrics, so give either the gate or the metrics")
-    require_range("The drift in percent", question.drift_pct, 0)
-    margins_pct = dict.fromkeys(find_metric(each).key for each in question.metrics)
-    if question.gate is not None:
-        margins_pct = parse_gate(question.gate)
+    require_range("The drift in percent", asked.drift_pct, 0)
+    margins_pct = dict.fromkeys(find_metric(each).key for each in asked.metrics)
+    if asked.gate is not None:
+        margins_pct = parse_gate(asked.gate)
     paths, earlier = (
-        [locate(each, question.tracking_uri) for each in names]
-        for names in (question.runs, question.baseline)
+        [locate(each, asked.tracking_uri) for each in names] for names in (asked.runs, asked.baseline)
     )
-    if question.gate is not None and any(is_search(SweepFolder(path)) for path in paths + earlier):
+    if asked.gate is not None and any(is_search(SweepFolder(path)) for path in paths + earlier):
         raise UserError(
             "A gate compares runs at one load, so it cannot judge a search. Compare searches without it"
         )
-    if question.ranks_searches and (choice := compare_searches(paths)):
-        if margins_pct or earlier or question.drift_pct is not None:
+    if asked.ranks_searches and (choice := compare_searches(paths)):
+        if margins_pct or earlier or asked.drift_pct is not None:
             raise UserError(
                 "Searches are compared by capacity and cost, so they take no metrics, baseline or drift"
             )
@@ -111,7 +110,7 @@ def compare(question: Question) -> "Comparison | Choice":
         find_runs(paths),
         margins_pct=margins_pct or None,
         nights=find_runs(earlier),
-        drift_pct=DEFAULT_DRIFT_PCT if question.drift_pct is None else question.drift_pct,
+        drift_pct=DEFAULT_DRIFT_PCT if asked.drift_pct is None else asked.drift_pct,
     )
 
 

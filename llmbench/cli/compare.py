@@ -21,7 +21,7 @@ def compare(arguments: list[str]) -> int:
     require_range("--fail-on-regression", options.fail_on_regression, 0)
     if options.gate is not None and options.fail_on_regression is not None:
         raise UserError("--gate and --fail-on-regression both set the exit status, so give only one")
-    question = commands.Question(
+    asked = commands.CompareArguments(
         options.runs,
         options.baseline,
         options.gate,
@@ -30,7 +30,7 @@ def compare(arguments: list[str]) -> int:
         options.tracking_uri,
         ranks_searches=options.fail_on_regression is None,
     )
-    compared = commands.compare(question)
+    compared = commands.compare(asked)
 
     from llmbench.analysis.choice import Choice
     from llmbench.analysis.gate import gate_status

@@ -29,7 +29,7 @@ LONG_ENCODE_SLICE_S = 0.002  # when the stock of bodies is low
 
 
 @dataclass(frozen=True)
-class Hooks:
+class LoadHooks:
     """How a driver meets whoever runs it. All but `origin` are called on its event loop, and must be quick."""
 
     origin: Callable[[float], float]
@@ -50,7 +50,7 @@ class BrokerLink(Protocol):
     def tell_broker(self, message: SlotMessage, /) -> None: ...
 
 
-def drive(shard: Shard, hooks: Hooks, broker: BrokerLink | None = None) -> WorkerStats:
+def drive(shard: Shard, hooks: LoadHooks, broker: BrokerLink | None = None) -> WorkerStats:
     async def run() -> WorkerStats:
         async with open_sender(
             shard.targets, shard.client, any(lane.awaits_ends for lane in shard.lanes)
@@ -69,7 +69,7 @@ class _StoppedError(Exception):
 
 
 class _Driver:
-    def __init__(self, shard: Shard, hooks: Hooks, sender: Sender, broker: BrokerLink | None) -> None:
+    def __init__(self, shard: Shard, hooks: LoadHooks, sender: Sender, broker: BrokerLink | None) -> None:
         self._hooks, self._sender = hooks, sender
         self._loop_delays_s = array("f", [0])
         self._stopped: str | None = None

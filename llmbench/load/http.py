@@ -179,7 +179,7 @@ class Sender:
         tape = attempt.exchange.tape
         url, headers = self._destination(replica, attempt.request.route)
         async with asyncio.timeout(None) as cut_off:
-            tape.watcher = attempt.watchdog = Watchdog(attempt.exchange, self._limits, cut_off)
+            tape.listener = attempt.watchdog = Watchdog(attempt.exchange, self._limits, cut_off)
             try:
                 response = await self._session.post(url, data=attempt, headers=headers, allow_redirects=False)
                 try:
@@ -191,7 +191,7 @@ class Sender:
                     response.release()
             finally:
                 attempt.watchdog.cancel()
-                tape.content = tape.watcher = tape.on_read = None
+                tape.content = tape.listener = tape.on_read = None
                 if attempt.connection is not None:
                     _part_from(attempt.connection, tape)
 

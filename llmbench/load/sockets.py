@@ -117,8 +117,8 @@ class StampedSocket(socket.socket):
             if IS_LINUX and not self._was_reset:  # a reset acknowledges nothing, even what the server read
                 queued = fcntl.ioctl(self, termios.TIOCOUTQ, bytes(4))
                 self.unacknowledged_bytes = int.from_bytes(queued, sys.byteorder)
-            if tape.watcher is not None:
-                tape.watcher.closed()
+            if tape.listener is not None:
+                tape.listener.closed()
         self.factory.by_descriptor.pop(self.fileno(), None)
         super().close()
 

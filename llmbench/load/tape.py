@@ -9,7 +9,7 @@ from aiohttp import StreamReader
 from numpy.typing import NDArray
 
 
-class Watcher(Protocol):
+class TapeListener(Protocol):
     def overflowed(self) -> None: ...
     def closed(self) -> None: ...
 
@@ -17,7 +17,7 @@ class Watcher(Protocol):
 class Tape:
     """It counts bytes of the decoded body, not of the wire, so it works under TLS and any framing."""
 
-    __slots__ = ("content", "data", "heard_s", "max_bytes", "on_read", "stamps_s", "starts", "watcher")
+    __slots__ = ("content", "data", "heard_s", "listener", "max_bytes", "on_read", "stamps_s", "starts")
 
     def __init__(self, started_s: float, max_bytes: int) -> None:
         self.content: StreamReader | None = None
@@ -27,7 +27,7 @@ class Tape:
         self.stamps_s = array("d")
         self.heard_s = started_s
         self.max_bytes = max_bytes
-        self.watcher: Watcher | None = None
+        self.listener: TapeListener | None = None
         self.on_read: Callable[[], None] | None = None
 
     def collect(self) -> None:
@@ -41,8 +41,8 @@ class Tape:
         self.heard_s = arrived_s
         self.starts.append(size)
         self.stamps_s.append(arrived_s)
-        if size > self.max_bytes and self.watcher is not None:
-            self.watcher.overflowed()
+        if size > self.max_bytes and self.listener is not None:
+            self.listener.overflowed()
 
     def reads_of(self, ends: list[int]) -> NDArray[np.intp]:
         """Which read completed the body up to each of these offsets."""

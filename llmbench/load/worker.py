@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
-from llmbench.load.driver import Hooks, drive
+from llmbench.load.driver import LoadHooks, drive
 from llmbench.load.shard import Shard
 from llmbench.load.slots import SlotMessage
 from llmbench.records import Record, WorkerStats
@@ -75,7 +75,7 @@ class Worker:
         self._news.put(message)
 
     def _drive(self, shard: Shard, shares_caps: bool) -> None:
-        hooks = Hooks(
+        hooks = LoadHooks(
             self._await_origin, self._news.put, lambda: self._stop_reason, lambda: self._is_draining
         )
         try:

@@ -25,14 +25,14 @@ class JobRunner:
 
     host: EngineHost
     interrupts: Interrupts
-    preparer: JobPlanner = field(default_factory=JobPlanner)
+    planner: JobPlanner = field(default_factory=JobPlanner)
 
     def run(self, job: Job, path: Path, watch: Watch | None = None) -> Analysis:
         folder = RunFolder(path)
         path.mkdir(parents=True, exist_ok=True)
-        endpoints = self.preparer.plan(job.config).endpoints
+        endpoints = self.planner.plan(job.config).endpoints
         with secrets_masked(job), self.host.lend(job, folder.engine_log_path, endpoints) as engine:
-            prepared = self.preparer.prepare(job.config, engine)
+            prepared = self.planner.prepare(job.config, engine)
             measure(ReadyJob(job, prepared, engine, self.interrupts), folder, watch)
         analysis = rebuild(folder)
         if analysis.provenance.state == "aborted":
@@ -61,7 +61,7 @@ def run_single(job: Job, path: Path, runner: JobRunner) -> bool:
     """Returns whether it went well."""
     if RunFolder(path).holds_run():
         raise UserError(f"{path} holds a run already: give hydra.run.dir a new folder, or delete that one")
-    runner.preparer.validate(job.config)
+    runner.planner.validate(job.config)
     analysis = runner.run(job, path)
     runner.host.close()
     terminal.print_run(analysis)

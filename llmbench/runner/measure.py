@@ -17,8 +17,8 @@ from llmbench.engines.link import upload_bytes_per_s
 from llmbench.engines.preflight import preflight_plan, prober_for
 from llmbench.engines.telemetry import sample_telemetry
 from llmbench.errors import UserError
-from llmbench.load.driver import Hooks
-from llmbench.load.pool import LoadResult, run_load
+from llmbench.load.coordinator import LoadResult, run_load
+from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard
 from llmbench.plan import Plan
 from llmbench.records import Check, PreflightFinding, Provenance, Record, Sample
@@ -26,7 +26,7 @@ from llmbench.report.progress import say, show_progress
 from llmbench.run_folder import RunFolder, line_writer
 from llmbench.runner.bodies import RequestBodies
 from llmbench.runner.interrupts import Interrupts
-from llmbench.runner.preparation import Prepared
+from llmbench.runner.preparation import PreparedPlan
 from llmbench.runner.provenance import describe_run
 from llmbench.workloads.build import warmup_plan
 from llmbench.workloads.native import write_trace
@@ -48,7 +48,7 @@ class Watch(Protocol):
 
 
 @dataclass(frozen=True)
-class Sent:
+class SentLoad:
     result: LoadResult
     started_unix_s: float
     was_ended_by_watch: bool
@@ -59,7 +59,7 @@ class ReadyJob:
     """A job with its plan built and its engine up."""
 
     job: Job
-    prepared: Prepared
+    prepared: PreparedPlan
     engine: Engine
     interrupts: Interrupts
 
@@ -85,7 +85,9 @@ class ReadyJob:
     def warm_up(self) -> None:
         if count := self.job.config.warmup * len(self.engine.targets):
             shard = self._shard(warmup_plan(self.prepared.plan, count), in_this_process=True)
-            run_load(shard, Hooks(lambda lead_s: time.monotonic() + lead_s, _ignore, self.engine.exit_report))
+            run_load(
+                shard, LoadHooks(lambda lead_s: time.monotonic() + lead_s, _ignore, self.engine.exit_report)
+            )
 
     def send(
         self,
@@ -93,7 +95,7 @@ class ReadyJob:
         on_record: Callable[[Record], None],
         on_sample: Callable[[Sample], None],
         watch: Watch | None = None,
-    ) -> Sent:
+    ) -> SentLoad:
         """Sends a plan and samples the server meanwhile. Call it with the interrupts deferred."""
         origin_s: float | None = None
         started_unix_s = time.time()
@@ -124,11 +126,11 @@ class ReadyJob:
             return reason or (ENDED_BY_WATCH if "cancel" in endings else None)
 
         with ExitStack() as telemetry:
-            hooks = Hooks(begin, note_record, stop_reason, lambda: "drain" in endings)
+            hooks = LoadHooks(begin, note_record, stop_reason, lambda: "drain" in endings)
             result = run_load(self._shard(plan), hooks)
         if result.stop_reason == ENDED_BY_WATCH:
             result = replace(result, stop_reason=None)
-        return Sent(result, started_unix_s, bool(endings - {None}))
+        return SentLoad(result, started_unix_s, bool(endings - {None}))
 
     def note_end(self, provenance: Provenance, stop_reason: str | None) -> None:
         provenance.stop_reason = stop_reason

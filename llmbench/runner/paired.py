@@ -25,7 +25,7 @@ def run_paired(jobs: Sequence[Job], sweep: SweepRun) -> list[str]:
     """Returns what went wrong. After an interrupt it returns too, so that the caller can give the answer so far."""
     runner, failures = sweep.runner, list[str]()
     variants = {
-        number: PairedVariant(job, sweep.folder.job(number), runner.preparer, runner.interrupts)
+        number: PairedVariant(job, sweep.folder.job(number), runner.planner, runner.interrupts)
         for number, job in enumerate(jobs)
     }
     if _needs_more_load(list(variants.values()), sweep.folder):

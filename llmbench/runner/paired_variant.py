@@ -17,7 +17,7 @@ from llmbench.runner.engine_host import EngineHost
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.jobs import secrets_masked
 from llmbench.runner.measure import ReadyJob
-from llmbench.runner.preparation import JobPlanner, Prepared
+from llmbench.runner.preparation import JobPlanner, PreparedPlan
 from llmbench.study.blocks import OpenBlock, cut_block
 from llmbench.study.paired import Round
 from llmbench.workloads.blocks import block_variation
@@ -44,7 +44,7 @@ class PairedVariant:
         self.job, self.folder, self._planner, self._interrupts = job, folder, planner, interrupts
         self.endpoints = planner.plan(job.config).endpoints
         self.host: EngineHost | None = None
-        self._prepared: Prepared | None = None
+        self._prepared: PreparedPlan | None = None
         self._engine: Engine | None = None
         self._provenance: Provenance | None = folder.read_provenance() if folder.holds_run() else None
         self._unsaved_load_s, self._is_new_launch = 0.0, False
@@ -140,7 +140,7 @@ class PairedVariant:
         self.folder.write_provenance(provenance)
 
     @property
-    def _started(self) -> tuple[Provenance, Prepared]:
+    def _started(self) -> tuple[Provenance, PreparedPlan]:
         assert self._provenance is not None
         assert self._prepared is not None
         return self._provenance, self._prepared

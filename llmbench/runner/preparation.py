@@ -31,7 +31,7 @@ NO_TOKENIZER_NOTE = (
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedPlan:
     plan: Plan
     sampling: SamplingConfig
     """With the whole bias in `logit_bias`."""
@@ -81,7 +81,7 @@ class JobPlanner:
                     if tokenizer is not None or not sampling.random_bias_count:
                         _with_bias(config, sampling, tokenizer)
 
-    def prepare(self, config: RunConfig, engine: Engine) -> Prepared:
+    def prepare(self, config: RunConfig, engine: Engine) -> PreparedPlan:
         tokenizer = self._tokenizer(engine.tokenizer, config)
         plan = size_from_answers(self.plan(config), tokenizer)
         parts, tenants = {}, {}
@@ -99,7 +99,7 @@ class JobPlanner:
         plan = with_ideal_reuse(joined(plan, parts), tokenizer)
         if tokenizer is None and _sends_words(plan, engine):
             plan = plan.noting(NO_TOKENIZER_NOTE)
-        return Prepared(plan, _with_bias(config, config.sampling, tokenizer), tokenizer, tenants)
+        return PreparedPlan(plan, _with_bias(config, config.sampling, tokenizer), tokenizer, tenants)
 
     def plan_to_export(self, config: RunConfig) -> Plan:
         """As far as the config alone settles it: with its adapters, and not yet fitted to a context."""

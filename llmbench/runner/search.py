@@ -41,10 +41,10 @@ IDLE_TIMEOUT_S = 10.0  # a server that others use too may never be idle
 def validate_search(job: Job, path: Path, runner: JobRunner) -> CapacitySearch:
     """Finds every mistake that needs no engine. Returns the search, with the probes that `path` holds already."""
     config, folder = job.config, SweepFolder(path)
-    state = SearchState(config.search, Slos.of(asdict(config)), searched_load(config, runner.preparer))
+    state = SearchState(config.search, Slos.of(asdict(config)), searched_load(config, runner.planner))
     search = CapacitySearch(state, config.seed)
     if first := search.choose():
-        runner.preparer.validate((first_job := _probe_job(job, first, ())).config)
+        runner.planner.validate((first_job := _probe_job(job, first, ())).config)
         refuse_other_run(folder.job(0), first_job)
     if folder.capacity_path.exists():
         saved = read_json(folder.capacity_path, Capacity)
@@ -90,7 +90,7 @@ def _take_probe(plan: ProbePlan, search: CapacitySearch, job: Job, sweep: SweepR
     folder = sweep.folder.job(number)
     say(f"\nProbe {number + 1}: {capacity_view.planned_line(plan, state.config.name, state.probes)}")
     folder.path.mkdir(exist_ok=True)
-    endpoints = sweep.runner.preparer.plan(probe_job.config).endpoints
+    endpoints = sweep.runner.planner.plan(probe_job.config).endpoints
     with secrets_masked(job), sweep.runner.host.lend(probe_job, folder.engine_log_path, endpoints) as engine:
         began_s = time.monotonic()
         timeout_s = BACKLOG_TIMEOUT_S if _may_have_left_backlog(state.probes) else IDLE_TIMEOUT_S

@@ -23,9 +23,9 @@ def run_sweep(sweep: Invocation, runner: JobRunner) -> bool:
         refuse_other_run(folder.job(number), job)
         try:
             with job.environment():
-                runner.preparer.validate(job.config)
+                runner.planner.validate(job.config)
                 if job.config.verdict.is_paired:
-                    refuse_uncuttable(runner.preparer.plan(job.config))
+                    refuse_uncuttable(runner.planner.plan(job.config))
         except UserError as fault:
             raise UserError(f"{fault} (in the job {job.name})" if job.name else str(fault)) from None
     listing = Listing(sweep.swept, [job.name for job in sweep.jobs])

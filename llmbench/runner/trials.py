@@ -31,7 +31,7 @@ def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> boo
         try:
             with job.environment():
                 if job.config.search.name == "none":
-                    runner.preparer.validate(job.config)
+                    runner.planner.validate(job.config)
                 else:
                     validate_search(job, folder.job(0).path, runner)
         except UserError as fault:
@@ -106,7 +106,7 @@ class _TrialRunner:
 
     def _run(self, number: int, job: Job) -> dict[str, float]:
         """A server that drops requests answers the rest faster, so such a trial must not be given a value."""
-        self.sweep.runner.preparer.validate(job.config)
+        self.sweep.runner.planner.validate(job.config)
         summary = self.sweep.run_job(number, job).summary
         if not went_well(job, summary):
             raise UserError("it ended early, or too many of its requests failed")

@@ -5,8 +5,8 @@ import selectors
 from dataclasses import dataclass
 from functools import partial
 
+from llmbench.load.coordinator import broker_for
 from llmbench.load.pacing import Arrival, Pacer
-from llmbench.load.pool import broker_for
 from llmbench.load.shard import split, usable_workers
 from llmbench.load.slots import BorrowedSlots, Slots
 from tests.load.support import PlainBodies, shard_of

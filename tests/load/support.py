@@ -6,8 +6,8 @@ import trustme
 from msgspec.structs import replace
 
 from llmbench.config.client import ClientConfig
-from llmbench.load.driver import Hooks
-from llmbench.load.pool import run_load
+from llmbench.load.coordinator import run_load
+from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard
 from llmbench.plan import Conversation, Plan, Source, Turn
 from llmbench.records import Record
@@ -87,7 +87,7 @@ class Load:
         servers = server if isinstance(server, list) else [server]
         targets = [Target(each.url, {"X-Tenant": "none"}, ca_pem=ca_pem) for each in servers]
         plan = work if isinstance(work, Plan) else plan_of(work or singles(), concurrency, duration_s)
-        hooks = Hooks(
+        hooks = LoadHooks(
             self._begin,
             self.records.append,
             lambda: watch and watch(self),

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmbench.load import pool
-from llmbench.load.pool import measure_clock
+from llmbench.load import coordinator
+from llmbench.load.coordinator import measure_clock
 from llmbench.load.shard import split, usable_workers
 from llmbench.load.worker import Worker
 from llmbench.plan import Conversation, Turn
@@ -114,7 +114,7 @@ def test_a_worker_whose_clock_is_ahead_starts_on_the_common_origin(serve, monkey
         def tell(self, command, *arguments):
             getattr(self, command)(*arguments)
 
-    monkeypatch.setattr(pool, "_open_workers", lambda *_, **__: nullcontext([Ahead(), Ahead()]))
+    monkeypatch.setattr(coordinator, "_open_workers", lambda *_, **__: nullcontext([Ahead(), Ahead()]))
     server = serve()
     load = Load(server, singles(2, every_s=0), workers=2)
     for call in server.calls:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from llmbench.errors import UserError
-from llmbench.load.driver import Hooks, drive
+from llmbench.load.driver import LoadHooks, drive
 from llmbench.load.http import LEAD_S
 from llmbench.load.shard import Shard, split, usable_workers
 from llmbench.load.slots import SlotBroker
@@ -32,7 +32,7 @@ class LoadResult:
     """None when the whole plan ran, or when it was drained."""
 
 
-def run_load(whole: Shard, hooks: Hooks) -> LoadResult:
+def run_load(whole: Shard, hooks: LoadHooks) -> LoadResult:
     client = whole.client
     if isinstance(client.workers, int):
         count = client.workers
@@ -102,7 +102,7 @@ class _Coordinator:
         shards: list[Shard],
         workers: Sequence[RemoteWorker],
         clocks: list[tuple[float, float]],
-        hooks: Hooks,
+        hooks: LoadHooks,
     ) -> None:
         self._shards, self._workers, self._clocks, self._hooks = shards, workers, clocks, hooks
         self._inbox: queue.SimpleQueue[tuple[int, list[News] | Exception]] = queue.SimpleQueue()
