@@ -157,14 +157,15 @@ def _validated_schema(value: Any) -> dict[str, Any] | None:
     if value is None:
         return None
     schema = _read_json("sampling.json_schema", value)
+    # OpenAI's examples wrap a schema in these keys. Taken as the schema, a wrapper would allow any answer.
+    for wrapper in ("json_schema", "schema"):
+        if isinstance(schema, dict) and "properties" not in schema:
+            schema = schema.get(wrapper, schema)
     if not isinstance(schema, dict):
         raise UserError("sampling.json_schema must be a JSON schema, or the path of a file that holds one")
-    # OpenAI's examples wrap a schema in these, and the wrapper taken as a schema would allow any answer.
-    schema = schema.get("json_schema", schema)
-    schema = schema["schema"] if "schema" in schema and "properties" not in schema else schema
     if mistake := schema_mistake(schema):
         raise UserError(f"sampling.json_schema is not a valid JSON schema: {mistake}")
-    return dict(schema)
+    return schema
 
 
 def _validated_tools(value: Any) -> list[dict[str, Any]] | None:

@@ -61,6 +61,8 @@ class Endpoint:
     """Its batch is documents to rank against a query."""
     cap_fields: tuple[str, ...] = ()
     """The names that the limit on output tokens can have."""
+    least_cap: int = 1
+    """The smallest limit on output tokens that the API's maker accepts. The preflight never asks for less."""
     sampling_fields: Mapping[str, str] = field(default_factory=dict)
     """The wire name of each sampling key that the API defines."""
     stream_fields: Mapping[str, Any] = field(default_factory=dict)

@@ -1,5 +1,7 @@
 """Reads a reply's bytes, as server-sent events or as one JSON document. Each API says what an event means."""
 
+import re
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,20 +13,14 @@ from llmbench.endpoints.usage import Usage, read_usage
 
 FINISH_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "eos", "eos_token", "completed"), "stop"),
-    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length"), "length"),
+    **dict.fromkeys(("max_tokens", "max_output_tokens"), "length"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
     **dict.fromkeys(("refusal", "sensitive", "safety"), "content_filter"),
 }
 """Other providers' words for OpenAI's four reasons."""
-FAILED_FINISH_REASONS = (
-    *("abort", "aborted", "cancelled", "error", "failed", "timeout"),
-    *(
-        "insufficient_system_resource",
-        "network_error",
-        "malformed_function_call",
-        "schema_enforcement_failed",
-    ),
-)
+FAILURE_WORDS = re.compile("abort|cancel|error|fail|timeout|malformed|insufficient_system_resource")
+"""A finish reason that contains one of these reports a failure, as `network_error` does."""
 CLOSING_BRACE = ord("}")
 MALFORMED = (ValueError, RecursionError)
 
@@ -51,7 +47,7 @@ class ReplyDecoder:
         self._offset = 0
         self._unfinished_line: list[bytes] = []
         self._unparsed: list[bytes] = []  # the data lines of one event, when it has several
-        self._in_error_event = False
+        self._in_error_event = self._in_ping_event = False
         self._stray = b""
         self._thoughts: list[str] = []
         self._calls: dict[object, tuple[str | None, list[str], list[str]]] = {}
@@ -100,7 +96,7 @@ class ReplyDecoder:
 
     def end_with(self, finish_reason: str, end: int) -> None:
         reason = FINISH_REASONS.get(finish_reason.lower(), finish_reason.lower())
-        if self.reply.finish_reason is None or reason in FAILED_FINISH_REASONS:
+        if self.reply.finish_reason is None or FAILURE_WORDS.search(reason):
             self.reply.finish_reason, self._finish_end = reason, end
 
     def fail(self, error: Any) -> None:
@@ -125,7 +121,7 @@ class ReplyDecoder:
         """Nearly every event is one line and a blank one, and this loop sets the client's cost per token."""
         end, read, take = self._offset - 1, self.read_event, self.take_event
         self._offset += len(lines) + 1
-        is_between_events = not self._unparsed and not self._in_error_event
+        is_between_events = self._is_between_events()
         for piece in lines.split(b"\n\n"):
             end += len(piece) + 2
             if is_between_events and piece[:5] == b"data:" and piece[-1] == CLOSING_BRACE:
@@ -137,8 +133,11 @@ class ReplyDecoder:
             line_end = end - len(piece) - 1
             for line in (piece + b"\n" if end < self._offset else piece).split(b"\n"):
                 line_end += len(line) + 1
-                self._take_line(line.rstrip(b"\r"), line_end)
-            is_between_events = not self._unparsed and not self._in_error_event
+                self._take_line(line.rstrip(b"\r").removeprefix(BOM_UTF8), line_end)
+            is_between_events = self._is_between_events()
+
+    def _is_between_events(self) -> bool:
+        return not (self._unparsed or self._in_error_event or self._in_ping_event)
 
     def finish(self) -> Reply:
         reply = self.reply
@@ -188,7 +187,7 @@ class ReplyDecoder:
             self.reply.error = f"malformed reply ({fault}): {error_message(body[:200])}"
 
     def _unfinished_business(self) -> str | None:
-        if self.reply.finish_reason in FAILED_FINISH_REASONS:
+        if FAILURE_WORDS.search(self.reply.finish_reason or ""):
             return f"the server gave the finish reason {self.reply.finish_reason!r}"
         if self.reply.done or self.reply.finish_reason:
             return None
@@ -198,19 +197,22 @@ class ReplyDecoder:
 
     def _take_line(self, line: bytes, end: int) -> None:
         may_be_whole_event = line[:5] == b"data:" and line[-1] == CLOSING_BRACE
-        if may_be_whole_event and not self._unparsed and not self._in_error_event:
+        if may_be_whole_event and self._is_between_events():
             with suppress(*MALFORMED):  # it may be the first of an event's several data lines
                 self.take_event(self.read_event(line[5:]), end)
                 return
         if line.startswith(b"event:"):
-            self._in_error_event = line[6:].strip() == b"error"
+            name = line[6:].strip()
+            self._in_error_event, self._in_ping_event = name == b"error", name == b"ping"
         elif line.startswith(b"data:"):
             if line[5:].strip() == b"[DONE]":
                 self.reply.done = True
-            elif line[5:].strip():
+            elif line[5:].strip() and not self._in_ping_event:  # a ping's data need not be JSON
                 self._unparsed.append(line[5:])
-        elif not line and self._unparsed:
-            self._take_unparsed(end)
+        elif not line:
+            self._in_ping_event = False
+            if self._unparsed:
+                self._take_unparsed(end)
         elif line.startswith(b"error:"):  # older builds of llama.cpp
             self.fail(error_message(line[6:]))
         elif not line.startswith((b":", b"id:", b"retry:")) and len(self._stray) < MAX_MESSAGE_CHARS:

@@ -93,9 +93,10 @@ class _Decoder(ReplyDecoder):
         if stop_reason:
             self.end_with(stop_reason, end)
         if usage:  # a later event gives only the counts that changed
-            changed = {
-                name: value for name, value in msgspec.structs.asdict(usage).items() if value is not None
-            }
+            # Some gateways write 0 for every input count that the opening event has already given.
+            unchanged = (None,) if usage.has_input_counts else (None, 0)
+            counts = msgspec.structs.asdict(usage)
+            changed = {name: count for name, count in counts.items() if count not in unchanged}
             self._usage = msgspec.structs.replace(self._usage, **changed)
             self.add_usage(self._usage, end)
 

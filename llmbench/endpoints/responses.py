@@ -50,6 +50,7 @@ class _Response(Struct):
 class _Event(Struct):
     type: str = ""
     delta: Any = None
+    item_id: str | None = None
     item: _Item | None = None
     response: _Response | None = None
     error: Any = None
@@ -61,8 +62,13 @@ _read_response = json_reader(_Response)
 
 class _Decoder(ReplyDecoder):
     read_event = staticmethod(json_reader(_Event))
-    _calls_begun = 0
-    _has_arguments = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls_begun = 0
+        self._call_numbers: dict[str | None, int] = {}  # by the item's `id` and by its `call_id`
+        self._calls_with_arguments: set[int] = set()
+        self._open_call = 0  # the latest call, until its item is done
 
     def take_whole(self, body: bytes, end: int) -> None:
         response = _read_response(body)
@@ -78,7 +84,9 @@ class _Decoder(ReplyDecoder):
             elif kind in THOUGHT_EVENTS:
                 self.add_thought(event.delta, end)
             elif kind in ARGUMENT_EVENTS:
-                self._add_arguments(event.delta, end)
+                # Parallel calls may interleave. A delta that names no known item belongs to the latest call.
+                number = self._call_numbers.get(event.item_id, self._calls_begun)
+                self._add_arguments(number, event.delta, end)
         elif event.item and event.item.type in CALL_ITEMS:
             self._take_call(event.item, end, is_new=kind == "response.output_item.added")
         elif kind in FINAL_EVENTS:
@@ -89,16 +97,22 @@ class _Decoder(ReplyDecoder):
             self.fail(event.error or event.message or "the server sent an error event")
 
     def _take_call(self, item: _Item, end: int, *, is_new: bool) -> None:
-        if is_new or not self._calls_begun:
-            self._calls_begun, self._has_arguments = self._calls_begun + 1, False
-            self.add_call(self._calls_begun, item.call_id, item.name, "", end)
+        ids = list(filter(None, (item.call_id, item.id)))
+        # A server may give a finished item other ids than it began with.
+        number = next(filter(None, map(self._call_numbers.get, ids)), self._open_call)
+        if is_new or not number:
+            number = self._calls_begun = self._calls_begun + 1
+            self._call_numbers.update(dict.fromkeys(ids, number))
+            self.add_call(number, item.call_id, item.name, "", end)
+        self._open_call = number if is_new else 0
         arguments = item.arguments or item.input
-        if isinstance(arguments, str) and not self._has_arguments:  # else the item repeats its deltas
-            self._add_arguments(arguments, end)
+        # A finished item repeats the arguments that its deltas have already given.
+        if isinstance(arguments, str) and number not in self._calls_with_arguments:
+            self._add_arguments(number, arguments, end)
 
-    def _add_arguments(self, text: str, end: int) -> None:
-        self._has_arguments = True
-        self.add_call(self._calls_begun, None, None, text, end)
+    def _add_arguments(self, call_number: int, text: str, end: int) -> None:
+        self._calls_with_arguments.add(call_number)
+        self.add_call(call_number, None, None, text, end)
 
     def _take_final(self, response: _Response, end: int) -> None:
         if not self.reply.chunk_ends:  # else the output repeats the deltas
@@ -204,6 +218,7 @@ ENDPOINT = Endpoint(
     read_prompt=_read_prompt,
     decoder=_Decoder,
     cap_fields=("max_output_tokens",),
+    least_cap=16,
     sampling_fields=same_names("temperature", "top_p"),
     constraints=Constraints(
         _write_schema, lambda body: body["text"]["format"], _flatten_function, _flatten_function

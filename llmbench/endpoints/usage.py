@@ -34,10 +34,14 @@ class Usage(Struct, gc=False):
         return _first_count(self.completion_tokens, self.output_tokens)
 
     @property
+    def has_input_counts(self) -> bool:
+        through_cache = self.cache_read_input_tokens or self.cache_creation_input_tokens
+        return bool(self.prompt_tokens or self.input_tokens or through_cache)
+
+    @property
     def has_counts(self) -> bool:
         """Some servers send a usage of zeros on the events that have none to report."""
-        prompt = self.prompt_tokens or self.input_tokens or self.cache_read_input_tokens
-        return bool(prompt or self.output or self.total_tokens)
+        return bool(self.has_input_counts or self.output or self.total_tokens)
 
 
 def read_usage(usage: Usage, reply: Reply) -> None:

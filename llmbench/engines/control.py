@@ -21,7 +21,6 @@ from urllib.parse import unquote, urljoin, urlsplit
 import msgspec
 
 from llmbench.config.client import ClientConfig
-from llmbench.endpoints import ENDPOINTS
 from llmbench.errors import UserError
 from llmbench.redaction import QUERY_VALUE, Secrets, header_secrets, mask_patterns
 from llmbench.target import Target
@@ -33,11 +32,10 @@ MAX_REPLY_BYTES = 16 * 2**20
 ROUTE_TIMEOUT_S = 2.0
 ROUND_TRIPS = 4
 AZURE_DEPLOYMENTS = "/openai/deployments/"
-API_PATHS = sorted((endpoint.path for endpoint in ENDPOINTS.values()), key=len, reverse=True)
 
 
 def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Target:
-    """The target assumes that the API is under `/v1`. Discovery corrects that where it is not."""
+    """The target's URL keeps the path as the user wrote it. Discovery then finds the server's root in it."""
     parts = urlsplit(url)
     headers = dict(client.headers)
     credentials = {}
@@ -57,10 +55,8 @@ def build_target(url: str, api_key_env: str | None, client: ClientConfig) -> Tar
         raise UserError(f"{' and '.join(credentials)} each set the Authorization header: keep one")
     if credentials:
         headers["Authorization"] = credentials.popitem()[1]
-    path = parts.path.rstrip("/")
-    path = path.removesuffix(next((each for each in API_PATHS if path.endswith(each)), "/chat"))
-    root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path.removesuffix('/v1')}"
-    return Target(root, headers, parts.query, _certificates(client.ca_file) if client.ca_file else None)
+    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    return Target(address, headers, parts.query, _certificates(client.ca_file) if client.ca_file else None)
 
 
 def _certificates(ca_file: str) -> str:

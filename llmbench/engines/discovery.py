@@ -1,24 +1,29 @@
 """Asks a running server where its API is and what it serves."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig
 from llmbench.endpoints import ENDPOINTS, error_message
-from llmbench.engines.control import API_PATHS, AZURE_DEPLOYMENTS, Control, NoReplyError, Response
+from llmbench.engines.control import AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.dialects.base import Dialect, Server
+from llmbench.engines.process import READY_POLL_S
 from llmbench.errors import UserError
 from llmbench.records import Check
 from llmbench.target import Target
 
+API_PATHS = sorted((endpoint.path for endpoint in ENDPOINTS.values()), key=len, reverse=True)
 MAX_NAMES_SHOWN = 10
+STILL_STARTING = (502, 503, 504)  # from a server that is loading its model, or from the proxy before it
 NO_SUCH_ROUTE = (403, 404, 405, 501)  # some gateways answer 403 for an unknown path
+WAIT_HINT = "To wait for a server that is still starting, set engine.startup_timeout_s=600"
 TLS_HINTS = {
     "CERTIFICATE_VERIFY": "Set client.ca_file",
     "WRONG_VERSION_NUMBER": "It may not speak TLS: try http://",
@@ -52,7 +57,37 @@ class Replica:
     checks: list[Check]
 
 
+def wait_for_servers(targets: list[Target], dialect: Dialect, timeout_s: float) -> None:
+    """Waits for attached servers that may still be starting."""
+    deadline_s = time.monotonic() + timeout_s
+    path = dialect.launcher.ready_path if dialect.launcher else "/v1/models"
+    for target in targets:
+        control = Control(replace(target, url=_without_api_path(target.url)))
+        while reason := _why_not_ready(control, path):
+            if time.monotonic() > deadline_s:
+                raise UserError(
+                    f"engine.url: {control.target.url} was not ready within "
+                    f"engine.startup_timeout_s={timeout_s:g} ({reason})"
+                )
+            time.sleep(READY_POLL_S)
+
+
+def _why_not_ready(control: Control, path: str) -> str | None:
+    try:
+        status = control.request(path).status
+    except NoReplyError as error:
+        return (
+            None if _tls_hint(error) else str(error)
+        )  # waiting mends no TLS error, and discovery explains it
+    return f"HTTP {status}" if status in STILL_STARTING else None
+
+
+def _tls_hint(error: NoReplyError) -> str | None:
+    return next((hint for sign, hint in TLS_HINTS.items() if sign in str(error)), None)
+
+
 def discover(target: Target, dialect: Dialect, config: EngineConfig, timeout_s: float) -> Replica:
+    target = replace(target, url=_server_root(target))
     if AZURE_DEPLOYMENTS in target.url and not config.model:
         deployment = target.url.partition(AZURE_DEPLOYMENTS)[2].partition("/")[0]
         config = replace(config, model=unquote(deployment))
@@ -116,6 +151,22 @@ def _traits(server: Server) -> dict[str, object]:
     return {name: value for name, value in traits.items() if value is not None}
 
 
+def _server_root(target: Target) -> str:
+    """`http://host/embeddings` may be one API's URL, or the root of a server that a gateway has mounted there."""
+    root = _without_api_path(target.url)
+    is_ambiguous = target.url.removeprefix(root) in ("/responses", "/messages", "/embeddings", "/rerank")
+    return target.url if is_ambiguous and Control(target).optional_json("/v1/models", _Listing) else root
+
+
+def _without_api_path(url: str) -> str:
+    """`http://host/v1/chat/completions` and `http://host/v1` both become `http://host`."""
+    parts = urlsplit(url)
+    if f"{parts.path.rpartition('/')[0]}/".endswith(AZURE_DEPLOYMENTS):
+        return url  # it ends in a deployment's name, which may well be `chat` or `embeddings`
+    path = parts.path.removesuffix(next(filter(parts.path.endswith, API_PATHS), "/chat"))
+    return parts._replace(path=path.removesuffix("/v1")).geturl()
+
+
 def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple[str, list[_Card]]:
     """The prefix of the API's paths, and the models that it lists.
 
@@ -132,9 +183,7 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
                     return prefix, listing if isinstance(listing, list) else listing.data
     except NoReplyError as error:
         if not answers:
-            hint = next(
-                (hint for sign, hint in TLS_HINTS.items() if sign in str(error)), "Is a server running there?"
-            )
+            hint = _tls_hint(error) or f"Is a server running there? {WAIT_HINT}"
             raise UserError(f"engine.url: {url} did not answer ({error}). {hint}") from None
     # The second answer says more only where the first path does not exist, and no model can be assumed.
     answer = answers[-1] if answers[0].status == 404 and not config.model else answers[0]
@@ -146,6 +195,8 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
         raise UserError(f"{url} refused access ({words}). {remedy}")
     if config.model:
         return _probe_prefix(control), []
+    if answer.status in STILL_STARTING:
+        raise UserError(f"{url} is not ready ({words}). {WAIT_HINT}")
     if answer.location:
         raise UserError(f"{url} redirects to {answer.location}. Set engine.url to the new address")
     raise UserError(f"{url}/v1/models lists no models ({words}). Check engine.url, or set engine.model")

@@ -15,10 +15,10 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus
 from llmbench.engines.caches import clear_caches
-from llmbench.engines.control import Control, NoReplyError, build_target
+from llmbench.engines.control import Control, build_target
 from llmbench.engines.dialects import dialect_of
 from llmbench.engines.dialects.base import Dialect
-from llmbench.engines.discovery import Replica, compare_replicas, discover
+from llmbench.engines.discovery import Replica, compare_replicas, discover, wait_for_servers
 from llmbench.engines.launch import launch, wait_until_ready
 from llmbench.engines.process import ServerProcess
 from llmbench.engines.request_format import RequestFormat
@@ -68,7 +68,8 @@ class Engine:
         """What the preflight has asked so far."""
         self._salt: str | None = None
         self._round_trip_ms = None if self.process else self.control.round_trip_ms()
-        self._has_run = self._publishes_state = False
+        self._has_run = False
+        self._has_published_state: set[Control] = set()
 
     def describe(self) -> dict[str, Any]:
         """For the provenance. It holds no secret."""
@@ -132,12 +133,11 @@ class Engine:
     def _count_requests(self, control: Control) -> float | None:
         if self.dialect.count_requests and (count := self.dialect.count_requests(control)) is not None:
             return count
-        try:
-            state = counters.read_state(control.request("/metrics").body)
-        except NoReplyError:  # a server that has published its state before is now too busy to
-            return math.inf if self._publishes_state else None
-        self._publishes_state |= "running" in state
-        return state["running"] + state.get("queued", 0) if "running" in state else None
+        state = counters.read_state(control.optional("/metrics") or b"")
+        if "running" not in state:  # a server that published its state earlier is now too busy to answer
+            return math.inf if control in self._has_published_state else None
+        self._has_published_state.add(control)
+        return state["running"] + state.get("queued", 0)
 
     def request_format(self, sampling: SamplingConfig, endpoint: Endpoint) -> RequestFormat:
         if self.adapters and endpoint in self.dialect.endpoints_without_adapters:
@@ -182,6 +182,9 @@ def open_engine(config: EngineConfig, client: ClientConfig, log_path: Path) -> I
     with ExitStack() as stack:
         if config.urls or not dialect.launcher:
             targets, process = [build_target(url, config.api_key_env, client) for url in config.urls], None
+            # Under the default, a mistyped address must fail at once, and not after half an hour.
+            if config.startup_timeout_s != EngineConfig.startup_timeout_s:
+                wait_for_servers(targets, dialect, config.startup_timeout_s)
             used_gpus = gpus.gpus_of_attached([target.url for target in targets])
         else:
             memory_before = gpus.memory_in_use() if config.gpu.name != "cpu" else {}

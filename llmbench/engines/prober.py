@@ -88,7 +88,7 @@ class Prober:
             "text": text,
             "batch": Batch([text], SHORT_QUERY if api.takes_query else None),
         }
-        settings = request_format.settings(values)
+        settings, max_tokens = request_format.settings(values), max(max_tokens, api.least_cap)
         body = request_format.encode(
             prompts[api.takes],
             max_tokens,
@@ -105,10 +105,9 @@ class Prober:
         if reply.status == "error":
             refused = status in REFUSALS and not reply.chunk_ends
             raise ProbeError(self.engine.control.secrets.mask(str(reply.error)), refused)
+        # llama.cpp's Responses API calls a reply complete even when it reached its limit.
         if api.generates and (reply.output_tokens or 0) >= max_tokens and reply.finish_reason == "stop":
-            reply.finish_reason = (
-                "length"  # llama.cpp's responses API calls a reply complete even at its limit
-            )
+            reply.finish_reason = "length"
         if not api.generates:
             reply.text = _numbers_in(data)
         return reply

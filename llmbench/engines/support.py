@@ -35,6 +35,7 @@ def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: st
         *_exceeded_limits(engine, dialect, sampling),
         *overridden_keys(engine, dialect),
         *_unknown_omissions(dialect, sampling),
+        *_harmful_omissions(dialect, sampling, addressed),
         *_conflicts(sampling, endpoints),
     ]
     if dialect.objections:
@@ -90,6 +91,22 @@ def _unknown_omissions(dialect: Dialect, sampling: SamplingConfig) -> Iterator[s
             yield f"sampling.omit cannot leave out {name}, which every request needs"
         elif name not in known and (meant := get_close_matches(name, known, 1, cutoff=0.8)):
             yield f"sampling.omit names {name}, which is not a field. Did you mean {meant[0]}?"
+
+
+def _harmful_omissions(dialect: Dialect, sampling: SamplingConfig, endpoints: Sequence[str]) -> Iterator[str]:
+    if "cache_salt" in sampling.omit and dialect.cache == "salt":
+        yield (
+            "sampling.omit cannot leave out cache_salt, which keeps a run from hitting the prefix cache of "
+            "earlier runs. For a server that refuses it, use engine=openai without the cache_salt extension"
+        )
+    # `SamplingConfig` refuses a key that is omitted by its own name. Here it is omitted by its field's name.
+    fields = {(key, name) for each in endpoints for key, name in wire_names(dialect, each).items()}
+    for constraints in filter(None, (ENDPOINTS[each].constraints for each in endpoints)):
+        fields.update(("json_schema", name) for name in constraints.write_schema({}))
+    in_use = sampling.in_use()
+    for key, name in sorted(fields):
+        if name in sampling.omit and key in in_use:
+            yield f"sampling.omit leaves out {name}, so the value of sampling.{key} would do nothing"
 
 
 def _conflicts(sampling: SamplingConfig, endpoints: Sequence[str]) -> Iterator[str]:

@@ -143,8 +143,10 @@ def test_a_broken_stream_is_an_error(body, cause):
         lambda body: body.replace(b"data: ", b"data:"),
         lambda body: body.replace(b'{"choices"', b'{\ndata: "choices"'),
         lambda body: body.rstrip(),
+        lambda body: b"\xef\xbb\xbf" + body,
+        lambda body: body.replace(b"\n\n", b"\n\nevent: ping\ndata: 2024-01-31 12:00:00\n\n"),
     ],
-    ids=["comments", "crlf", "named events", "no space", "two data lines", "no last newline"],
+    ids=["comments", "crlf", "named events", "no space", "two data lines", "no last newline", "bom", "pings"],
 )
 def test_every_spelling_of_events_decodes_alike(respell):
     reply = decode_reply(
@@ -176,7 +178,7 @@ def test_slicing_never_changes_a_reply(name, size):
 
 
 @pytest.mark.parametrize(
-    "reason", ["insufficient_system_resource", "network_error", "MALFORMED_FUNCTION_CALL"]
+    "reason", ["insufficient_system_resource", "network_error", "MALFORMED_FUNCTION_CALL", "server_error"]
 )
 def test_a_finish_reason_that_reports_a_failure_fails_the_request(reason):
     reply = decode_reply(delta(content="a") + delta(reason) + usage(1) + DONE)
@@ -185,7 +187,14 @@ def test_a_finish_reason_that_reports_a_failure_fails_the_request(reason):
 
 
 @pytest.mark.parametrize(
-    ("given", "kept"), [("eos", "stop"), ("STOP", "stop"), ("model_length", "length"), ("tired", "tired")]
+    ("given", "kept"),
+    [
+        ("eos", "stop"),
+        ("STOP", "stop"),
+        ("model_length", "length"),
+        ("model_context_window_exceeded", "length"),
+        ("tired", "tired"),
+    ],
 )
 def test_other_words_for_a_finish_reason_become_openais_and_unknown_ones_are_kept(given, kept):
     reply = decode_reply(delta("null", content="a") + delta(given) + DONE)

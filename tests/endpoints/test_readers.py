@@ -109,6 +109,56 @@ def test_the_placeholder_count_that_opens_a_message_is_never_reported():
     assert (reply.status, reply.prompt_tokens, reply.output_tokens) == ("ok", 30, None)
 
 
+@pytest.mark.parametrize(
+    ("last", "prompt_tokens"),
+    [
+        ({"input_tokens": 0}, 30),
+        ({"input_tokens": 0, "cache_creation_input_tokens": 0, "cache_read_input_tokens": 31}, 31),
+    ],
+    ids=["a gateway's zero", "all from the cache"],
+)
+def test_a_messages_last_usage_replaces_the_first_only_if_it_counts_input(last, prompt_tokens):
+    ending = named("message_delta", delta={"stop_reason": "end_turn"}, usage=last | {"output_tokens": 3})
+    reply = ENDPOINTS["messages"].decode(b"".join(Answer().events("messages")[:-1]) + ending)
+    assert (reply.prompt_tokens, reply.output_tokens) == (prompt_tokens, 3)
+
+
+def call_item(stage, name, arguments=""):
+    item = {
+        "type": "function_call",
+        "id": f"fc_{name}",
+        "call_id": name,
+        "name": name,
+        "arguments": arguments,
+    }
+    return named(f"response.output_item.{stage}", item=item)
+
+
+def arguments_delta(name, text):
+    return named("response.function_call_arguments.delta", item_id=f"fc_{name}", delta=text)
+
+
+@pytest.mark.parametrize(
+    "before_done",
+    [
+        [call_item("added", "f"), call_item("added", "g"), *map(arguments_delta, "gfg", ["[", "[1]", "2]"])],
+        [call_item("added", "f"), call_item("added", "g")],
+        [],
+    ],
+    ids=["interleaved", "no deltas", "only done"],
+)
+def test_each_parallel_call_of_a_response_keeps_its_own_arguments(before_done):
+    done = [call_item("done", "f", "[1]"), call_item("done", "g", "[2]"), named("response.completed")]
+    reply = ENDPOINTS["responses"].decode(b"".join(before_done + done))
+    assert [tuple(call["function"].values()) for call in reply.tool_calls] == [("f", "[1]"), ("g", "[2]")]
+
+
+def test_a_call_that_is_done_under_another_id_is_still_one_call():
+    done = call_item("done", "f", "[1]").replace(b'_id": "f', b'_id": "g').replace(b"fc_f", b"fc_g")
+    reply = ENDPOINTS["responses"].decode(call_item("added", "f") + done + named("response.completed"))
+    assert [call["function"] for call in reply.tool_calls] == [{"name": "f", "arguments": "[1]"}]
+
+
 def test_a_response_that_is_still_running_is_no_success():
     assert "in_progress" in read("responses", {"status": "in_progress", "output": []}).error
 

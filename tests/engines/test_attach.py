@@ -106,8 +106,18 @@ def test_https_to_a_plain_port_suggests_http(opened):
 
 
 def test_a_closed_port_is_a_plain_error(opened):
-    with pytest.raises(UserError, match="did not answer"):
-        opened(url=f"http://127.0.0.1:{free_port(None)}")
+    url = f"http://127.0.0.1:{free_port(None)}"
+    with pytest.raises(UserError, match=r"did not answer.*set engine\.startup_timeout_s"):
+        opened(url=url)
+    with pytest.raises(UserError, match=r"not ready within engine\.startup_timeout_s=0\.01"):
+        opened(url=url, startup_timeout_s=0.01)
+
+
+@pytest.mark.parametrize(("name", "path"), [("vllm", "/health"), ("openai", "/v1/models")])
+def test_a_startup_timeout_waits_for_an_attached_server_that_is_still_starting(serve_toy, opened, name, path):
+    toy, failures = serve_toy(), [(503, "Loading model"), None]  # first it hangs up
+    toy.routes[path] = lambda _: failures.pop() if failures else toy.get(path)
+    assert (opened(name, url=f"{toy.url}/v1", startup_timeout_s=60).model, failures) == ("toy", [])
 
 
 @pytest.mark.parametrize(("piece", "message"), [(b"x", "within 0.5 s"), (b"x" * 2**20, "16 MiB")], ids=len)
@@ -143,12 +153,21 @@ def test_a_url_is_a_servers_root_or_the_sdks_base(serve_toy, opened, given, base
     assert (engine.checks, toy.bodies) == ([], [])
 
 
-def test_an_azure_deployment_needs_only_its_url_and_key(serve_toy, opened, monkeypatch):
+def test_a_server_that_a_gateway_mounts_under_an_apis_name_is_the_one_measured(serve_toy, opened):
+    toy = serve_toy(routes={"/embeddings/v1/models": (200, {"data": [{"id": "embedder"}]})})
+    engine = opened("openai", url=f"{toy.url}/embeddings")
+    assert (engine.model, engine.target.url) == ("embedder", f"{toy.url}/embeddings")
+    assert opened("openai", url=f"{toy.url}/rerank").target.url == toy.url
+
+
+@pytest.mark.parametrize(("name", "api"), [("prod", "/chat/completions"), ("chat", ""), ("embeddings", "")])
+def test_an_azure_deployment_needs_only_its_url_and_key(serve_toy, opened, monkeypatch, name, api):
     monkeypatch.setenv("MY_KEY", SECRET)
-    toy = serve_toy(api_prefix="/openai/deployments/prod", lists_models=False)
-    url = f"{toy.url}/openai/deployments/prod/chat/completions?api-version=2024-10-21"
-    engine = opened("openai", url=url, api_key_env="MY_KEY")
-    assert (engine.model, engine.target.api_address("/chat/completions")) == ("prod", url)
+    toy = serve_toy(api_prefix=f"/openai/deployments/{name}", lists_models=False)
+    base, query = toy.url + toy.api_prefix, "?api-version=2024-10-21"
+    engine = opened("openai", url=base + api + query, api_key_env="MY_KEY")
+    assert engine.model == name
+    assert engine.target.api_address("/chat/completions") == f"{base}/chat/completions{query}"
     assert {headers["api-key"] for _, headers in toy.seen} == {SECRET}
 
 

@@ -103,11 +103,12 @@ def test_draining_waits_for_the_last_request_of_the_last_replica(serve_toy, open
     assert (engine.wait_until_drained(60), backlog) == (True, [])
 
 
-def test_a_server_too_busy_to_answer_is_not_taken_for_one_without_metrics(serve_toy, opened):
+@pytest.mark.parametrize("busy", [lambda _: None, (503, "")], ids=["hangs up", "503"])
+def test_a_server_too_busy_to_answer_is_not_taken_for_one_without_metrics(serve_toy, opened, busy):
     toy = serve_toy(routes={"/metrics": (200, "vllm:num_requests_running 0\n")})
     engine = opened(url=toy.url)
     assert engine.wait_until_drained(0) is True
-    toy.routes["/metrics"] = lambda _: None  # it hangs up
+    toy.routes["/metrics"] = busy
     assert engine.wait_until_drained(0) is False
 
 

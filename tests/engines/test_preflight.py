@@ -13,6 +13,7 @@ from llmbench.engines.control import Response
 from llmbench.engines.preflight import preflight_plan
 from llmbench.engines.prober import Prober
 from llmbench.plan import Conversation, Plan, Source, Turn
+from tests.endpoints.replies import Answer
 
 SETTINGS = {
     "frequency_penalty": 0.1,
@@ -111,6 +112,16 @@ def test_noise_late_in_a_reply_does_not_hide_an_early_effect(serve_toy, opened):
 )
 def test_a_schema_or_tools_must_show_in_the_answer(serve_toy, opened, sampling, ignores, outcome):
     assert outcomes(opened(url=serve_toy(ignores=ignores).url), sampling) == {next(iter(sampling)): outcome}
+
+
+def test_a_schema_is_probed_on_a_responses_api_that_takes_no_limit_under_16(serve_toy, opened):
+    def respond(handler):
+        is_refused = json.loads(handler.sent)["max_output_tokens"] < 16
+        answer = b"".join(Answer(texts=('{"n": 1}',)).events("responses")).decode()
+        return (400, {"error": "Expected a value >= 16"}) if is_refused else (200, answer)
+
+    engine = opened("openai", url=serve_toy(routes={"/v1/responses": respond}).url)
+    assert outcomes(engine, {"json_schema": SCHEMA}, endpoint="responses") == {"json_schema": "applied"}
 
 
 def test_a_setting_that_only_rows_have_is_probed_and_warned_of(serve_toy, opened):
