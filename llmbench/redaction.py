@@ -19,7 +19,7 @@ CREDENTIAL_NAME = re.compile(r"(api[_-]?key|(access|auth|hf)[_-]?token|secret|pa
 # Under these keys, `password` is the name of a column or of a schema's property.
 NAMING_KEYS = {"columns", "json_schema", "tools", "response_format", "properties"}
 # In the jobs of a sweep, Hydra puts a backslash before each `:`, `=` and space, so the patterns allow one.
-# The first form is a password with a slash in it, which a port before a path must not be taken for.
+# The first alternative matches a password with a slash in it, but not a port and path as in `host:80/a@b`.
 URL_CREDENTIALS = re.compile(r"(?<=://)(?:[\w.%+-]*\\?:(?!\d+\b)[^\s'\"@/]*/[^\s'\"@]*|[^/\s'\"]+)(?=@)")
 CREDENTIALS_WITHOUT_SCHEME = re.compile(r"(?<![^=\[,'\"])[\w.%+-]+\\?:[^/\s@]+(?=@)")
 URL_QUERY = re.compile(r"(://[^\s?'\"]*\?)([^\s'\"]+)")
@@ -48,9 +48,9 @@ class Secrets:
     def of_config(cls, config: Mapping[str, Any]) -> "Secrets":
         variables = [config["engine"].get("api_key_env") or "", *SECRET_VARIABLES]
         found = {os.environ.get(name, "").strip() for name in variables}
-        found.update(_in_text(os.environ.get("MLFLOW_TRACKING_URI", "")))
+        found.update(_secrets_in(os.environ.get("MLFLOW_TRACKING_URI", "")))
         for path, text in _texts(config):
-            found.update(header_secrets(text) if _holds_secret(path) else _in_text(text))
+            found.update(header_secrets(text) if _holds_secret(path) else _secrets_in(text))
         return cls.of(found)
 
     @classmethod
@@ -84,7 +84,7 @@ def header_secrets(value: str) -> list[str]:
 
 
 def mask_patterns(text: str) -> str:
-    """Masks what is secret by its place: a URL's credentials and query values, `--api-key X` and `HF_TOKEN=X`."""
+    """Masks values that their position marks as secret: a URL's credentials and query, `--api-key X`, `HF_TOKEN=X`."""
     text = URL_CREDENTIALS.sub(MASK, text)
     text = URL_QUERY.sub(lambda url: url[1] + QUERY_VALUE.sub(f"={MASK}", url[2]), text)
     return SECRET_ASSIGNMENT.sub(rf"\1{MASK}", SECRET_FLAG.sub(rf"\1{MASK}", text))
@@ -106,12 +106,12 @@ def masked_keys(config: Mapping[str, Any]) -> list[str]:
     return [
         ".".join(path)
         for path, text in _texts(config)
-        if (text == MASK and _holds_secret(path)) or MASK in _in_text(text)
+        if (text == MASK and _holds_secret(path)) or MASK in _secrets_in(text)
     ]
 
 
 def mask_override(override: str) -> str:
-    """One `key=value` of the command line, which may not even parse."""
+    """Masks one `key=value` of the command line. It also works on an override that does not parse."""
     key, equals, value = override.partition("=")
     path = tuple(key.lstrip("+~").split("."))
     # A mapping, as in `client={headers:{X-Key:abc}}`, is hidden whole if one of its keys could hold a secret.
@@ -149,7 +149,7 @@ def _texts(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
         yield path, str(value)
 
 
-def _in_text(text: str) -> Iterator[str]:
+def _secrets_in(text: str) -> Iterator[str]:
     for credentials in URL_CREDENTIALS.findall(text):
         user, _, password = credentials.partition(":")
         header_form = b64encode(unquote(f"{user}:{password}").encode()).decode()

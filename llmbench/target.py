@@ -1,4 +1,4 @@
-"""Where requests go, and how to reach it."""
+"""A server's address and credentials, and a request that is ready to be sent there."""
 
 import ssl
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ class Target:
     url: str
     """The server's root: no trailing slash, no `/v1`, no credentials and no query."""
     headers: dict[str, str] = field(default_factory=dict, repr=False)
-    """Credentials included."""
+    """Every request carries these headers, which include the credentials."""
     query: str = field(default="", repr=False)
     ca_pem: str | None = field(default=None, repr=False)
     """The certificates themselves, since a worker on another host has no such file."""
     api_prefix: str = "/v1"
-    """What stands between `url` and an API's path. It is empty when `url` is the API's whole base."""
+    """The path between `url` and an API's own path. It is empty when `url` is the API's whole base."""
 
     def address(self, path: str) -> str:
         return f"{self.url}{path}?{self.query}" if self.query else self.url + path
@@ -38,12 +38,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Route:
-    """What the requests of one tenant to one API have in common."""
+    """The path and the headers that all of one tenant's requests to one API share."""
 
     path: str
-    """It follows the target's `api_prefix`."""
+    """The API's path, which follows the target's `api_prefix`."""
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    """They replace the target's headers of the same names, in any letter case."""
+    """These headers replace the target's headers of the same names, in any letter case."""
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class Request:
     route: Route
     body: bytes
     max_tokens: int
-    """It sets the limit on the reply's size. For a batch it is the number of tokens that are as large."""
+    """The limit on the reply's bytes is computed from this. A batch gives its expected size in tokens' worth."""
     least_prompt_tokens: int | None = None
     results: int | None = None
     """How many embeddings or scores the reply must hold."""

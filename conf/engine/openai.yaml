@@ -1,8 +1,8 @@
-# Any running OpenAI-compatible server. It gets standard fields only.
+# Any running OpenAI-compatible server. Requests have only OpenAI's fields, unless extensions lists more.
 name: openai
-url: null            # required, with or without /v1
-model: null          # null: the one model that the server lists
-tokenizer: null      # a Hugging Face name or a folder, where the model's name is neither
-api_key_env: null    # the name of the variable that holds the key
-max_model_len: null  # where the server does not list it
-extensions: []       # what else the server takes, such as [ignore_eos,top_k,cache_salt,token_ids]
+url: null            # required: the server's root, or the base URL that the OpenAI SDK takes
+model: null          # may stay null if the server lists only one model
+tokenizer: null      # a Hugging Face name or a folder; needed if the model's name is neither
+api_key_env: null    # the name of the environment variable that holds the API key
+max_model_len: null  # the context length, if the server does not report it
+extensions: []       # other fields that the server takes, such as [ignore_eos,top_k,cache_salt,token_ids]

@@ -51,7 +51,7 @@ class GpuConfig:
         if self.name == "cpu" and (self.devices or self.tensor_parallel > 1 or self.memory_fraction):
             raise UserError("engine/gpu=cpu takes no engine.gpu.devices, tensor_parallel or memory_fraction")
         if self.name == "single" and max(len(self.devices), self.tensor_parallel) > 1:
-            raise UserError("engine/gpu=single is one GPU: for several, use engine/gpu=tensor_parallel")
+            raise UserError("engine/gpu=single uses one GPU. For several, use engine/gpu=tensor_parallel")
         if self.devices and len(set(self.devices)) < self.tensor_parallel:
             raise UserError(
                 f"engine.gpu.tensor_parallel={self.tensor_parallel} needs as many GPUs, "
@@ -77,7 +77,9 @@ class LoraConfig:
         for module in self.target_modules or [""]:
             require_choice("engine.lora.target_modules", module, LORA_MODULES)
         if self.name == "adapters" and not self.adapters:
-            raise UserError("engine/lora=adapters needs at least one: add +engine.lora.adapters.NAME=PATH")
+            raise UserError(
+                "engine/lora=adapters needs at least one adapter: add +engine.lora.adapters.NAME=PATH"
+            )
         for name in self.adapters:
             # SGLang reads a colon as BASE:ADAPTER, and results list the bare model as "base".
             if not re.fullmatch(r"\w[\w./-]*", name) or name == "base":
@@ -109,13 +111,13 @@ class SpeculativeConfig:
 
     @property
     def needs_model(self) -> bool:
-        """The other methods leave `model` unused, so that one sweep can hold them all."""
+        """The other methods ignore `model`, so that one sweep can compare all the methods."""
         return self.method in ("draft", "eagle", "eagle3")
 
 
 @dataclass
 class LimitsConfig:
-    """The largest values that a server takes. In an engine's config, None stands for the dialect's own."""
+    """The largest values that a server accepts. Where the user sets None, the dialect's limit applies."""
 
     logit_bias_entries: int | None = None
     stop_strings: int | None = None
@@ -143,7 +145,7 @@ class EngineConfig:
     args: Any = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict, repr=False)
     port: int | None = None
-    startup_timeout_s: float = 1800.0
+    startup_timeout_s: float = 1800.0  # an attached server is waited for only if this is changed
     extensions: Any = field(default_factory=list)
     limits: LimitsConfig = field(default_factory=LimitsConfig)
     gpu: GpuConfig = field(default_factory=GpuConfig)
@@ -169,7 +171,8 @@ class EngineConfig:
             require_choice("engine.extensions", extension, EXTENSIONS)
         if self.extensions and self.name != "openai":
             raise UserError(
-                f"engine.extensions is for engine=openai: engine={self.name} knows its own fields"
+                f"engine.extensions is only for engine=openai. Remove it: llmbench already knows which fields "
+                f"engine={self.name} takes"
             )
         if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise UserError("engine.api_key_env must be the name of an environment variable, not the key")
@@ -237,8 +240,8 @@ class EngineConfig:
         }
         if used := [key for key, value in settings.items() if value]:
             raise UserError(
-                f"{', '.join(used)} can only be set at launch, and engine.url attaches to a running server, "
-                "whose context length, adapters and speculation are discovered. Drop one or the other"
+                f"{', '.join(used)} can only be set when llmbench launches the server, but engine.url attaches "
+                "to one that is already running. Remove that setting, or remove engine.url"
             )
 
 
@@ -268,7 +271,7 @@ def _validate_url(url: str) -> None:
 
 
 def _items(value: Any) -> list[str]:
-    """A list, one value, or values between commas."""
+    """Takes a list, a single value or comma-separated values, and returns a list."""
     values = [] if value is None else value if isinstance(value, list) else str(value).split(",")
     return [str(each).strip() for each in values]
 

@@ -95,7 +95,7 @@ class SamplingConfig:
         return [key for key, default in defaults.items() if getattr(self, key) != default]
 
     def overridden(self, own: dict[str, Any]) -> "SamplingConfig":
-        """With a row's own values, validated."""
+        """Returns a validated copy with a row's own values."""
         return replace(self, **overlay(vars(self), own))
 
 
@@ -111,7 +111,10 @@ def overlay(values: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def merge_fields(base: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
-    """Two mappings of options are joined too. One with a `type`, such as a schema, is replaced whole."""
+    """Merges `added` into `base`, and also merges the mappings that both hold under one name.
+
+    A mapping that has a `type`, as a schema has, replaces the other mapping whole.
+    """
     joined = base | added
     for name, value in added.items():
         if isinstance(value, dict) and isinstance(base.get(name), dict) and "type" not in value:
@@ -120,7 +123,7 @@ def merge_fields(base: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
 
 
 def validated_bias(key: str, bias: dict[Any, Any]) -> dict[int, float]:
-    """Ids become integers. Where one is given as both text and number, the last wins."""
+    """Token ids become integers. If an id is given both as text and as a number, the last entry wins."""
     for token, value in bias.items():
         if not str(token).isdecimal():
             raise UserError(f"{key} maps token ids (whole numbers from 0) to biases, and {token!r} is no id")
@@ -138,7 +141,7 @@ def _strings(key: str, value: Any) -> list[str]:
 
 
 def _read_json(key: str, value: Any) -> Any:
-    """Text is the path of a JSON file, and anything else is the value itself."""
+    """A string is the path of a JSON file, which is read. Any other value is returned as it is."""
     if not isinstance(value, str):
         return value
     try:
@@ -169,7 +172,7 @@ def _validated_schema(value: Any) -> dict[str, Any] | None:
 
 
 def _validated_tools(value: Any) -> list[dict[str, Any]] | None:
-    """A function may be written as any of the APIs has it. It is kept as OpenAI's chat API has it."""
+    """Accepts functions in the shape of any API, and returns them in the shape of OpenAI's chat API."""
     if value is None:
         return None
     tools = _read_json("sampling.tools", value)
@@ -206,5 +209,5 @@ def _refuse_collisions(mapping: str, extras: dict[str, Any]) -> None:
     for name in extras:
         if name in ways_out and name not in (*CONSTRAINT_KEYS, "omit"):
             raise UserError(
-                f"sampling.{mapping}.{name} collides with a field of llmbench's: {ways_out[name]}"
+                f"sampling.{mapping}.{name} collides with a field that llmbench sets: {ways_out[name]}"
             )

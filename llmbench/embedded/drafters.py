@@ -1,4 +1,4 @@
-"""Speculation's first half: guessing the next tokens. Every drafter is greedy; the engine verifies."""
+"""Drafters guess the next tokens for speculative decoding. Each is greedy, and the engine verifies its guess."""
 
 from itertools import accumulate
 
@@ -33,7 +33,7 @@ class Drafter:
 
 
 class NgramDrafter(Drafter):
-    """Prompt lookup: what followed the text's current ending the last time it occurred?"""
+    """Prompt lookup: drafts the tokens that followed the text's current ending the last time it occurred."""
 
     def __init__(self, num_tokens: int, shortest: int, longest: int) -> None:
         super().__init__(num_tokens)

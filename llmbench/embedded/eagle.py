@@ -17,7 +17,7 @@ from llmbench.embedded.sequence import Sequence
 
 
 class EagleHead(nn.Module):
-    """From the embedding of token t+1 and the hidden state at t, the hidden state at t+1."""
+    """Predicts the hidden state at t+1 from the hidden state at t and the embedding of token t+1."""
 
     def __init__(self, config: Any, attention: str, fc_bias: bool = False) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ class _Slot:
 
 
 class Engine:
-    """One thread steps. Any thread may add a sequence, or cancel one."""
+    """Only one thread may call `step`. Any thread may add a sequence or cancel one."""
 
     def __init__(
         self, model: Model, tokenizer: Any, drafter: Drafter, scheduler: Scheduler, max_model_len: int
@@ -72,7 +72,7 @@ class Engine:
                 )
             self.drafter.propose(self.scheduler.running)
             updates = self._run(self.scheduler.schedule()) if self.scheduler.running else []
-        except Exception as error:  # such as running out of memory: the queue behind this batch lives on
+        except Exception as error:  # such as running out of memory; only this batch fails, not the queue
             log.exception("A step failed")
             updates = [(seq, Update(error=f"the engine failed: {error!r}")) for seq in self.scheduler.running]
         for seq, update in updates:

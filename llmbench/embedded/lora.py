@@ -57,7 +57,7 @@ class Adapters:
                 self._factors[path][name] = factors
 
     def route(self, spans: list[Span]) -> None:
-        """Say whose rows the next pass holds. Neighbours with the same adapter share one product."""
+        """Set the adapter of each row in the next pass. Neighbouring rows with one adapter share a product."""
         self._routes, row = [], 0
         for name, neighbours in groupby(spans, key=lambda span: span.adapter):
             count = sum(span.stop - span.start for span in neighbours)

@@ -12,7 +12,7 @@ from llmbench.embedded.lora import Adapters
 from llmbench.embedded.options import StartupError
 from llmbench.embedded.packed_linear import pack_linear_layers
 
-# Each is tested against transformers. Another may keep state outside attention, and be silently wrong here.
+# Each is tested against transformers. Other architectures may keep state outside attention, and be silently wrong.
 ARCHITECTURES = (
     "llama",
     "mistral",

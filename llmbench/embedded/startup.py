@@ -1,4 +1,4 @@
-"""From options to a warm engine, or a refusal."""
+"""Checks the options, loads the model and warms the engine up."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What is sent to each API and how its reply is read. A new API is one module and one entry here."""
+"""Writes each API's requests and reads its replies. To add an API, write a module and list it in `ENDPOINTS`."""
 
 from llmbench.endpoints import chat, completions, embeddings, messages, rerank, responses
 from llmbench.endpoints.base import Asked, Batch, Endpoint, Prompt
@@ -17,7 +17,7 @@ ENDPOINTS: dict[str, Endpoint] = {
 
 
 def endpoint_at(url_path: str) -> str | None:
-    """The name of the API that a URL's path ends in, whatever comes before it."""
+    """Names the API that a URL's path ends in: `/openai/v1/embeddings` gives `embeddings`."""
     path = url_path.partition("?")[0].rstrip("/")
     matches = [name for name, endpoint in ENDPOINTS.items() if path.endswith(endpoint.path)]
     return max(matches, key=lambda name: len(ENDPOINTS[name].path), default=None)

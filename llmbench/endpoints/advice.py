@@ -1,4 +1,4 @@
-"""What a user can do about a request that the server refused."""
+"""Explains a refused request, and suggests the override that would help."""
 
 import re
 from collections.abc import Iterable
@@ -10,38 +10,35 @@ REFUSAL_WORDS = re.compile(
     r"unsupported|n.t support|unknown|unrecogni|unexpected|not (permitted|allowed|enabled)|deprecated", re.I
 )
 CHAT_ONLY_WORDS = re.compile(r"chat[ /_](model|completion)", re.I)
+ANY_PENALTY_WORDS = re.compile(
+    r"(?<![\w ])penalty is not", re.I
+)  # Gemini does not say which penalty it refuses
 
 
 def explain_refusal(endpoint: str, status: int, body: bytes, optional_fields: Iterable[str]) -> str:
     """The server's own words, followed by the override that would help, if there is one."""
-    advice = _advice(
-        endpoint, status, body[: 2 * MAX_MESSAGE_CHARS].decode(errors="replace"), optional_fields
-    )
+    text = body[: 2 * MAX_MESSAGE_CHARS].decode(errors="replace")
+    advice = _advice(endpoint, status, text, optional_fields)
     return f"HTTP {status}: {error_message(body)}" + (f" ({advice})" if advice else "")
 
 
 def _advice(endpoint: str, status: int, text: str, optional_fields: Iterable[str]) -> str | None:
     is_missing = status in (404, 405, 501) and not re.search(r"model\b.*(not exist|not found)", text, re.I)
-    if ENDPOINTS[endpoint].takes == "text" and (
-        is_missing or (status < 500 and CHAT_ONLY_WORDS.search(text))
-    ):
+    may_be_chat_only = is_missing or (status < 500 and CHAT_ONLY_WORDS.search(text))
+    if ENDPOINTS[endpoint].takes == "text" and may_be_chat_only:
         return "If the server has only the chat API, set workload.endpoint=chat"
     if status not in (400, 422):
         return None
     # FastAPI's errors repeat the request, which names every field.
     text = re.split(r"""["']input["']: ?\{""", text)[0]
-    # The limit is also named when a prompt is too long, and leaving it out is no remedy for that.
+    # An error about a prompt that is too long also names `max_tokens`, and omitting that field would not help.
     excluded = () if REFUSAL_WORDS.search(text) else ENDPOINTS[endpoint].cap_fields
     named = [name for name in optional_fields if name not in excluded and _is_named(name, text)]
-    return (
-        f"If the server does not take that field, add it to sampling.omit=[{','.join(named)}]"
-        if named
-        else None
-    )
+    if not named:
+        return None
+    return f"If the server does not take that field, add it to sampling.omit=[{','.join(named)}]"
 
 
 def _is_named(field: str, text: str) -> bool:
-    is_any_penalty = field.endswith("_penalty") and re.search(
-        r"(?<![\w ])penalty is not", text, re.I
-    )  # Gemini
+    is_any_penalty = field.endswith("_penalty") and ANY_PENALTY_WORDS.search(text)
     return bool(is_any_penalty or re.search(rf"\b{re.escape(field)}\b", text, re.I))

@@ -1,10 +1,9 @@
-"""What an endpoint consists of, and the parts that several share."""
+"""The `Endpoint` type, which describes one API, and the helpers that several APIs share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from llmbench.endpoints.decoder import ReplyDecoder
@@ -26,14 +25,14 @@ Prompt = str | list[int] | list[Message] | Batch
 
 
 class Asked(Struct):
-    """What a request's body asked for."""
+    """A request body as `Endpoint.read_request` parses it, in terms that all APIs share."""
 
     prompt: Prompt
     max_tokens: int | None
     model: str | None
     stream: bool
     rest: Fields
-    """The other fields. Sampling fields have the `sampling` group's names, and the rest are untouched."""
+    """The remaining fields. Sampling fields are renamed to the `sampling` group's keys, and others keep their names."""
 
 
 @dataclass(frozen=True)
@@ -50,32 +49,35 @@ class Constraints:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """One API: where its requests go, how their bodies are written, and how its replies are read."""
+
     path: str
-    """It follows the API's base, which is usually `/v1`."""
+    """The path after the API's base, which is usually `/v1`."""
     takes: Literal["messages", "text", "batch"]
+    """The kind of `Prompt` that `write_prompt` expects."""
     write_prompt: Callable[[Any], Fields]
     read_prompt: Callable[[Fields], Prompt]
     """The inverse of `write_prompt`. It removes the fields that it reads."""
     decoder: Callable[[], ReplyDecoder]
     takes_query: bool = False
-    """Its batch is documents to rank against a query."""
+    """Whether a batch is documents to rank against a query."""
     cap_fields: tuple[str, ...] = ()
-    """The names that the limit on output tokens can have."""
+    """The fields that can carry the limit on output tokens, such as `max_tokens`."""
     least_cap: int = 1
     """The smallest limit on output tokens that the API's maker accepts. The preflight never asks for less."""
     sampling_fields: Mapping[str, str] = field(default_factory=dict)
-    """The wire name of each sampling key that the API defines."""
+    """For each `sampling` key that the API defines, the name of its field in a request."""
     stream_fields: Mapping[str, Any] = field(default_factory=dict)
-    """What a streamed request sends besides `stream`."""
+    """The fields that a streamed request sends besides `stream`."""
     skips_greedy_top_p: bool = False
-    """Its maker refuses `top_p` beside `temperature`, so `top_p` is left out where it changes nothing."""
+    """Whether a greedy request leaves out `top_p=1`. Anthropic refuses `top_p` beside `temperature`."""
     constraints: Constraints | None = None
     headers: Callable[[str | None], dict[str, str]] = lambda _api_key: {}
-    """What the API needs besides a bearer token."""
+    """Takes the API key, and returns the headers that the API needs besides `Authorization`."""
 
     @property
     def generates(self) -> bool:
-        """Whether its replies are generated tokens, which can be streamed."""
+        """Whether the API generates tokens, which can be streamed. Embeddings and rerank do not."""
         return bool(self.cap_fields)
 
     def decode(self, body: bytes) -> Reply:
@@ -112,9 +114,3 @@ def parts_of(content: str | list[Fields] | None) -> list[Fields]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []
     return content or []
-
-
-def tool_call(call_id: str | None, name: str | None, arguments: Any) -> Fields:
-    """A call as OpenAI's chat API has it, with its arguments as JSON text."""
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}

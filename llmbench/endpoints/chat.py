@@ -83,9 +83,8 @@ class ChoiceDecoder(ReplyDecoder):
             text = delta.content if delta else choice.text
             has_more = delta and (delta.tool_calls or delta.reasoning or delta.reasoning_content)
             if text and type(text) is str and reply.first_answer_end and not has_more:
-                self.texts.append(
-                    text
-                )  # what add_text does here, without the cost of two calls for each token
+                # This is `add_text` inlined, which saves two calls for each token.
+                self.texts.append(text)
                 reply.chunk_ends.append(end)
             elif choice.text:
                 self.add_text(choice.text, end)
@@ -110,7 +109,7 @@ class ChoiceDecoder(ReplyDecoder):
             self.reply.acceptance = read_acceptance(event) or self.reply.acceptance
 
     def _take_delta(self, delta: _Delta, end: int) -> bool:
-        """Returns whether it held anything, a role included."""
+        """Returns whether the delta held anything, if only a role."""
         text, thought = delta.content or delta.refusal, delta.reasoning or delta.reasoning_content
         if isinstance(text, list):
             thought = "".join(_text_of(part.thinking) for part in text)
@@ -129,7 +128,8 @@ class ChoiceDecoder(ReplyDecoder):
         arguments = function.arguments or ""
         if not isinstance(arguments, str):
             arguments = msgspec.json.encode(arguments).decode()
-        # A whole reply has no indexes, and Gemini gives every call the same one, so a new name and id begin a call.
+        # A name with a new id begins a new call. The index cannot tell: a whole reply has none, and Gemini
+        # gives every call the same index.
         if function.name and (call.id or not self.reply.streamed):
             self._call_at_index[call.index] = call.id or object()
         self.add_call(self._call_at_index.get(call.index, call.index), call.id, function.name, arguments, end)

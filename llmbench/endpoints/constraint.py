@@ -16,7 +16,7 @@ MAX_REASON_CHARS = 200
 
 @dataclass(frozen=True)
 class Constraint:
-    """Schemas are kept as JSON text, so that equal ones share a validator."""
+    """The schema and the tools of one request. Schemas are kept as JSON text, so that equal ones share a validator."""
 
     schema: bytes | None
     tools: dict[str, bytes | None]
@@ -26,7 +26,7 @@ class Constraint:
 
     @classmethod
     def of(cls, endpoint: Endpoint, body: Fields) -> "Constraint | None":
-        """It is read from the body, so that a schema or tools in `extra_body` count too."""
+        """Reads the constraint from the request body, so that a schema or tools in `extra_body` count too."""
         if endpoint.constraints is None:
             return None
         schema = _encode(output_schema(endpoint, body))
@@ -54,7 +54,7 @@ class Constraint:
             _validator(schema)
 
     def covers(self, reply: Reply) -> bool:
-        """A model that may choose is free to answer in prose, and there is then nothing to check."""
+        """Whether the reply should be checked. A model that need not call a tool may answer in prose."""
         return self.ends_the_answer or bool(reply.tool_calls)
 
     def fault(self, reply: Reply) -> str | None:
@@ -88,7 +88,7 @@ def output_schema(endpoint: Endpoint, body: Fields) -> Any:
 
 
 def schema_mistake(schema: Any) -> str | None:
-    """What is wrong with a JSON schema, or None."""
+    """Says why a JSON schema is not valid, or returns None if it is."""
     found = _validator(msgspec.json.encode(schema))
     return found if isinstance(found, str) else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from llmbench.endpoints.reply import MAX_MESSAGE_CHARS, Reply, error_message, message_in
+from llmbench.endpoints.reply import MAX_MESSAGE_CHARS, Reply, error_message, message_in, tool_call
 from llmbench.endpoints.usage import Usage, read_usage
 
 FINISH_REASONS = {
@@ -26,12 +26,12 @@ MALFORMED = (ValueError, RecursionError)
 
 
 def json_reader(shape: Any) -> Callable[[bytes], Any]:
-    """It takes a count that is written as 12.0 or "12", as some gateways do."""
+    """The reader is lenient about numbers, because some gateways write a count as 12.0 or "12"."""
     return msgspec.json.Decoder(shape, strict=False).decode
 
 
 class ReplyDecoder:
-    """Takes a body in slices, cut anywhere, so that a long one need not hold up the event loop.
+    """Reads a body in slices that may be cut at any byte, so that a long body need not hold up the event loop.
 
     An API's subclass implements `take_whole` and, if it streams, `read_event` and `take_event`. They report
     what they find through the `add_` methods, `end_with` and `fail`.
@@ -41,17 +41,19 @@ class ReplyDecoder:
         self.reply = Reply()
         self.texts: list[str] = []
         self.textless_ends: list[int] = []
-        """The events that may hold a token with no text."""
+        """The offsets of events that have no text but may hold a token, such as a special token."""
         self._whole: list[bytes] | None = None
         self._has_begun = False
         self._offset = 0
         self._unfinished_line: list[bytes] = []
         self._unparsed: list[bytes] = []  # the data lines of one event, when it has several
         self._in_error_event = self._in_ping_event = False
-        self._stray = b""
+        self._stray = b""  # lines that are not part of any event, such as a page of HTML
         self._thoughts: list[str] = []
         self._calls: dict[object, tuple[str | None, list[str], list[str]]] = {}
-        self._usages: list[Usage] = []  # the first and the latest, which may leave out the prompt
+        self._usages: list[
+            Usage
+        ] = []  # the first and the latest, since the latest may lack the prompt's count
         self._finish_end = 0
 
     def take_whole(self, body: bytes, end: int) -> None:
@@ -73,7 +75,7 @@ class ReplyDecoder:
         self._add_chunk(thought, end)
 
     def add_call(self, key: object, call_id: str | None, name: str | None, arguments: str, end: int) -> None:
-        """A piece of a tool call. The pieces of one call have the same `key`."""
+        """Adds a piece of a tool call. The pieces of one call have the same `key`."""
         _, names, pieces = self._calls.setdefault(key, (call_id, [], []))
         if name and name not in names:  # some servers repeat the name with every piece
             names.append(name)
@@ -89,7 +91,7 @@ class ReplyDecoder:
             self.reply.first_chunk_tokens = usage.output
 
     def add_results(self, count: int, usage: Usage | None, end: int) -> None:
-        """For an API that generates nothing, so that every token in its usage is an input token."""
+        """Reports embeddings or scores. Nothing was generated, so every token in the usage is an input token."""
         self.reply.results, self.reply.chunk_ends = count, [end] if count else []
         if usage is not None:
             self.reply.prompt_tokens = usage.prompt_tokens or usage.input_tokens or usage.total_tokens or None
@@ -118,7 +120,10 @@ class ReplyDecoder:
         self._unfinished_line.append(rest)
 
     def _take_lines(self, lines: bytes) -> None:
-        """Nearly every event is one line and a blank one, and this loop sets the client's cost per token."""
+        """This loop sets the client's cost per token, so it has a fast path for the usual event.
+
+        The usual event is one `data:` line and a blank line. `_take_line` reads every other form.
+        """
         end, read, take = self._offset - 1, self.read_event, self.take_event
         self._offset += len(lines) + 1
         is_between_events = self._is_between_events()
@@ -148,25 +153,21 @@ class ReplyDecoder:
             self._finish_whole(b"".join(self._whole))
         reply.text, reply.reasoning = "".join(self.texts), "".join(self._thoughts)
         reply.tool_calls = [
-            {
-                "id": call_id or f"call_{index}",
-                "type": "function",
-                "function": {"name": "".join(names), "arguments": "".join(pieces) or "{}"},
-            }
+            tool_call(call_id or f"call_{index}", "".join(names), "".join(pieces) or "{}")
             for index, (call_id, names, pieces) in enumerate(self._calls.values())
         ]
         for usage in self._usages:
             read_usage(usage, reply)
-        reply.error = reply.error or self._unfinished_business()
+        reply.error = reply.error or self._fault_in_ending()
         if not reply.chunk_ends and reply.finish_reason == "length" and reply.output_tokens:
-            # A forced length can be all special tokens. The work was done, and these events time it.
+            # A reply of a forced length can be all special tokens, with no text. The server still did the work.
             reply.chunk_ends = self.textless_ends or [self._finish_end]
         if reply.error is not None:
             reply.status = "error"
         elif not reply.chunk_ends:
             reply.status, reply.error = "empty", "the reply held no output"
         else:
-            # Tokens without text, such as the end token, last until the finish event.
+            # If some tokens had no text, as the end token has none, the last token came with the finish event.
             unseen = (reply.output_tokens or 0) > len(reply.chunk_ends)
             reply.last_token_end = max(reply.chunk_ends[-1], self._finish_end if unseen else 0)
         return reply
@@ -186,7 +187,7 @@ class ReplyDecoder:
         except MALFORMED as fault:
             self.reply.error = f"malformed reply ({fault}): {error_message(body[:200])}"
 
-    def _unfinished_business(self) -> str | None:
+    def _fault_in_ending(self) -> str | None:
         if FAILURE_WORDS.search(self.reply.finish_reason or ""):
             return f"the server gave the finish reason {self.reply.finish_reason!r}"
         if self.reply.done or self.reply.finish_reason:

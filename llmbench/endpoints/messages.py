@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, tool_call, without
+from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, without
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
+from llmbench.endpoints.reply import tool_call
 from llmbench.endpoints.usage import Usage
 from llmbench.plan import Message
 
@@ -147,7 +148,7 @@ def _write_call(call: Fields) -> Fields:
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments, type=Fields)
-        except (ValueError, RecursionError):  # a live call that was cut short; this API takes only an object
+        except (ValueError, RecursionError):  # the call was cut short, and this API takes only an object
             arguments = {"arguments": arguments}
     return {"type": "tool_use", "id": call.get("id"), "name": call["function"]["name"], "input": arguments}
 
@@ -205,7 +206,7 @@ def _write_schema(schema: Fields) -> Fields:
 
 
 def _headers(api_key: str | None) -> dict[str, str]:
-    """The key also goes as a bearer token: vLLM reads only that, and some gateways read only this header."""
+    """The key is sent twice: vLLM reads only the bearer token, and some gateways read only `x-api-key`."""
     return {"anthropic-version": API_VERSION} | ({"x-api-key": api_key} if api_key else {})
 
 

@@ -1,4 +1,4 @@
-"""The result that every API's reply is read into. It knows byte offsets, and no times."""
+"""`Reply`, the common form that every API's reply is read into, and the message of a server's error."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,11 @@ MAX_MESSAGE_CHARS = 2000
 
 @dataclass
 class Reply:
-    """Each `_end` is the offset in the body at which that event was complete."""
+    """A reply holds no times.
+
+    Each field that ends in `_end` is the byte offset in the body at which an event was complete. The load
+    driver knows when each byte arrived, and turns these offsets into times.
+    """
 
     status: Status = "ok"
     error: str | None = None
@@ -21,14 +25,14 @@ class Reply:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """As OpenAI's chat API has them."""
+    """The calls, in the shape of OpenAI's chat API."""
     results: int | None = None
-    """How many embeddings or scores it held."""
+    """The number of embeddings or scores in the reply."""
     finish_reason: str | None = None
     done: bool = False
-    """The server marked the reply's end."""
+    """Whether the server marked the end of the reply, as `data: [DONE]` does."""
     error_event: bool = False
-    """`error` is the server's own report, which says more than a connection that is cut after it."""
+    """Whether `error` is the server's own report. That is shown even if the connection is then cut."""
     prompt_tokens: int | None = None
     """Cached tokens are included."""
     output_tokens: int | None = None
@@ -36,7 +40,7 @@ class Reply:
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
     first_chunk_tokens: int | None = None
-    """Known only if the server sent its usage with that event."""
+    """The tokens in the first output event. They are known only if the server sent its usage with that event."""
     first_chunk_text: str = ""
     acceptance: Acceptance | None = None
     chunk_ends: list[int] = field(default_factory=list)
@@ -56,6 +60,12 @@ class Reply:
         """All that the model wrote."""
         calls = (call["function"] for call in self.tool_calls)
         return "".join([self.reasoning, self.text, *(f"{each['name']}{each['arguments']}" for each in calls)])
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: Any) -> dict[str, Any]:
+    """A call in the shape of OpenAI's chat API, with its arguments as JSON text."""
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
 def error_message(body: bytes) -> str:

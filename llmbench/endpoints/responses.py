@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, tool_call, without
+from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, without
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
+from llmbench.endpoints.reply import tool_call
 from llmbench.endpoints.usage import Usage
 from llmbench.plan import Message
 

@@ -1,4 +1,4 @@
-"""The counts, mostly of speculation, that each server adds to a reply in its own shape."""
+"""Reads the counts of drafted and accepted tokens, which each server adds to a reply in its own shape."""
 
 from msgspec import Struct
 

@@ -56,16 +56,15 @@ def read_usage(usage: Usage, reply: Reply) -> None:
         usage.cached_tokens,
     )
     reasoning = _first_count(after.reasoning_tokens, after.thinking_tokens, usage.reasoning_tokens)
-    # What the total holds beyond its two parts shows which tokens the server counted apart.
+    # A total above prompt plus output shows that the server left cached or reasoning tokens out of those two.
     surplus = None
     if usage.total_tokens and prompt is not None and output is not None:
         surplus = usage.total_tokens - prompt - output
 
     through_cache = (cached or 0) + (usage.cache_creation_input_tokens or 0)
     is_anthropic = usage.prompt_tokens is None and usage.input_tokens_details is None and surplus is None
-    if prompt is not None and (
-        is_anthropic or through_cache > prompt or through_cache == surplus != reasoning
-    ):
+    surplus_is_cache = through_cache == surplus != reasoning
+    if prompt is not None and (is_anthropic or through_cache > prompt or surplus_is_cache):
         prompt += through_cache
         surplus = surplus and max(surplus - through_cache, 0)
 
@@ -83,7 +82,7 @@ def read_usage(usage: Usage, reply: Reply) -> None:
 
 
 def _first_count(*counts: int | None) -> int | None:
-    """The first that is above zero. Otherwise 0 if any is 0, and None if none was given."""
+    """Returns the first count above zero. Failing that, it returns 0 if a count is 0, and otherwise None."""
     for count in counts:
         if count and count > 0:
             return count

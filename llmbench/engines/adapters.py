@@ -8,7 +8,7 @@ from typing import Any
 from llmbench.config.engine import EngineConfig, LoraConfig
 from llmbench.errors import UserError
 
-# The spread of a random adapter's change to a weight, over that of the model's weights before training.
+# A random adapter changes each weight by this share of the standard deviation of the model's initial weights.
 STRENGTH = 0.5
 
 
@@ -46,7 +46,7 @@ def _own_adapter(name: str, path: str) -> Adapter:
     key = f"engine.lora.adapters.{name}"
     peft = read_model_json(key, path, "adapter_config.json")
     if not isinstance(peft.get("r"), int):
-        raise UserError(f"{key}: {path} is no LoRA adapter, since its adapter_config.json has no rank `r`")
+        raise UserError(f"{key}: {path} is not a LoRA adapter: its adapter_config.json has no rank `r`")
     return Adapter(name, path, max([peft["r"], *(peft.get("rank_pattern") or {}).values()]))
 
 
@@ -65,7 +65,7 @@ def read_model_json(key: str, source: str, filename: str) -> dict[str, Any]:
 
 
 def _weight_shapes(model: dict[str, Any], modules: list[str]) -> dict[str, tuple[int, int]]:
-    """Outputs and inputs of each projection, under its path in the model."""
+    """The numbers of outputs and inputs of each projection, by its path in the model."""
     hidden, heads, inner = model["hidden_size"], model["num_attention_heads"], model["intermediate_size"]
     head_dim = model.get("head_dim") or hidden // heads
     query, key_value = heads * head_dim, (model.get("num_key_value_heads") or heads) * head_dim

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from llmbench.engines.dialects.base import Dialect, Server
+from llmbench.engines.dialects.base import Dialect, ServerInfo
 from llmbench.engines.discovery import Replica
 from llmbench.records import Check
 
@@ -16,7 +16,7 @@ RESTART_OR_SALT = "Restart it between runs or, if it takes a salt, set engine.ex
 
 
 def clear_caches(dialect: Dialect, replica: Replica, endpoints: Collection[str]) -> Iterator[Check]:
-    """Yields a warning for each thing that the server may still remember."""
+    """Clears the prefix cache and the drafter's memory, and yields a warning for each that could not be cleared."""
     control, server = replica.control, replica.server
     if _could_hit_cache(dialect, server, endpoints):
         remedy = dialect.clear_cache(control, server) if dialect.clear_cache else RESTART_OR_SALT
@@ -28,7 +28,7 @@ def clear_caches(dialect: Dialect, replica: Replica, endpoints: Collection[str])
             yield Check("drafter_memory", f"{STALE_DRAFTER} {remedy}")
 
 
-def _could_hit_cache(dialect: Dialect, server: Server, endpoints: Collection[str]) -> bool:
+def _could_hit_cache(dialect: Dialect, server: ServerInfo, endpoints: Collection[str]) -> bool:
     has_none = dialect.cache == "absent" or server.owner == "llmbench"
     if has_none or server.settings.get("prefix_caching") is False:
         return False

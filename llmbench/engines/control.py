@@ -1,4 +1,4 @@
-"""Small requests beside the measured ones: discovery, the preflight and telemetry.
+"""Sends the requests that are not measured: those of discovery, the preflight and telemetry.
 
 Every reply is bounded in size and in time.
 """
@@ -80,7 +80,7 @@ class Response(NamedTuple):
 
 
 class Control:
-    """Opens a connection for each request, so that threads can share it."""
+    """A blocking HTTP client for one server. It opens a connection for each request, so threads can share it."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -115,7 +115,7 @@ class Control:
     def optional(
         self, path: str, body: bytes | None = None, timeout_s: float = ROUTE_TIMEOUT_S
     ) -> bytes | None:
-        """The body of a route that a server may lack."""
+        """Requests a route that the server may lack. Returns the body, or None unless the status is 200."""
         try:
             response = self.request(path, body, timeout_s)
         except NoReplyError:
@@ -123,7 +123,7 @@ class Control:
         return response.body if response.status == 200 else None
 
     def optional_json(self, path: str, shape: Any) -> Any:
-        """None where the route is missing, or its reply has another shape."""
+        """Returns the decoded reply, or None if the route is missing or its reply has another shape."""
         try:
             return msgspec.json.decode(self.optional(path) or b"", type=shape)
         except (ValueError, RecursionError):
@@ -141,7 +141,7 @@ class Control:
                     started_s = time.monotonic()
                     await self._fetch(session, "/version", None)
                     times_s.append(time.monotonic() - started_s)
-        # The first had to connect.
+        # The first time is left out, because it includes connecting.
         return round(1000 * min(times_s[1:]), 2) if times_s[1:] else None
 
     @cached_property
@@ -192,7 +192,7 @@ class Control:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """It has a thread of its own, so that callers can block whether or not their thread runs a loop."""
+    """The loop runs in a thread of its own, so that callers can block whether or not their thread runs a loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="control", daemon=True).start()
     return loop

@@ -35,7 +35,7 @@ def read_state(page: bytes) -> dict[str, float]:
 
 
 def combine_states(states: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Of all replicas. A figure that one of them lacks is left out, since a partial sum would look like a drop."""
+    """A figure that one replica lacks is left out, because a partial sum would look like a drop."""
     shared = [name for name in states[0] if all(name in state for state in states)]
     return {name: _combine(name, [state[name] for state in states]) for name in shared}
 
@@ -94,12 +94,12 @@ def _combine(name: str, values: Sequence[float]) -> float:
 
 
 def _omits_unused_counters(page: bytes, series: str) -> bool:
-    """SGLang creates a counter when it first adds to it."""
+    """Whether a missing counter means 0. SGLang publishes a counter only once it has added to it."""
     return series.startswith("sglang:") and (b"sglang:" in page or b"sglang_" in page)
 
 
 def _distinct_values(samples: Iterable[tuple[Labels, float]], is_total: bool) -> list[float]:
-    """One value for each set of requests, however many series repeat it."""
+    """Returns one value for each scheduler, however many ranks or priorities repeat it."""
     samples = list(samples)
     # Under priority scheduling, SGLang's gauges have a total with priority="" and then its parts. Its counters
     # have no total: there priority="" stands for the requests that named none.

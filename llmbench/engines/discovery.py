@@ -13,7 +13,7 @@ from llmbench.config.engine import EngineConfig
 from llmbench.endpoints import ENDPOINTS, error_message
 from llmbench.engines.control import AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
-from llmbench.engines.dialects.base import Dialect, Server
+from llmbench.engines.dialects.base import Dialect, ServerInfo
 from llmbench.engines.process import READY_POLL_S
 from llmbench.errors import UserError
 from llmbench.records import Check
@@ -53,7 +53,7 @@ class Replica:
     """One running server."""
 
     control: Control
-    server: Server
+    server: ServerInfo
     checks: list[Check]
 
 
@@ -94,7 +94,7 @@ def discover(target: Target, dialect: Dialect, config: EngineConfig, timeout_s: 
     api_prefix, cards = _find_api(Control(target), config, timeout_s)
     control = Control(replace(target, api_prefix=api_prefix))
     card, checks = _choose_model(cards, config)
-    server = Server(
+    server = ServerInfo(
         model=card.id,
         owner=card.owned_by,
         tokenizer=card.root or card.id,
@@ -111,15 +111,18 @@ def discover(target: Target, dialect: Dialect, config: EngineConfig, timeout_s: 
     proper = next((name for name, each in DIALECTS.items() if each.owner == server.owner), config.name)
     if proper != config.name and (config.name, proper) != ("vllm", "embedded"):
         message = (
-            f"This server has its own dialect, and engine={config.name} does not speak it. Use engine={proper}, "
-            "or lengths, sampling defaults, adapters and the prefix cache may not be what the config says."
+            f"The config has engine={config.name}, but the server calls itself {server.owner}. Use engine={proper}, "
+            "or output lengths, sampling defaults, adapters and the prefix cache may differ from the config."
         )
         checks.append(Check("dialect", message))
     return Replica(control, server, checks)
 
 
 def compare_replicas(replicas: list[Replica]) -> list[Check]:
-    """Every replica gets the same request bodies, so they must have one model's name and the same adapters."""
+    """Refuses replicas whose model name or adapters differ, because all get the same request bodies.
+
+    Any other difference is a warning.
+    """
     if len({each.control.target.api_address("") for each in replicas}) < len(replicas):
         raise UserError("Two addresses in engine.url lead to the same API. Name each replica once")
     first = replicas[0]
@@ -142,7 +145,7 @@ def compare_replicas(replicas: list[Replica]) -> list[Check]:
     return [Check("replicas_differ", message)] if differences else []
 
 
-def _traits(server: Server) -> dict[str, object]:
+def _traits(server: ServerInfo) -> dict[str, object]:
     # llama.cpp selects an adapter by its position, so there the order must match too.
     adapters = server.adapters if server.owner == "llamacpp" else sorted(server.adapters)
     traits = {"model": server.model, "adapters": adapters, "version": server.facts.get("version")}
@@ -185,7 +188,7 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
         if not answers:
             hint = _tls_hint(error) or f"Is a server running there? {WAIT_HINT}"
             raise UserError(f"engine.url: {url} did not answer ({error}). {hint}") from None
-    # The second answer says more only where the first path does not exist, and no model can be assumed.
+    # Report the answer from /v1/models, unless that was a 404 and the one from /models gives a better reason.
     answer = answers[-1] if answers[0].status == 404 and not config.model else answers[0]
     answer = answers[0] if answer.status in (200, 404) else answer
     words = f"HTTP {answer.status}: {control.secrets.mask(error_message(answer.body))[:300]}"
@@ -213,7 +216,7 @@ def _ask_for_models(control: Control, path: str, timeout_s: float) -> Response:
 
 
 def _probe_prefix(control: Control) -> str:
-    """For a server with no list of models. A route that exists complains about an empty body."""
+    """Finds the prefix of a server that lists no models. A route that exists complains about an empty body."""
 
     def exists(path: str) -> bool:
         answer = control.request(path, b"{}")

@@ -24,7 +24,6 @@ from llmbench.engines.process import ServerProcess
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
 from llmbench.errors import UserError
-from llmbench.plan import Endpoint
 from llmbench.records import Acceptance, Check
 from llmbench.redaction import mask_config
 
@@ -34,7 +33,7 @@ DRAIN_POLL_S = 0.02
 @dataclass
 class Engine:
     config: EngineConfig
-    """Its prices may be another job's, since jobs that differ only in price share an engine."""
+    """The prices in it may be another job's, because jobs that differ only in price share an engine."""
     client: ClientConfig
     dialect: Dialect
     replicas: list[Replica]
@@ -45,11 +44,11 @@ class Engine:
     def __post_init__(self) -> None:
         self.control, self.server = self.replicas[0].control, self.replicas[0].server
         self.checks = list(dict.fromkeys(check for each in self.replicas for check in each.checks))
-        """Warnings from the start."""
+        """The warnings that discovery raised."""
         self.checks += compare_replicas(self.replicas)
         self.targets = [each.control.target for each in self.replicas]
         if "llamacpp" in (self.config.name, self.server.owner):
-            # It promises keep-alive and then hangs up after each stream, which would fail the next request.
+            # llama.cpp promises keep-alive and then hangs up after each stream, which would fail the next request.
             closing = {"Connection": "close"}
             self.targets = [replace(each, headers=closing | each.headers) for each in self.targets]
         self.target = self.targets[0]
@@ -65,14 +64,14 @@ class Engine:
         self.takes_token_ids = self.dialect.takes_token_ids
         self.speculates = self.server.speculates or self.config.speculative.method != "none"
         self.probe_replies: dict[str, Reply] = {}
-        """What the preflight has asked so far."""
+        """The preflight's replies so far, by request. The jobs that share this engine reuse them."""
         self._salt: str | None = None
         self._round_trip_ms = None if self.process else self.control.round_trip_ms()
         self._has_run = False
         self._has_published_state: set[Control] = set()
 
     def describe(self) -> dict[str, Any]:
-        """For the provenance. It holds no secret."""
+        """Describes the engine for `provenance.json`, with no secrets."""
         context = {"max_model_len": self.max_model_len} if self.max_model_len else {}
         return {
             "name": self.config.name,
@@ -99,9 +98,11 @@ class Engine:
     def fresh_cache(self, endpoints: Collection[str] = (), *, may_restart: bool = True) -> list[Check]:
         """Keeps the requests that follow from profiting by earlier ones. Call it before `request_format`.
 
-        It returns a `prefix_cache` check if earlier prompts may still be cached, which new prompts would avoid,
-        and a `drafter_memory` check if a drafter may still know earlier answers. With `may_restart` off it takes
-        a few HTTP requests at most, and its answer does not depend on whether the server was used before.
+        Returns a `prefix_cache` check if earlier prompts may still be cached, and a `drafter_memory` check if a
+        drafter may still know earlier answers. A launched server is restarted if nothing else clears them.
+
+        With `may_restart=False`, the call takes a few HTTP requests at most, and returns the same checks whether
+        or not the server has been used.
         """
         has_run, self._has_run = self._has_run, True
         if self.dialect.cache == "salt":
@@ -119,7 +120,7 @@ class Engine:
         return list(dict.fromkeys(checks))
 
     def wait_until_drained(self, timeout_s: float) -> bool | None:
-        """Whether every replica finished its running and queued requests in time. None if one does not tell."""
+        """Whether every replica finished its requests in time. None if a replica does not report its load."""
         deadline_s = time.monotonic() + timeout_s
         for replica in self.replicas:
             while requests := self._count_requests(replica.control):
@@ -139,7 +140,7 @@ class Engine:
         self._has_published_state.add(control)
         return state["running"] + state.get("queued", 0)
 
-    def request_format(self, sampling: SamplingConfig, endpoint: Endpoint) -> RequestFormat:
+    def request_format(self, sampling: SamplingConfig, endpoint: str) -> RequestFormat:
         if self.adapters and endpoint in self.dialect.endpoints_without_adapters:
             raise UserError(
                 f"engine={self.config.name} cannot choose an adapter on the {endpoint} API, and would apply all "
@@ -160,7 +161,10 @@ def _least(limits: Iterable[int | None]) -> int | None:
 
 
 def tokenizer_name(config: EngineConfig) -> str | None:
-    """What the config alone tells. A GGUF file holds its own, and a served name may be only an alias."""
+    """The tokenizer's name or folder, if it follows from the config alone.
+
+    It does not for a GGUF file, which holds its own tokenizer, or for a served name that may be only an alias.
+    """
     model = config.model or ""
     is_source = config.name != "llamacpp" and (not config.url or "/" in model or Path(model).is_dir())
     return config.tokenizer or (config.model if is_source else None)

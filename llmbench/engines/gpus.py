@@ -24,7 +24,7 @@ READINGS: dict[str, Callable[[Any], float]] = {
 
 
 def _used_bytes(gpu: Any) -> int:
-    """As nvidia-smi shows it. The first version of this call counts what the driver reserves as used."""
+    """Used memory as nvidia-smi shows it. Version 1 of this call would add the memory that the driver reserves."""
     return int(pynvml.nvmlDeviceGetMemoryInfo(gpu, version=pynvml.nvmlMemory_v2).used)
 
 
@@ -37,7 +37,7 @@ def _all_gpus() -> Iterator[tuple[int, Any]]:
 
 
 def memory_in_use() -> dict[int, int]:
-    """Bytes, by the GPU's index."""
+    """The bytes in use on each GPU, by its index."""
     used = {}
     for index, gpu in _all_gpus():
         with contextlib.suppress(pynvml.NVMLError):
@@ -46,7 +46,11 @@ def memory_in_use() -> dict[int, int]:
 
 
 def gpus_of_launched(pid: int, memory_before: dict[int, int], expected: int) -> list[Any]:
-    """In a container NVML knows the host's process ids. There the sign is memory taken during the start."""
+    """The GPUs that a launched server uses.
+
+    In a container, NVML reports the host's process ids, which match none of ours. The server's GPUs are then
+    those whose used memory grew while it started.
+    """
     if gpus := _gpus_of_process(pid):
         return list(gpus.values())
     used = memory_in_use()
@@ -55,13 +59,14 @@ def gpus_of_launched(pid: int, memory_before: dict[int, int], expected: int) -> 
         for index, gpu in _all_gpus()
         if used.get(index, 0) - memory_before.get(index, 0) > MIN_MODEL_BYTES
     ]
-    return grown if len(grown) == expected else []  # any other number is someone else's job too
+    return grown if len(grown) == expected else []  # otherwise another job started meanwhile
 
 
 def gpus_of_attached(urls: list[str]) -> list[Any]:
     """The GPUs of the local processes that listen at these addresses.
 
-    If one replica has none here, as behind a tunnel, the list is empty: part of the energy would look like all.
+    If one replica has no local GPU, as behind a tunnel, the list is empty. Otherwise the energy of some replicas
+    would be reported as that of all.
     """
     addresses = [urlsplit(url) for url in urls]
     if not all(each.hostname in LOCAL_HOSTS for each in addresses) or not any(_all_gpus()):
@@ -103,7 +108,7 @@ def gpu_names(gpus: list[Any]) -> list[str]:
 
 
 def read_gpus(gpus: list[Any]) -> dict[str, float]:
-    """Summed over the GPUs, but for utilization, which is their mean. A reading that one lacks is left out."""
+    """Sums each reading over the GPUs, and averages utilization. A reading that one GPU lacks is left out."""
     values = {}
     for name, read in READINGS.items() if gpus else ():
         with contextlib.suppress(pynvml.NVMLError):

@@ -15,13 +15,13 @@ class CpuReading:
     at_s: float
     cores: int
     idle_s: float
-    """Summed over the cores that this process may run on."""
+    """Idle time, summed over the cores that this process may run on."""
     own_s: float
-    """Of llmbench and all its descendants, the engine among them."""
+    """The CPU time of llmbench and all its descendants, which include the engine."""
 
 
 def read_cpu() -> CpuReading:
-    """It lists every process, which takes milliseconds, so call it only before and after a load."""
+    """This lists every process, which takes milliseconds, so call it only before and after a load."""
     own_s, ours = 0.0, psutil.Process()
     for process in [ours, *ours.children(recursive=True)]:
         with contextlib.suppress(psutil.Error):

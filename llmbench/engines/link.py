@@ -11,10 +11,10 @@ TRIES = 3
 
 
 def upload_bytes_per_s(prober: Prober, body_bytes: int) -> float | None:
-    """Times one tiny request with and without as much whitespace as the run's bodies were long.
+    """Times a tiny request twice: as it is, and padded with whitespace to the size of the run's bodies.
 
-    The model does the same work for both, so the difference is the upload. A proxy that throttles hides that
-    time from the socket. None where the bodies were small, the link is fast or the probe failed.
+    The model does the same work for both, so the difference is the upload. The socket alone cannot show that
+    time behind a proxy that throttles. Returns None if the bodies were small, the link is fast or a probe failed.
     """
     if body_bytes < MIN_BODY_BYTES:
         return None

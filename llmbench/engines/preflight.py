@@ -1,7 +1,7 @@
 """Checks, before any load is sent, that each setting in use takes effect.
 
-A run is stopped on two grounds only. `rejected`: the server twice refuses the user's own value, and takes the
-same request without it. `ignored`: a reply that the setting, had it been applied, would have ruled out.
+Only two findings stop a run. `rejected` means that the server twice refused the user's own value, and accepted
+the same request without it. `ignored` means that the server gave a reply that the setting would have ruled out.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig
+from llmbench.config.sampling import SamplingConfig
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine
 from llmbench.engines.prober import ProbeError, Prober
 from llmbench.engines.probes import PROBES, Finding, Options, probe_adapter, probe_speculation, refusal_of
-from llmbench.engines.request_format import wire_names
+from llmbench.engines.request_format import sent_keys
 from llmbench.plan import Plan, Turn
 from llmbench.records import PreflightFinding
 
-# What is sent along with the user's own value of a key, because the server judges the two together.
+# A server accepts or refuses some keys only in pairs, so the probe of each key here also sends its companion.
 COMPANIONS = {"min_p": "temperature", "extra_args": "extra_body", "tools": "tool_choice"}
 
 
@@ -78,9 +78,8 @@ def _probe_rows(prober: Prober, turns: Sequence[Turn]) -> Iterator[PreflightFind
         if keys := [key for key in remaining.intersection(own) if own[key] != neutral[key]]:
             remaining -= set(keys)
             sampling = prober.sampling.overridden(own)
-            for each in _probe_keys(
-                replace(prober, sampling=sampling), [*set(keys) & set(sampling.in_use())]
-            ):
+            in_use = [key for key in sampling.in_use() if key in keys]
+            for each in _probe_keys(replace(prober, sampling=sampling), in_use):
                 if each.outcome in ("rejected", "ignored"):
                     detail = f"the server {each.outcome} the value in the file's rows: {each.detail}"
                     yield PreflightFinding(each.setting, "not_shown", detail)
@@ -89,10 +88,9 @@ def _probe_rows(prober: Prober, turns: Sequence[Turn]) -> Iterator[PreflightFind
 
 
 def _probe_keys(prober: Prober, keys: Sequence[str]) -> Iterator[PreflightFinding]:
-    sent_keys = {*wire_names(prober.engine.dialect, prober.endpoint)}
-    sent_keys.update(CONSTRAINT_KEYS if ENDPOINTS[prober.endpoint].constraints else ())
+    sent = sent_keys(prober.engine.dialect, prober.endpoint)
     for key, probe in PROBES.items():
-        if key in keys and key in sent_keys:
+        if key in keys and key in sent:
             own: dict[str, Any] = {
                 each: getattr(prober.sampling, each) for each in (key, COMPANIONS.get(key, key))
             }
@@ -104,7 +102,7 @@ def _probe_keys(prober: Prober, keys: Sequence[str]) -> Iterator[PreflightFindin
 def _judge(
     setting: str, prober: Prober, own: Options | None, probe: Callable[[], Finding] | None
 ) -> PreflightFinding:
-    """`own` are the options of a request with the user's own value."""
+    """First checks that the server accepts the user's value, which `own` holds, and then runs the probe."""
     try:
         if own and (refusal := refusal_of(prober, **own)):
             return PreflightFinding(setting, "rejected", refusal)

@@ -32,7 +32,7 @@ class ProbeError(Exception):
 
 @dataclass
 class Prober:
-    """Speaks to the first replica as one tenant does, on one endpoint."""
+    """Sends probes to one endpoint of the first replica, with one tenant's model and headers."""
 
     engine: Engine
     sampling: SamplingConfig
@@ -40,10 +40,10 @@ class Prober:
     stream: bool = True
     model: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    _silence: str | None = None
+    _no_reply_reason: str | None = None
 
     def request_format(self, endpoint: str | None = None) -> RequestFormat:
-        """With neutral sampling."""
+        """The format of a probe, in which every sampling key has its default value."""
         neutral = SamplingConfig(omit=self.sampling.omit)
         request_format = self.engine.request_format(neutral, endpoint or self.endpoint)
         return request_format.for_model(self.model) if self.model else request_format
@@ -77,7 +77,7 @@ class Prober:
         exact: bool = False,
         padding_bytes: int = 0,
     ) -> Reply:
-        """Sends one request, with neutral sampling but for `values`.
+        """Sends one request. Sampling keys have their defaults, except those in `values`.
 
         The `text` of an embeddings or rerank reply is its numbers, so that replies can be compared.
         """
@@ -117,12 +117,12 @@ class Prober:
         route = request_format.route(bearer_token(self.headers) or target.api_key)
         own = {name.lower() for name in target.headers}
         headers = {name: value for name, value in route.headers if name not in own} | dict(self.headers)
-        if self._silence is None:  # a server that hangs is waited for only once
+        if self._no_reply_reason is None:  # a server that hangs is waited for only once
             try:
                 return self.engine.control.request(target.api_prefix + route.path, body, timeout_s, headers)
             except NoReplyError as error:
-                self._silence = str(error)
-        raise ProbeError(self._silence)
+                self._no_reply_reason = str(error)
+        raise ProbeError(self._no_reply_reason)
 
 
 def repeats_itself(looks_changed: Callable[[bool, int], bool]) -> bool:

@@ -96,14 +96,19 @@ def _probe_penalty(prober: Prober, key: str) -> Finding:
     replies = [prober.ask(text, max_tokens, exact=True) for text, max_tokens in LONG_ROUNDS]
     tokens = sum(each.output_tokens or len(each.chunk_ends) for each in replies if each.output)
     unchanged = f"{low} and {high} changed none of {tokens} greedy tokens"
-    # The other two grow until any model gives way. Presence stays at 2, which a confident model withstands.
+    # The frequency and repetition penalties grow large enough to change any model's reply. The presence penalty
+    # moves a logit by 2 at most, which need not change a confident model's.
     if tokens >= MIN_PROOF_TOKENS and (key != "presence_penalty" or _has_close_choice(prober)):
         return "ignored", unchanged
     return "not_shown", f"{unchanged}, which a confident model could explain"
 
 
 def _has_close_choice(prober: Prober) -> bool:
-    """Until a token repeats, the frequency penalty equals the presence penalty, so what it changes, both must."""
+    """Whether a presence penalty of 2 or -2 must change one of the model's replies.
+
+    Until a token repeats, the frequency penalty equals the presence penalty. So if the frequency penalty changes a
+    reply before any token has repeated, the presence penalty must change it too.
+    """
     for (text, max_tokens), value in itertools.product(LONG_ROUNDS, PENALTY_EXTREMES["frequency_penalty"]):
         variant = {"values": {"frequency_penalty": value}}
         plain = prober.says(text, max_tokens, exact=True)
@@ -116,7 +121,7 @@ def _has_close_choice(prober: Prober) -> bool:
 
 
 def _probe_bias(prober: Prober, key: str) -> Finding:
-    """+100 goes last in a bias of the user's size, so a server that reads only the first entries is caught."""
+    """Sends +100 last in a bias of the user's size, to catch a server that reads only the first entries."""
     text, max_tokens = ROUNDS[0]
     others = [token for token in prober.sampling.logit_bias if token not in BIAS_TOKENS][:-1]
     variants = [{"values": {key: dict.fromkeys(others, 0) | {each: 100}}} for each in BIAS_TOKENS]
@@ -133,13 +138,13 @@ def _probe_bias(prober: Prober, key: str) -> Finding:
 
 
 def _probe_length(prober: Prober, key: str) -> Finding:
-    # A bare completion seldom ends by itself. A chat reply does.
+    # The probe needs a reply that ends by itself. A bare completion seldom does, so chat is tried too.
     is_bare = ENDPOINTS[prober.endpoint].takes == "text"
     for endpoint, max_tokens in ((prober.endpoint, 16), ("chat" if is_bare else prober.endpoint, 128)):
         plain = prober.ask(SHORT_ANSWER, max_tokens, endpoint=endpoint)
         if plain.finish_reason == "stop" and (finding := _lengthen(prober, key, endpoint, plain)):
             return finding
-    return "not_shown", "no probe both ended by itself and had its tokens counted"
+    return "not_shown", "the test needs a reply that ends by itself and has a token count, and none did"
 
 
 def _lengthen(prober: Prober, key: str, endpoint: str, plain: Reply) -> Finding | None:
@@ -247,12 +252,12 @@ def probe_speculation(prober: Prober) -> Finding:
             "applied",
             f"the server counted {drafted} {'drafted tokens' if counts.draft_tokens else 'drafts'}",
         )
-    # A model drafts at every step. A lookup must, once the reply repeats the prompt for long enough.
+    # A draft model drafts at every step. An n-gram lookup must draft once the reply repeats enough of the prompt.
     method = engine.config.speculative
     repeats = len(reply.text.split()) > method.ngram_min + 2 and reply.text.strip() in COUNTING
     must_draft = method.method != "none" and (method.method != "ngram" or repeats)
-    if counts and must_draft and engine.config.name != "llamacpp":  # it skips drafts that it doubts
-        return "ignored", "the server's draft counters stood still while it generated"
+    if counts and must_draft and engine.config.name != "llamacpp":  # llama.cpp skips uncertain drafts
+        return "ignored", "the server generated tokens, but its counters of drafts did not increase"
     return "not_shown", "the server reported no draft for a repetitive prompt"
 
 
@@ -267,4 +272,4 @@ PROBES: dict[str, Callable[[Prober, str], Finding] | None] = {
     "tools": _probe_tools,
     "min_p": None,  # greedy replies can't show it, but a server that speculates can refuse it
 }
-"""By sampling key."""
+"""The probe of each sampling key. A key with None is only checked for a refusal."""

@@ -42,7 +42,7 @@ class ServerProcess:
         self._start()
 
     def _start(self) -> None:
-        # The watchdog comes first, so the server is never without it. Its group hears no Ctrl-C.
+        # The watchdog comes first, so the server is never without it. Ctrl-C does not reach its group.
         self._watchdog = subprocess.Popen(
             [sys.executable, "-P", WATCHDOG, str(os.getpid()), str(STOP_GRACE_S)],
             stdin=subprocess.PIPE,
@@ -95,9 +95,8 @@ class ServerProcess:
             text = log.read(LOG_SEARCH_BYTES).decode(errors="replace")
         tail = text[-LOG_TAIL_BYTES:]
         if (start or tail != text) and tail.strip():
-            tail = tail.split(maxsplit=1)[
-                -1
-            ]  # the first word may be the rest of a secret, which masking would miss
+            # The first word may be the rest of a secret, which masking would miss.
+            tail = tail.split(maxsplit=1)[-1]
         lines = ["The end of its log:", *tail.splitlines()[-LOG_TAIL_LINES:]]
         # When a worker fails, the log ends in its parent's long traceback, which does not name the cause.
         if (first := EXCEPTION_LINE.search(text)) and not any(first[0] in line for line in lines):

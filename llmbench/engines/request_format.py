@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from llmbench.config.sampling import SamplingConfig, merge_fields, overlay
+from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig, merge_fields, overlay
 from llmbench.endpoints import ENDPOINTS, Endpoint, Prompt
 from llmbench.endpoints.base import Constraints, Fields, without
 from llmbench.endpoints.constraint import Constraint, output_schema
-from llmbench.engines.dialects.base import Dialect, Server
+from llmbench.engines.dialects.base import Dialect, ServerInfo
 from llmbench.target import Route
 
 CHAT = ENDPOINTS["chat"]
@@ -25,21 +25,29 @@ def wire_names(dialect: Dialect, endpoint: str) -> dict[str, str]:
     return {**{key: dialect.fields.get(key, key) for key in added}, **api.sampling_fields}
 
 
+def sent_keys(dialect: Dialect, endpoint: str) -> set[str]:
+    """Every sampling key that reaches this server on this API, including a schema and tools."""
+    return {*wire_names(dialect, endpoint), *(CONSTRAINT_KEYS if ENDPOINTS[endpoint].constraints else ())}
+
+
 @dataclass(frozen=True)
 class Settings:
-    """What a run's sampling, or a row's, puts in a body."""
+    """The fields that a run's sampling, or a row's, adds to a request body."""
 
     fields: Fields
     constraint: Constraint | None
     names: tuple[str, ...]
-    """Of all the fields that `sampling.omit` could leave out."""
+    """The names of all the body's fields that `sampling.omit` could leave out."""
 
 
 class RequestFormat:
-    """Picklable. The bias, which can have tens of thousands of entries, is encoded once."""
+    """Encodes request bodies for one API of one server. It can be pickled, so that workers get a copy.
+
+    The logit bias, which can have tens of thousands of entries, is encoded only once.
+    """
 
     def __init__(
-        self, dialect: Dialect, server: Server, sampling: SamplingConfig, endpoint: str, salt: str | None
+        self, dialect: Dialect, server: ServerInfo, sampling: SamplingConfig, endpoint: str, salt: str | None
     ) -> None:
         self.endpoint = endpoint
         self._dialect, self._server, self._salt = dialect, server, salt
@@ -101,14 +109,11 @@ class RequestFormat:
             body |= self._stream_fields if stream else {"stream": False}
         body |= settings.fields
         body |= api.write_prompt(prompt)
-        if (
-            exact_output
-            and self.forces_length
-            and not (settings.constraint and settings.constraint.ends_the_answer)
-        ):
+        must_end_by_itself = settings.constraint and settings.constraint.ends_the_answer
+        if exact_output and self.forces_length and not must_end_by_itself:
             body[self._names["ignore_eos"]] = True
         if body.get("min_tokens", 0) > max_tokens:
-            body["min_tokens"] = max_tokens  # the same reply, and servers refuse a minimum above the cap
+            body["min_tokens"] = max_tokens  # servers refuse a minimum above the limit
         return msgspec.json.encode(body)
 
     def _with_tools_as_keys(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -128,14 +133,14 @@ class RequestFormat:
         return own | {"json_schema": schema, "extra_body": without(extra, "response_format")}
 
     def _translate(self, values: dict[str, Any]) -> Settings:
-        """A value that is off is sent too, so that the server's own default never applies."""
+        """Turns sampling keys into fields. Neutral values are sent too, so that no server's default applies."""
         api, dialect = self._api, self._dialect
         named: Fields = {name: values[key] for key, name in self._names.items()}
         named["cache_salt"] = self._salt
-        # Servers disagree on how top_k is turned off, so an unknown one is told only where it would matter.
-        is_spared = dialect.owner is None and values["temperature"] == 0
+        # Servers disagree on the value that turns top_k off, so a greedy request to an unknown server omits it.
+        omits_top_k = dialect.owner is None and values["temperature"] == 0
         if "top_k" in named and named["top_k"] <= 0:
-            named["top_k"] = dialect.top_k_off if "top_k" in dialect.fields and not is_spared else None
+            named["top_k"] = dialect.top_k_off if "top_k" in dialect.fields and not omits_top_k else None
         if api.skips_greedy_top_p and values["temperature"] == 0 and values["top_p"] == 1:
             named["top_p"] = None
         fields: Fields = {

@@ -6,11 +6,11 @@ from itertools import chain
 from typing import Any
 
 from llmbench.config.engine import EXTENSIONS, EngineConfig
-from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig
+from llmbench.config.sampling import SamplingConfig
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.dialects import DIALECTS, dialect_of
 from llmbench.engines.dialects.base import Dialect, overridden_keys
-from llmbench.engines.request_format import wire_names
+from llmbench.engines.request_format import sent_keys, wire_names
 from llmbench.errors import UserError
 
 NEUTRAL = SamplingConfig()
@@ -45,7 +45,7 @@ def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: st
 
 
 def check_tool_choice(sampling: SamplingConfig, rows: Iterable[dict[str, Any]]) -> None:
-    """The tools that a run's `tool_choice` chooses from may be its rows' own."""
+    """Refuses `sampling.tool_choice` if neither the run nor any of its rows has tools."""
     everyone = chain([vars(sampling)], rows)
     if sampling.tool_choice and not any(
         each.get("tools") or "tools" in each.get("extra_body", ()) for each in everyone
@@ -57,7 +57,7 @@ def _missing_fields(
     engine: EngineConfig, dialect: Dialect, sampling: SamplingConfig, endpoint: str
 ) -> Iterator[str]:
     for key in sampling.in_use():
-        apis = [name for name in ENDPOINTS if BIAS_SOURCES.get(key, key) in _sent_keys(dialect, name)]
+        apis = [name for name in ENDPOINTS if BIAS_SOURCES.get(key, key) in sent_keys(dialect, name)]
         if endpoint in apis or key in NEVER_REFUSED:
             continue
         others = ", ".join(name for name, other in DIALECTS.items() if key in other.fields)
@@ -77,12 +77,8 @@ def _missing_fields(
             )
 
 
-def _sent_keys(dialect: Dialect, endpoint: str) -> set[str]:
-    return {*wire_names(dialect, endpoint), *(CONSTRAINT_KEYS if ENDPOINTS[endpoint].constraints else ())}
-
-
 def _unknown_omissions(dialect: Dialect, sampling: SamplingConfig) -> Iterator[str]:
-    """A name that no request has may still be one of a row's own fields, so only near misses are refused."""
+    """An unknown name may be a field of a file's rows, so only likely typos are refused."""
     known = {*vars(NEUTRAL), *dialect.fields.values(), *dialect.constants, "cache_salt"}
     for endpoint in ENDPOINTS.values():
         known |= {*endpoint.cap_fields, *endpoint.stream_fields, *endpoint.sampling_fields.values()}
@@ -111,7 +107,7 @@ def _harmful_omissions(dialect: Dialect, sampling: SamplingConfig, endpoints: Se
 
 def _conflicts(sampling: SamplingConfig, endpoints: Sequence[str]) -> Iterator[str]:
     for name in {name for each in endpoints for name in ENDPOINTS[each].cap_fields} & {*sampling.extra_body}:
-        yield f"sampling.extra_body.{name} collides with a field of llmbench's: set workload.output_len"
+        yield f"sampling.extra_body.{name} collides with a field that llmbench sets: set workload.output_len"
     if sampling.json_schema is not None and (sampling.ignore_eos or sampling.min_tokens):
         yield (
             "an answer that follows sampling.json_schema ends where its JSON does, so sampling.ignore_eos and "

@@ -33,7 +33,7 @@ def engine_processes(known: set[psutil.Process]) -> set[psutil.Process]:
 def main(parent_pid: int, grace_s: float) -> None:
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.SIG_IGN)
-    # The pipe tells at once. The parent's id tells even when a forked worker holds the pipe open.
+    # The pipe closes as soon as llmbench ends, unless a forked worker holds it open. The parent's id covers that.
     while os.getppid() == parent_pid and not select.select([sys.stdin], [], [], 0.5)[0]:
         pass
     processes: set[psutil.Process] = set()

@@ -6,9 +6,9 @@ from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.endpoints import ENDPOINTS, Batch, Reply
 from llmbench.endpoints.advice import explain_refusal
-from llmbench.endpoints.base import tool_call
+from llmbench.endpoints.reply import tool_call
 from llmbench.engines.dialects import dialect_of
-from llmbench.engines.dialects.base import Server
+from llmbench.engines.dialects.base import ServerInfo
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support, check_tool_choice
 from llmbench.errors import UserError
@@ -41,7 +41,7 @@ HISTORY = [
 
 def request_format(endpoint, engine="openai", extensions=(), **sampling):
     dialect = dialect_of(EngineConfig(engine, url=URL, extensions=list(extensions)))
-    return RequestFormat(dialect, Server("m"), SamplingConfig(**sampling), endpoint, None)
+    return RequestFormat(dialect, ServerInfo("m"), SamplingConfig(**sampling), endpoint, None)
 
 
 def body_for(endpoint, prompt=HI, row=None, **options):

@@ -11,7 +11,7 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.embedded.__main__ import build_parser
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.dialects import DIALECTS, dialect_of
-from llmbench.engines.dialects.base import Server
+from llmbench.engines.dialects.base import ServerInfo
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
 from llmbench.errors import UserError
@@ -24,7 +24,7 @@ GGUF = "org/model-GGUF"
 def request_format(name, endpoint="completions", extensions=(), **sampling):
     dialect = dialect_of(EngineConfig(name, url=URL, extensions=list(extensions)))
     return RequestFormat(
-        dialect, Server("base", adapters=["a", "b"]), SamplingConfig(**sampling), endpoint, None
+        dialect, ServerInfo("base", adapters=["a", "b"]), SamplingConfig(**sampling), endpoint, None
     )
 
 

@@ -1,5 +1,5 @@
-# The engine's own choice: a GPU where there is one.
+# The engine chooses the device. It uses a GPU if the machine has one.
 name: auto
-devices: []            # as nvidia-smi numbers them; empty: those that are visible
-tensor_parallel: 1
-memory_fraction: null  # of each GPU's memory; null: the engine's default
+devices: []            # GPU indices, as nvidia-smi shows them; empty: the visible GPUs
+tensor_parallel: 1     # how many GPUs share the model
+memory_fraction: null  # the share of each GPU's memory to use; null: the engine's default

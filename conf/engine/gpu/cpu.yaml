@@ -1,2 +1,2 @@
-# No GPU, even where there is one.
+# The engine runs on the CPU, even if the machine has a GPU.
 name: cpu

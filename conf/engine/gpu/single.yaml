@@ -1,4 +1,4 @@
-# One GPU.
+# The engine runs on one GPU.
 name: single
-devices: []            # as nvidia-smi numbers it; empty: the first that is visible
-memory_fraction: null  # null: the engine's default
+devices: []            # the GPU's index, as nvidia-smi shows it; empty: the first visible GPU
+memory_fraction: null  # the share of the GPU's memory to use; null: the engine's default

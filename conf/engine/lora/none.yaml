@@ -1,2 +1,2 @@
-# The base model alone. The other options' keys are accepted and unused, so that this can be a sweep's baseline.
+# The base model, with no adapters. It can be a sweep's baseline: -m engine/lora=none,random engine.lora.count=8
 name: none

@@ -1,4 +1,4 @@
-# Seeded random adapters, named random-0, random-1 and so on: what adapters cost, without owning one.
+# Seeded random adapters, named random-0, random-1 and so on. They show what adapters cost before you train any.
 name: random
 count: 4
 rank: 16

@@ -1,2 +1,2 @@
-# No speculation. The other options' keys are accepted and unused, so that this can be a sweep's baseline.
+# No speculative decoding. It can be a sweep's baseline: -m engine/speculative=none,ngram
 method: none

@@ -1,4 +1,4 @@
-"""One dialect for each server: config to command line, sampling to fields, counters to common names."""
+"""A dialect holds what differs between servers: launch flags, request fields and the names of counters."""
 
 from llmbench.config.engine import EngineConfig
 from llmbench.engines.dialects import embedded, llamacpp, openai, sglang, vllm

@@ -1,4 +1,4 @@
-"""What a dialect consists of, and the parts that several share."""
+"""The `Dialect` type, which describes one kind of server, and the helpers that several dialects share."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 from llmbench.config.engine import EngineConfig, LimitsConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints.base import Fields
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
 
-Fields = dict[str, Any]
-
 
 @dataclass
-class Server:
-    """What a running server tells of itself."""
+class ServerInfo:
+    """The facts that discovery finds about a running server."""
 
     model: str
     owner: str | None = None
@@ -44,9 +43,9 @@ class Server:
 class Launcher:
     command: tuple[str, ...]
     flags: Callable[[EngineConfig, list[Adapter], int], list[str]]
-    """From the config, its adapters and the port."""
+    """Builds the command's flags from the config, the adapters and the port."""
     install: str
-    """How to get the command."""
+    """How to install the command, for the error when it is missing."""
     env: Mapping[str, str] = field(default_factory=dict)
     ready_path: str = "/health"
     flag_aliases: Mapping[str, str] = field(default_factory=dict)
@@ -54,11 +53,11 @@ class Launcher:
     prepare: Callable[[EngineConfig], Mapping[str, str]] | None = None
     """Checks the model files before a launch, and returns the variables that this config needs."""
     endpoint_flags: Callable[[EngineConfig, Collection[str]], list[str]] | None = None
-    """The flags without which it does not serve these endpoints."""
+    """Returns the flags that the server needs in order to serve these endpoints."""
 
 
-def name_adapter(server: Server, adapter: str | None) -> Fields:
-    """vLLM reads `model` alone. SGLang reads `lora_path`, and without it runs the base model in silence."""
+def name_adapter(server: ServerInfo, adapter: str | None) -> Fields:
+    """vLLM reads the adapter from `model`. SGLang reads `lora_path`, and silently runs the base model without it."""
     return {"model": adapter, "lora_path": adapter} if adapter else {"model": server.model}
 
 
@@ -69,43 +68,40 @@ class Dialect:
     cache: Literal["absent", "salt", "restart", "unknown"]
     """How a run avoids the prefix cache that earlier runs filled."""
     unsalted_endpoints: tuple[str, ...] = ()
-    """Where the server does not read a salt."""
+    """The APIs on which the server ignores `cache_salt`."""
     fields: Mapping[str, str] = field(default_factory=dict)
-    """The wire name of each sampling key that it takes beyond OpenAI's."""
+    """For each `sampling` key that the server takes beyond OpenAI's, the name of its field in a request."""
     keys_by_api: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The sampling keys that it reads on an API beyond that API's own. An API that is not listed gets `fields`."""
+    """For an API, the keys that the server reads beyond that API's own. An API that is not listed gets `fields`."""
     endpoints: tuple[str, ...] | None = None
-    """The APIs that it serves, where that is known to be only some."""
+    """The only APIs that the server has. None means that it may have any."""
     endpoints_without_adapters: tuple[str, ...] = ()
-    """Where a request cannot choose its adapter."""
+    """The APIs on which a request cannot choose its adapter."""
     constants: Mapping[str, Any] = field(default_factory=dict)
+    """Fields that every generating request carries."""
     top_k_off: int = 0
     chat_cap_field: str = "max_completion_tokens"
     takes_token_ids: bool = True
     limits: LimitsConfig = field(default_factory=LimitsConfig)
     metrics: Mapping[str, str] = field(default_factory=dict)
-    """Prometheus series to the names of `Sample` and `Acceptance`."""
-    select_adapter: Callable[[Server, str | None], Fields] = name_adapter
+    """For each Prometheus series, its name in `Sample` or `Acceptance`."""
+    select_adapter: Callable[[ServerInfo, str | None], Fields] = name_adapter
     objections: Callable[[EngineConfig, SamplingConfig], Iterable[str]] | None = None
-    """Why it can't honour a config, beyond `fields` and `limits`."""
-    discover: Callable[[Control, Server, EngineConfig], None] | None = None
-    """Adds what the list of models does not tell."""
-    clear_cache: Callable[[Control, Server], str | None] | None = None
-    """Empties the prefix cache without a restart. It returns None, or what the user can do since it failed."""
-    clear_drafter: Callable[[Control, Server], str | None] | None = None
+    """Yields each reason why the server cannot honour a config, beyond those that `fields` and `limits` give."""
+    discover: Callable[[Control, ServerInfo, EngineConfig], None] | None = None
+    """Adds the facts that the server's list of models lacks."""
+    clear_cache: Callable[[Control, ServerInfo], str | None] | None = None
+    """Empties the prefix cache without a restart. It returns None on success, and otherwise advice for the user."""
+    clear_drafter: Callable[[Control, ServerInfo], str | None] | None = None
     """The same for a drafter's memory of earlier answers."""
     count_requests: Callable[[Control], int | None] | None = None
-    """The requests that are running or queued, where a route tells that better than the metrics do."""
+    """Counts the running and queued requests, for a server whose metrics lag or may be off."""
     is_unused: Callable[[Control], bool] | None = None
-    """Whether it has served no request yet, so that it has nothing to forget."""
+    """Whether the server has served no request yet, so that its caches are empty."""
     launcher: Launcher | None = None
 
 
 PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
-
-
-def same_names(*keys: str) -> dict[str, str]:
-    return {key: key for key in keys}
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
@@ -120,7 +116,7 @@ def flags(options: Mapping[str, object]) -> list[str]:
 
 
 def overridden_keys(config: EngineConfig, dialect: Dialect) -> Iterator[str]:
-    """Objects to each key whose flag is in `engine.args` too, since the later flag would win in silence."""
+    """Yields an error for each config key whose flag is also in `engine.args`, where it would silently win."""
     if not config.args or not (launcher := dialect.launcher):
         return
     without = {

@@ -9,18 +9,10 @@ from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints.base import Fields, same_names
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import (
-    PENALTIES,
-    Dialect,
-    Fields,
-    Launcher,
-    Server,
-    flag_value,
-    flags,
-    same_names,
-)
+from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, ServerInfo, flag_value, flags
 from llmbench.engines.process import HOST
 from llmbench.errors import UserError
 
@@ -67,7 +59,7 @@ def launch_flags(config: EngineConfig, adapters: list[Adapter], port: int) -> li
         "--device": "none" if gpu.name == "cpu" else None,
         "--split-mode": "none" if gpu.name == "single" else None,
         "--metrics": True,
-        # It allows a slot to be erased only if it has a folder to save slots in. None is ever saved.
+        # The server erases slots only if it has a folder to save slots in. llmbench never saves one.
         "--slot-save-path": gettempdir() if flag_value(config.args, "--cache-ram", "-cram") == "0" else None,
     }
     if gpu.tensor_parallel > 1:
@@ -95,9 +87,8 @@ def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str
         "--embeddings": "embeddings" in endpoints,
         "--reranking": "rerank" in endpoints,
     }
-    if any(
-        options.values()
-    ):  # an encoder needs each input whole in one batch, which has 512 tokens by default
+    # An encoder needs each input whole in one batch, which has 512 tokens by default.
+    if any(options.values()):
         options |= {"--batch-size": config.max_model_len, "--ubatch-size": config.max_model_len}
     return flags(options)
 
@@ -127,7 +118,7 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
         yield f"it has no engine/speculative={speculative.method}. Valid: {', '.join(SPECULATION_TYPES)}"
     if speculative.method == "ngram":
         if speculative.ngram_max not in (speculative.ngram_min, SpeculativeConfig.ngram_max):
-            yield "it looks up one length, engine.speculative.ngram_min. Set ngram_max to the same"
+            yield "it looks up n-grams of one length, engine.speculative.ngram_min. Set ngram_max to the same"
         if speculative.num_tokens < speculative.ngram_min:
             yield "it drafts nothing when engine.speculative.num_tokens is below ngram_min. Lower ngram_min"
     if config.dtype:
@@ -138,7 +129,7 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
         yield "it has no engine.logits_processors"
 
 
-def select_adapter(server: Server, adapter: str | None) -> Fields:
+def select_adapter(server: ServerInfo, adapter: str | None) -> Fields:
     """Every adapter is listed with its scale: a request that lists none gets them all."""
     if adapter and adapter not in server.adapters:
         raise UserError(
@@ -148,13 +139,13 @@ def select_adapter(server: Server, adapter: str | None) -> Fields:
     return {"model": server.model, "lora": scales} if scales else {"model": server.model}
 
 
-def discover(control: Control, server: Server, config: EngineConfig) -> None:
+def discover(control: Control, server: ServerInfo, config: EngineConfig) -> None:
     server.tokenizer = None  # it is inside the GGUF file
     if properties := control.optional_json("/props", _Properties):
         server.facts |= {"version": properties.build_info, "slots": properties.total_slots}
         server.max_model_len = (properties.default_generation_settings or _Slot()).n_ctx
         server.note_settings(max_batch=properties.total_slots)
-    if not config.urls:  # it does not tell these, so only a launch knows them
+    if not config.urls:  # the server does not report these, so they are known only from its launch
         drafters = flag_value(config.args, "--spec-type") or ""
         server.drafter_remembers = any(name in drafters for name in REMEMBERING_DRAFTERS)
         server.note_settings(
@@ -174,7 +165,7 @@ def _slots(control: Control) -> list[_SlotState]:
 
 
 def count_requests(control: Control) -> int | None:
-    """Nothing is queued while every slot is idle, and /slots needs no flag, as /metrics does."""
+    """Reads /slots, because /metrics needs a launch flag. Nothing is queued while every slot is idle."""
     slots = _slots(control)
     return sum(slot.is_processing for slot in slots) if slots else None
 
@@ -183,14 +174,14 @@ def is_unused(control: Control) -> bool:
     return b"\nllamacpp:prompt_tokens_total 0\n" in (control.optional("/metrics") or b"")
 
 
-def clear_cache(control: Control, server: Server) -> str | None:
+def clear_cache(control: Control, server: ServerInfo) -> str | None:
     slots = _slots(control)
     if not slots or not all(control.optional(f"/slots/{slot.id}?action=erase", b"{}") for slot in slots):
         return (
             "Restart it between runs, let llmbench launch it, or set +sampling.extra_body.cache_prompt=false."
         )
     if server.settings.get("host_prompt_cache", True):
-        return "Its slots were erased, but unless it runs with --cache-ram 0 it keeps more prompts in memory."
+        return "Its slots were erased, but it also keeps earlier prompts in host memory. Start it with --cache-ram 0."
     return None
 
 
@@ -203,7 +194,8 @@ DIALECT = Dialect(
         "messages": (),
     },
     endpoints_without_adapters=("messages",),
-    # Launch flags and a model's metadata change these defaults. All are off but the penalties' window.
+    # Launch flags and a model's metadata can change these defaults, so every request fixes the penalties' window
+    # and turns the other samplers off.
     constants={
         "repeat_last_n": 64,
         "typical_p": 1.0,

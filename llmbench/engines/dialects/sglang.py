@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig, LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints.base import same_names
 from llmbench.engines.adapters import Adapter, read_model_json
 from llmbench.engines.control import Control
-from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, Server, flags, is_scalar, same_names
+from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, ServerInfo, flags, is_scalar
 from llmbench.engines.process import HOST
 from llmbench.errors import UserError
 
@@ -115,7 +116,7 @@ def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str
     return ["--is-embedding"] if "embeddings" in endpoints else []
 
 
-def discover(control: Control, server: Server, config: EngineConfig) -> None:
+def discover(control: Control, server: ServerInfo, config: EngineConfig) -> None:
     about = control.optional_json("/server_info", dict[str, Any]) or {}
     facts = ("version", "dtype", "device", "tp_size", "max_running_requests", "speculative_algorithm")
     server.facts |= {name: about[name] for name in facts if about.get(name) is not None}
@@ -125,15 +126,15 @@ def discover(control: Control, server: Server, config: EngineConfig) -> None:
     server.drafter_remembers = server.pads_drafts = looks_up
     server.note_settings(**{name: about.get(key) for name, key in SETTINGS.items()})
     server.note_settings(**{name: not about[key] for name, key in OPT_OUTS.items() if key in about})
-    with suppress(LookupError, TypeError):  # the limit that it worked out, where none was given
+    with suppress(LookupError, TypeError):  # the limit that the server chose, if the user set none
         limits = [state["effective_max_running_requests_per_dp"] for state in about["internal_states"]]
         server.note_settings(max_batch=sum(limits) or None)
     if context := server.max_model_len:
         _note_length_limits(server, context, about)
 
 
-def _note_length_limits(server: Server, context: int, about: dict[str, Any]) -> None:
-    """EAGLE and MTP keep their drafts in a request's own positions. A prompt must leave a margin besides."""
+def _note_length_limits(server: ServerInfo, context: int, about: dict[str, Any]) -> None:
+    """SGLang takes fewer tokens than its context: EAGLE and MTP reserve positions, and a prompt must leave a margin."""
     reserved = 0
     if about.get("speculative_algorithm") in ("EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"):
         tree = (about.get("speculative_eagle_topk") or 1) * (about.get("speculative_num_steps") or 0)
@@ -144,15 +145,15 @@ def _note_length_limits(server: Server, context: int, about: dict[str, Any]) -> 
     )
 
 
-def flush_cache(control: Control, server: Server) -> str | None:
-    """It empties the prefix cache and the n-gram drafter's memory, once the server is idle."""
+def flush_cache(control: Control, server: ServerInfo) -> str | None:
+    """Empties the prefix cache and the n-gram drafter's memory, once the server is idle."""
     if control.optional(f"/flush_cache?timeout={FLUSH_WAIT_S}", b"", 2 * FLUSH_WAIT_S) is not None:
         return None
     return "Its /flush_cache failed: it needs an idle server, and the admin key if there is one."
 
 
 def count_requests(control: Control) -> int | None:
-    """Its gauges are updated only every 40 decoding steps."""
+    """Reads /v1/loads, because SGLang updates its gauges only every 40 decoding steps."""
     report = control.optional_json("/v1/loads", _Loads)
     return sum(load.num_running_reqs + load.num_waiting_reqs for load in report.loads) if report else None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmbench.config.engine import EngineConfig, LimitsConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.endpoints.base import same_names
 from llmbench.engines import gpus
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
@@ -14,11 +15,10 @@ from llmbench.engines.dialects.base import (
     PENALTIES,
     Dialect,
     Launcher,
-    Server,
+    ServerInfo,
     flag_value,
     flags,
     is_scalar,
-    same_names,
 )
 from llmbench.engines.process import HOST
 from llmbench.engines.prometheus import read_series
@@ -81,7 +81,7 @@ def endpoint_flags(config: EngineConfig, endpoints: Collection[str]) -> list[str
     return ["--runner", "pooling"] if pooling else []
 
 
-def discover(control: Control, server: Server, config: EngineConfig) -> None:
+def discover(control: Control, server: ServerInfo, config: EngineConfig) -> None:
     about = control.optional_json("/version", dict[str, Any]) or {}
     server.facts |= {name: about[name] for name in ("version", "dtype", "device") if name in about}
     # Only the embedded engine has these on its /version.
@@ -94,7 +94,7 @@ def discover(control: Control, server: Server, config: EngineConfig) -> None:
             kv_cache_dtype=cache.get("cache_dtype"),
             kv_cache_tokens=_integer(cache.get("kv_cache_size_tokens", "")),
         )
-    if config.name == "vllm" and not config.urls:  # it does not tell these, so only a launch knows them
+    if config.name == "vllm" and not config.urls:  # vLLM does not report these, so only a launch knows them
         batch = flag_value(config.args, "--max-num-seqs") or str(config.max_batch)
         ranks = flag_value(config.args, "--tensor-parallel-size", "-tp") or str(config.gpu.tensor_parallel)
         server.note_settings(max_batch=_integer(batch), tensor_parallel=_integer(ranks))
