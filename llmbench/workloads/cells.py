@@ -1,27 +1,34 @@
-"""Turns columns of text into counts and seconds, however a spreadsheet or a log spelt them."""
+"""Reads a column as numbers or as times, however a spreadsheet or a log spelt it.
+
+`1,500` and `01/02/2024` each have two meanings, and libraries pick one for each cell without saying so. Here the
+whole column is read both ways. If both readings fit and their results differ, the user is asked.
+"""
 
 import contextlib
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from llmbench.config.workload import RecordingConfig
+from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND, RecordingConfig
 from llmbench.errors import UserError
 from llmbench.workloads.arrivals import Floats, Integers
 from llmbench.workloads.columns import UNIT_IN_NAME
 from llmbench.workloads.files import RowFile
-from llmbench.workloads.times import offsets_s
 
-NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$"
-GROUP_SPACES = "[ '’\u00a0\u202f]"
-MINUTES_AND_SECONDS = r"(?P<hour>\d):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-6]\d(?:[.,]\d+)?))?"
+NUMBER = re.compile(r"[-+]?((\d+|[1-9]\d{0,2}([,\s'’]\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+SWAP_MARKS = str.maketrans(".,", ",.")
 DAY_AND_MONTH = re.compile(r"(?<![\d./-])(\d{1,2})([./-])(\d{1,2})\2\d{2,4}")
+MINUTES_AND_SECONDS = re.compile(r"(?<=\d):([0-5]\d)(?::([0-6]\d(?:[.,]\d+)?))?")
+# dateutil refuses the first colon of 16/Nov/2023:18:15, and reads GMT+0100 as an hour behind UTC.
+MISREAD_BY_DATEUTIL = re.compile(r"(?<=/\d{4}):|(GMT|UTC)(?=[-+]\d)")
+UNIX_TIMES_S = (1e9, 4e9)  # the years 2001 to 2096
+DATES = "date and time"
 
 
 @dataclass
@@ -29,52 +36,21 @@ class Column:
     file: RowFile
     name: str
     values: Any
-    """An Arrow array."""
+    """A NumPy array if the values are known to be numbers or times, and otherwise a list of cells."""
     rows: Sequence[int] | None = None
-    """The index of the row that each value is from. None: there is one value for each row."""
+    """The index of the row that each value is from. The default is one value for each row."""
 
-    @classmethod
-    def of(
-        cls, file: RowFile, name: str, cells: Sequence[Any], rows: Sequence[int] | None = None
-    ) -> "Column":
-        stripped = [cell.strip() if isinstance(cell, str) else cell for cell in cells]
-        return cls(file, name, compact(to_arrow(stripped)), rows)
-
-    def set_to_zero(self, where: Any) -> None:
-        self.values = pc.if_else(where, "0", self.values.cast(pa.string()))
+    def texts(self) -> list[str]:
+        return ["" if cell is None else str(cell).strip() for cell in self.values]
 
     def require(self, good: Any, problem: str) -> None:
         if not (good := np.asarray(good)).all():
             raise self.error(int(good.argmin()), problem)
 
     def error(self, index: int, problem: str) -> UserError:
-        value = self.values[index].cast(pa.string()).as_py()
+        text = "" if self.values[index] is None else str(self.values[index]).strip()
         row = index if self.rows is None else self.rows[index]
-        return self.file.error(row, self.name, f"{value[:60]!r} {problem}" if value else "has no value")
-
-
-def to_arrow(values: Sequence[Any]) -> Any:
-    with contextlib.suppress(pa.ArrowException, OverflowError):
-        array = pa.array(values)
-        if not pa.types.is_nested(array.type):
-            return array
-    return pa.array([None if value is None else str(value) for value in values], pa.string())
-
-
-def compact(values: Any) -> Any:
-    """Whole numbers and ISO dates leave text at once, which takes a third of the memory."""
-    if pa.types.is_string(values.type):
-        for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-            with contextlib.suppress(pa.ArrowInvalid):
-                values[:1].cast(kind)  # a cast that fails on every row is slow
-                return values.cast(kind)
-    return values
-
-
-def join_chunks(chunks: list[Any]) -> Any:
-    if len({chunk.type for chunk in chunks}) > 1:
-        chunks = [chunk.cast(pa.string()) for chunk in chunks]
-    return pa.chunked_array(chunks)
+        return self.file.error(row, self.name, f"{text[:60]!r} {problem}" if text else "has no value")
 
 
 def token_counts(column: Column, limit: int) -> Integers:
@@ -86,111 +62,114 @@ def token_counts(column: Column, limit: int) -> Integers:
     return np.asarray(counts, np.int64)
 
 
-def seconds(column: Column, workload: RecordingConfig, format_unit: str | None = None) -> tuple[Floats, str]:
-    """Offsets from the earliest row, and the unit that was used."""
-    column.require(column.values.is_valid(), "")
-    kind, first = column.values.type, column.values[0].cast(pa.string()).as_py()
-    if pa.types.is_duration(kind) or pa.types.is_timestamp(kind):
-        return offsets_s(column.values.cast(pa.int64()).to_numpy(), kind.unit, column.error, are_dates=True)
-    if not re.match(NUMBER, re.sub(GROUP_SPACES, "", first)) or DAY_AND_MONTH.fullmatch(first):
-        return offsets_s(_parse_dates(column, workload.day_first), "us", column.error, are_dates=True)
-    ticks = numbers(column, whole=False)
-    column.require(np.abs(ticks) < 2**62, "is not a time")
-    return offsets_s(ticks, workload.time_unit or UNIT_IN_NAME.get(column.name) or format_unit, column.error)
-
-
 def numbers(column: Column, *, whole: bool) -> Any:
-    """Arrow parses them, once the thousands separators are gone and the decimal mark is a point."""
-    column.require(column.values.is_valid(), "")
-    if pa.types.is_integer(column.values.type) or pa.types.is_floating(column.values.type):
-        kind = pa.int64() if pa.types.is_signed_integer(column.values.type) else pa.float64()
-        return column.values.cast(kind, safe=False).to_numpy()
-    text = pc.utf8_trim_whitespace(column.values.cast(pa.string()))
-    if not _matches(text, r"^\d+$").all():
-        text = pc.replace_substring_regex(text, GROUP_SPACES + r"(\d{3})", r"\1")
-        if mark := _thousands_mark(column, text, whole):
-            text = pc.replace_substring(text, mark, "")
-        text = pc.replace_substring(text, ",", ".")
-        column.require(_matches(text, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "is not a number")
-    return text.cast(
-        pa.int64() if _matches(text, r"^-?\d{1,18}$|^[1-8]\d{18}$").all() else pa.float64()
-    ).to_numpy()
-
-
-def _thousands_mark(column: Column, text: Any, whole: bool) -> str | None:
-    """The mark that groups thousands in this column, as the comma does in 1,234, if one does."""
-    file = column.file
-    for mark, other in (",.", ".,"):
-        marked = np.asarray(pc.match_substring(text, mark))
-        grouped = rf"^[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{other}]\d+)?$"
-        if not marked.any() or not _matches(text.filter(marked), grouped).all():
-            continue
-        shown_by_a_cell = _matches(text, rf"[{mark}].*[.,]").any() or (
-            mark == "." and _matches(text, ",").any()
-        )
-        if shown_by_a_cell or (
-            whole and (not marked.all() or (file.container, file.separator) == ("csv", mark))
-        ):
-            return mark
-        if whole and not _matches(text, r"[.,]000$").all():  # 1.200 is no whole number
-            return mark
-        if whole or mark != ("," if file.separator == ";" else "."):
-            problem = "could have decimals or thousands. Save it without the separator"
-            raise column.error(int(marked.argmax()), problem)
-    return None
-
-
-def _matches(text: Any, pattern: str) -> Any:
-    return np.asarray(pc.match_substring_regex(text, pattern))
-
-
-def _parse_dates(column: Column, day_first: bool | None) -> Floats:
-    """In microseconds. dateutil is slow, so it gets each distinct hour once, and the minutes are added after."""
-    text = column.values.cast(pa.string())
-    text = pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 ")  # as in a web server's 16/Nov/2023:18:15
-    column.require(_matches(text, MINUTES_AND_SECONDS), "is not a number, or a date with a time of day")
-    is_clock_alone = _matches(text, r"^\d+:\d+([.,]\d+)?$")
-    column.require(~is_clock_alone, "could be hours or minutes first. Save the whole date and time")
-    clock = pc.extract_regex(pc.replace_substring(text, ",", "."), MINUTES_AND_SECONDS)
-    minutes, within_minute_s = (
-        pc.utf8_lpad(pc.struct_field(clock, part), 1, "0").cast(pa.float64()).to_numpy()
-        for part in ("minutes", "seconds")
+    """`whole` says that the column holds counts, so that 1.200 can only mean 1200."""
+    if isinstance(column.values, np.ndarray) and column.values.dtype.kind in "if":
+        return column.values
+    texts = column.texts()
+    with contextlib.suppress(ValueError, OverflowError):
+        return np.array([int(text) for text in texts], np.int64)  # a float would round Unix nanoseconds
+    point = np.array([_number(text) for text in texts])
+    comma = np.array([_number(text.translate(SWAP_MARKS)) for text in texts])
+    as_decimals = np.where(np.isnan(point) | (np.abs(comma) < np.abs(point)), comma, point)
+    column.require(~np.isnan(as_decimals), "is not a number")
+    if np.isnan(point).any() != np.isnan(comma).any():  # a cell such as 0,5 shows the decimal mark
+        return comma if np.isnan(point).any() else point
+    unclear = np.abs(point - comma) > 0
+    if not unclear.any():
+        return as_decimals
+    mark, separator = "." if "." in texts[unclear.argmax()] else ",", column.file.separator
+    if whole and ((as_decimals % 1).any() or not unclear.all() or mark == separator):
+        return np.fmax(point, comma)
+    is_usual_decimal_mark = not whole and mark == ("," if separator == ";" else ".")
+    column.require(
+        ~unclear | is_usual_decimal_mark,
+        "could have decimals or thousands. Save the file without thousands separators",
     )
-    hours = pc.replace_substring_regex(text, MINUTES_AND_SECONDS, r"\1:00", max_replacements=1)
-    distinct = pc.unique(hours)
-    codes, spellings = pc.index_in(hours, distinct).to_numpy(), distinct.to_pylist()
-    readings = [_unix_times_s(spellings, order)[codes] for order in _day_orders(spellings, day_first)]
-    column.require(~np.isnan(readings[0]), "is not a date, or its zone is unclear. Use ISO 8601")
-    starts_s, other_starts_s = (each - each.min() for each in (readings[0], readings[-1]))
-    problem = "could be day or month first. Set workload.day_first to true or false"
-    column.require(starts_s == other_starts_s, problem)
-    return np.asarray((starts_s * 1e9 + ((60 * minutes + within_minute_s) * 1e9).round()) / 1e3)
+    return as_decimals
 
 
-def _day_orders(spellings: list[str], day_first: bool | None) -> list[bool]:
-    """The values of `day_first` that are possible. dateutil would decide again for each date, and say nothing."""
-    if day_first is not None:
-        return [day_first]
-    for date in filter(None, map(DAY_AND_MONTH.search, spellings)):
-        if max(int(date[1]), int(date[3])) > 12 or date[2] == ".":
-            return [int(date[3]) <= 12]
-    return [False, True]
+def _number(text: str) -> float:
+    return float(re.sub(r"[,\s'’]", "", text)) if NUMBER.fullmatch(text) else math.nan
 
 
-def _unix_times_s(spellings: list[str], day_first: bool) -> Floats:
-    """NaN for what is no date. A zone's bare name, such as PST, has no known offset, so only one may appear."""
+def seconds(column: Column, workload: RecordingConfig, format_unit: str | None = None) -> tuple[Floats, str]:
+    """Each row's seconds after the earliest row, and the unit in which the file gave its times."""
+    first = str(column.values[0]).strip()
+    if isinstance(column.values, np.ndarray) and column.values.dtype.kind in "mM":
+        ticks, unit, label = column.values.view(np.int64), np.datetime_data(column.values.dtype)[0], DATES
+    elif NUMBER.fullmatch(first) or NUMBER.fullmatch(first.translate(SWAP_MARKS)):
+        ticks = numbers(column, whole=False)
+        column.require(np.abs(ticks) < 2**62, "is not a time")
+        named = workload.time_unit or UNIT_IN_NAME.get(column.name)
+        unit = label = (
+            named or unix_unit(ticks.min() if format_unit else np.median(ticks)) or format_unit or ""
+        )
+        if not unit:
+            raise column.error(
+                len(ticks) - 1, "could be in any unit. Set workload.time_unit to s, ms, us or ns"
+            )
+    else:
+        ticks, unit, label = _dates_s(column, workload.day_first), "s", DATES
+    offsets_s = (ticks - ticks.min()) / UNITS_PER_SECOND[unit]
+    if ticks.dtype.kind == "f":  # drops the noise that subtraction leaves
+        offsets_s = offsets_s.round(6 if ticks.max() / UNITS_PER_SECOND[unit] > 1e6 else 9)
+    if offsets_s.max() > MAX_SPAN_S:
+        outlier = int(np.abs(offsets_s - np.median(offsets_s)).argmax())
+        advice = "" if label == DATES else f". If the times are not in {unit}, set workload.time_unit"
+        raise column.error(outlier, f"makes the trace longer than a year, which is the limit{advice}")
+    return offsets_s, label
+
+
+def unix_unit(time: float) -> str | None:
+    """The unit in which this number is a Unix time of this century, if there is one."""
+    low, high = UNIX_TIMES_S
+    return next((unit for unit, per_s in UNITS_PER_SECOND.items() if low <= time / per_s < high), None)
+
+
+def _dates_s(column: Column, day_first: bool | None) -> Floats:
     from dateutil import parser  # type: ignore[import-untyped]
 
-    zone_names: set[str] = set()
+    zone_names: set[str] = set()  # a bare name, such as PST, has no known offset, so only one may appear
 
-    def offset_s(name: str | None, offset: int | None) -> int:
-        zone_names.update([name] if name and offset is None else [])
-        return offset or 0
+    def zone_offset_s(name: str | None, offset_s: int | None) -> int:
+        zone_names.update([name] if name and offset_s is None else [])
+        return offset_s or 0
 
-    times_s = np.full(len(spellings), np.nan)
-    for index, text in enumerate(spellings):
-        swapped = day_first and bool(DAY_AND_MONTH.search(text))
+    @cache
+    def hour_s(text: str, day_first: bool) -> float:
+        date = DAY_AND_MONTH.search(text)
         with contextlib.suppress(ValueError, OverflowError):
-            moment = parser.parse(text, default=datetime(2000, 1, 1), dayfirst=swapped, tzinfos=offset_s)
-            times_s[index] = moment.timestamp() if len(zone_names) < 2 else np.nan
-    return times_s
+            moment = parser.parse(
+                text, default=datetime(2000, 1, 1), dayfirst=bool(date and day_first), tzinfos=zone_offset_s
+            )
+            if len(zone_names) < 2 and (not date or moment.day == int(date[1 if day_first else 3])):
+                return float(moment.timestamp())
+        return math.nan
+
+    # dateutil is slow, so it reads each distinct hour once, and the minutes and seconds are added afterwards.
+    hours, within_s = [], []
+    for index, cell in enumerate(column.texts()):
+        hour, *clock = MINUTES_AND_SECONDS.split(MISREAD_BY_DATEUTIL.sub(" ", cell), maxsplit=1)
+        if not (clock or re.match(r"\d{4}-\d\d-\d\d", cell)):
+            raise column.error(index, "is neither a number nor a date with a time of day")
+        minute, second, rest = clock or ("0", None, "")
+        if hour.isdecimal() and not second and re.fullmatch(r"[.,\d]*", rest):
+            raise column.error(index, "could start with hours or minutes. Save the whole date and time")
+        hours.append(f"{hour}:00{rest}" if clock else hour)
+        within_s.append(60 * int(minute) + float((second or "0").replace(",", ".")))
+
+    orders = [False, True] if day_first is None else [day_first]
+    readings = [np.array([hour_s(hour, order) for hour in hours]) for order in orders]
+    best = min(reversed(readings), key=lambda each: np.isnan(each).sum())
+    column.require(
+        ~np.isnan(best),
+        "is not a date, or its zone or order of day and month differs from other rows'. Use ISO 8601",
+    )
+    other = readings[0] - readings[0].min()
+    if not np.isnan(other).any() and not re.search(
+        r"\d\.\d+\.\d", hours[0]
+    ):  # 01.02.2024 is always day first
+        problem = "could have the day or the month first. Set workload.day_first to true or false"
+        column.require(best - best.min() == other, problem)
+    return np.asarray(best - best.min() + within_s)

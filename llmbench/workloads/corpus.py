@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from llmbench.config.workload import DatasetConfig, SpecBenchConfig
 from llmbench.errors import UserError
 from llmbench.plan import Plan, Synthetic
-from llmbench.workloads.files import open_bytes
+from llmbench.workloads.files import open_text
 from llmbench.workloads.prompts import plain_text
 from llmbench.workloads.spec_bench import load_spec_bench
 from llmbench.workloads.synthesis import ROUGH_TOKEN
@@ -42,8 +42,8 @@ def add_real_text(plan: Plan, source: str) -> Plan:
 def _read(source: str) -> tuple[str, str, dict[str, str]]:
     path = Path(source).expanduser()
     if PLAIN_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
-        with open_bytes(path) as file:
-            text = file.read(4 * MAX_CHARS).decode("utf-8-sig", "ignore").replace("\r\n", "\n")
+        with open_text(path) as file:
+            text = file.read(2 * MAX_CHARS).replace("\r\n", "\n")
         return path.name, text[:MAX_CHARS], {}
     if source == "spec_bench":
         rows = load_spec_bench(SpecBenchConfig(num_prompts=0), 0)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.workloads.cells import Column, numbers, seconds
 from llmbench.workloads.columns import Roles, describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.dataset_rows import BODY_FIELDS, SAMPLING_FIELDS, DatasetRow, read_row
@@ -23,7 +24,6 @@ from llmbench.workloads.native import RUN_FOLDER_FILE, is_trace
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_images import ImageReader
 from llmbench.workloads.sessions import require_tool_results, shuffled, with_common_endpoint
-from llmbench.workloads.times import read_times
 
 ROLES = (
     "prompt messages body endpoint system answer images query documents session step after "
@@ -84,9 +84,9 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
 def _read_entries(
     file: RowFile, roles: Roles, columns: dict[str, str], workload: DatasetConfig
 ) -> tuple[list[_Entry], list[str], dict[str, str]]:
-    numbers, rows = [], []
+    lines, rows = [], []
     for number, raw in islice(file.numbered_rows(), MAX_REQUESTS + 1):
-        numbers.append(number)
+        lines.append(number)
         rows.append(file.plain(raw))
     if len(rows) > MAX_REQUESTS:
         raise UserError(f"{file.path} is past the limit of {MAX_REQUESTS:,} rows. Split it")
@@ -106,7 +106,7 @@ def _read_entries(
         except FieldError as error:
             raise file.error(index, error.field, error.problem) from None
         except UnusableRowError as reason:
-            left_out.add(str(reason), file.place(numbers[index]))
+            left_out.add(str(reason), file.place(lines[index]))
             continue
         time = (
             f"{cells.get('date')} {row.get('time')}"
@@ -118,7 +118,7 @@ def _read_entries(
         after = row.get("after") if row.is_step else None
         entries.append(_Entry(index, conversation, time, session, row.label("step") or str(index), after))
 
-    notes = [*file.notes(), *left_out.notes(len(numbers))]
+    notes = [*file.notes(), *left_out.notes(len(lines))]
     if not entries:
         raise UserError(f"{file.path} is empty: it has no row to send. {' '.join(notes)}".strip())
     used = known_names(roles, workload) | SAMPLING_FIELDS.keys() | BODY_FIELDS.keys() | OTHER_KNOWN_FIELDS
@@ -131,7 +131,7 @@ def _read_entries(
         notes.append(f"The field {columns['system']} is sent as the system prompt.")
     if workload.output_len == "answers":
         notes += _answer_notes(file, entries)
-    return entries, notes, left_out.warnings(len(numbers))
+    return entries, notes, left_out.warnings(len(lines))
 
 
 def _consumed(rows: list[Row]) -> Iterator[Row]:
@@ -147,9 +147,7 @@ def _parse_numbers(file: RowFile, rows: list[Row], roles: Roles) -> None:
     for role, whole in NUMBER_ROLES.items():
         for name in present.intersection(roles[role]):
             if spelt := [index for index, row in enumerate(rows) if isinstance(row.get(name), str)]:
-                from llmbench.workloads.cells import Column, numbers
-
-                column = Column.of(file, name, [rows[index][name] for index in spelt], spelt)
+                column = Column(file, name, [rows[index][name] for index in spelt], spelt)
                 for index, number in zip(spelt, numbers(column, whole=whole).tolist(), strict=True):
                     rows[index][name] = number
 
@@ -174,9 +172,8 @@ def _set_times(file: RowFile, name: str, entries: list[_Entry], workload: Datase
         if entry.time is None and not entry.after:  # a later step needs no time of its own
             raise file.error(entry.index, name, "has no value. Fill it, or set workload.keep_times=false")
     timed = [entry for entry in entries if entry.time is not None]
-    times_s, unit = read_times(
-        file, name, [each.time for each in timed], [each.index for each in timed], workload
-    )
+    column = Column(file, name, [each.time for each in timed], [each.index for each in timed])
+    times_s, unit = seconds(column, workload)
     for entry, at_s in zip(timed, times_s.tolist(), strict=True):
         first, *later = entry.conversation.turns
         entry.conversation = replace(entry.conversation, turns=(replace(first, at_s=at_s), *later))

@@ -1,7 +1,6 @@
 """Opens a file of rows, whatever its container, and says where in it a bad row is."""
 
 import bz2
-import codecs
 import csv
 import gzip
 import hashlib
@@ -25,14 +24,14 @@ from llmbench.workloads.nested import MAX_NESTING, TOO_DEEP, dig, is_too_deep, s
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_ARRAY_BYTES = 2 << 30
-HEAD_BYTES = 1 << 16
+HEAD_CHARS = 1 << 16
 FIELD_SAMPLE_ROWS = 1_000
 MAX_HEADER_LINE = 100
 SEPARATORS = ",;\t|"
 # JSON under a comment is still JSON, and its reader then names the line that is not.
-JSON_START = re.compile(rb"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
+JSON_START = re.compile(r"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
 # JSON Lines has a whole object on its first line. Indented JSON has only the opening of one.
-INDENTED_OBJECT = re.compile(rb"\{\s*\n|\{.*[,\[{]\s*\n\s+[\"{]")
+INDENTED_OBJECT = re.compile(r"\{\s*\n|\{.*[,\[{]\s*\n\s+[\"{]")
 TOTAL_LABEL = r"(?i)^\W*(grand |sub)?(totals?|sum)[ :(]*([\d,]+ ?(rows?|prompts?|requests?)?)?[)*: ]*$"
 NOT_SPACE = re.compile(r"\S")
 CODE_FENCE = "```"
@@ -79,6 +78,8 @@ class RowFile:
     """Further columns, by plain name, that are taken from nested JSON."""
     skipped: dict[int, str] = field(default_factory=dict)
     """Lines of a table that are not data, with what each is. Reading fills it."""
+    array_items: list[msgspec.Raw] | None = None
+    """The undecoded items of a JSON array, kept so that the file is read only once."""
 
     def rows(self) -> Iterator[Row]:
         """Every row that is not blank, keyed by plain names. Empty values are left out."""
@@ -129,21 +130,19 @@ class RowFile:
 
 def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
     """`known_names` are the plain names by which to recognise the header of a table."""
-    with open_bytes(path) as stream:
-        head = stream.read(HEAD_BYTES)
+    if is_parquet(path):
+        with open_parquet(path) as table:
+            return RowFile(path, "parquet", table.schema_arrow.names)
+    with open_text(path) as text:
+        head = text.read(HEAD_CHARS)
     start = head.lstrip()
     if not start:
         raise UserError(f"{path} is empty")
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith("version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Fetch the file with `git lfs pull`")
-    if start.startswith(b"PAR1"):
-        with open_parquet(path) as table:
-            return RowFile(path, "parquet", table.schema_arrow.names)
-    if b"\0" in head:
-        raise UserError(f"{path} is not UTF-8 text (UTF-16, a workbook or an archive?). Save it as UTF-8 CSV")
     if not (opening := JSON_START.match(start)):
-        return _find_header(path, head.decode(errors="replace"), known_names)
-    is_lines = opening[1] == b"{" and not INDENTED_OBJECT.match(start)
+        return _find_header(path, head, known_names)
+    is_lines = opening[1] == "{" and not INDENTED_OBJECT.match(start)
     file = RowFile(path, "jsonl" if is_lines else "json", [])
     rows = (row for _, row in file.numbered_rows())
     first = next(rows, {})
@@ -156,31 +155,43 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
     return file
 
 
+def is_parquet(path: Path) -> bool:
+    with _open_bytes(path) as stream:
+        return stream.read(4) == b"PAR1"
+
+
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Decompressed, and past any byte-order mark. A failure while reading becomes a message."""
+def open_text(path: Path) -> Iterator[IO[str]]:
+    try:
+        with _open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
+            yield text
+    except UnicodeDecodeError:
+        raise UserError(
+            f'{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8")'
+        ) from None
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Decompresses the file as its name says, and turns a failure while reading into a message."""
     if path.is_dir():
-        raise UserError(f"{path} is a folder, and not a run's. Name one file, or join its files with `cat`")
+        raise UserError(f"{path} is a folder that holds no run. Name one file, or join its files with `cat`")
     try:
         with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
-            if stream.peek(3).startswith(codecs.BOM_UTF8):
-                stream.read(3)
             yield stream
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def open_to_write(path: Path) -> IO[bytes]:
-    """Compressed as its name says, so that it reads back."""
+    """Compresses the file as its name says, so that it can be read back."""
     path.parent.mkdir(parents=True, exist_ok=True)
     stream: IO[bytes] = _OPENERS.get(path.suffix, open)(path, "wb")
     return stream
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8", newline="") as text:
+    with open_text(path) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
             if len(line) > MAX_LINE_BYTES:
                 raise UserError(f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
@@ -285,19 +296,21 @@ def _jsonl_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
 
 
 def _json_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
-    with open_bytes(file.path) as stream:
-        text = bytearray()
-        while chunk := stream.read(1 << 24):
-            text += chunk
-            if len(text) > MAX_JSON_ARRAY_BYTES:
-                raise UserError(
-                    f"{file.path} is past the limit of 2 GiB for one JSON document. Use JSON Lines"
-                )
-        if re.match(rb"\s*\{", text):
-            return enumerate(_indented_objects(text.decode(), file.path), 1)
-    items = decode_json(msgspec.json.Decoder(list[msgspec.Raw]), text, file.path)
+    """An array's items are decoded one at a time, which holds far less in memory than decoding it whole."""
+    if file.array_items is None:
+        data = bytearray()
+        with open_text(file.path) as text:
+            while chunk := text.read(1 << 20):
+                data += chunk.encode()  # as one string, a single emoji would make every character 4 bytes
+                if len(data) > MAX_JSON_ARRAY_BYTES:
+                    raise UserError(
+                        f"{file.path} is past the limit of 2 GiB for one JSON document. Use JSON Lines"
+                    )
+        if re.match(rb"\s*\{", data):
+            return enumerate(_indented_objects(data.decode(), file.path), 1)
+        file.array_items = decode_json(msgspec.json.Decoder(list[msgspec.Raw]), data, file.path)
     decoder = msgspec.json.Decoder(Row)
-    return enumerate((decode_json(decoder, item, file.path) for item in items), 1)
+    return enumerate((decode_json(decoder, item, file.path) for item in file.array_items), 1)
 
 
 def _indented_objects(text: str, path: Path) -> Iterator[Row]:
@@ -326,7 +339,7 @@ def _parquet_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
 def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
-    with open_bytes(path) as stream:
+    with _open_bytes(path) as stream:
         try:
             source = pyarrow.BufferReader(stream.read()) if path.suffix in _OPENERS else path
             yield pyarrow.parquet.ParquetFile(source)

@@ -6,7 +6,7 @@ import msgspec
 
 from llmbench.config.sampling import MAX_BIAS_ENTRIES, SamplingConfig, validated_bias
 from llmbench.errors import UserError
-from llmbench.workloads.files import MAX_LINE_BYTES, decode_json, open_bytes
+from llmbench.workloads.files import MAX_LINE_BYTES, decode_json, open_text
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ def _random_ids(count: int, tokenizer: Tokenizer | None, seed: int) -> list[int]
 
 def _read(path: Path) -> dict[int, float]:
     try:
-        with open_bytes(path) as stream:
+        with open_text(path) as stream:
             text = stream.read(MAX_LINE_BYTES + 1)
         entries = {} if len(text) > MAX_LINE_BYTES else decode_json(msgspec.json.Decoder(dict), text, path)
     except UserError as error:

@@ -15,6 +15,7 @@ from llmbench.config.workload import (
 from llmbench.endpoints import ENDPOINTS, Asked
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
+from llmbench.workloads.cells import Column, seconds
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import FieldError, RowFile, file_digest
 from llmbench.workloads.gateways import Gateway, LogEntry
@@ -38,7 +39,6 @@ from llmbench.workloads.sessions import (
     shuffled,
     with_common_endpoint,
 )
-from llmbench.workloads.times import read_times
 from llmbench.workloads.tokenizer import message_text
 from llmbench.workloads.transcripts import is_tool_result, read_messages, sendable
 
@@ -157,7 +157,7 @@ class _Reader:
         places = [(at, kind) for at, own in enumerate(self._times) for kind in range(3) if own[kind]]
         rows = [int(self.requests[at].id) for at, _ in places]
         cells = [self._times[at][kind] for at, kind in places]
-        times_s, unit = read_times(file, "time", cells, rows, self.workload)
+        times_s, unit = seconds(Column(file, "time", cells, rows), self.workload)
         known = dict(zip(places, times_s.tolist(), strict=True))
         for at, request in enumerate(self.requests):
             start_s, recorded = known.get((at, 0), 0.0), request.turn.recorded or Recorded()

@@ -25,12 +25,13 @@ from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source, Stage, Synthetic, Tenant, Turn
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import (
-    HEAD_BYTES,
+    HEAD_CHARS,
     MAX_LINE_BYTES,
     decode_json,
     file_digest,
+    is_parquet,
     numbered_lines,
-    open_bytes,
+    open_text,
     open_to_write,
 )
 from llmbench.workloads.prefixes import planned_reuse
@@ -77,11 +78,13 @@ def write_trace(plan: Plan, path: Path | str) -> None:
 
 
 def is_trace(path: Path) -> bool:
-    with open_bytes(path) as stream:
-        head = stream.read(HEAD_BYTES).lstrip()
-        if head.startswith(b"{") and b"\n" not in head:
-            head += stream.readline(MAX_LINE_BYTES)
-    return head.startswith(b"{") and f'"{VERSION_FIELD}"'.encode() in head.partition(b"\n")[0]
+    if is_parquet(path):
+        return False
+    with open_text(path) as text:
+        head = text.read(HEAD_CHARS).lstrip()
+        if head.startswith("{") and "\n" not in head:
+            head += text.readline(MAX_LINE_BYTES)
+    return head.startswith("{") and f'"{VERSION_FIELD}"' in head.partition("\n")[0]
 
 
 def read_trace(path: Path) -> Plan:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from llmbench.paths import TRACES_DIR
 from llmbench.plan import Plan, Source, Synthetic
 from llmbench.workloads import downloads, native
 from llmbench.workloads.arrivals import Integers, schedule_in_order, schedule_recorded
+from llmbench.workloads.cells import seconds, token_counts
 from llmbench.workloads.columns import describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import require_categories
 from llmbench.workloads.files import RowFile, file_digest, open_rows, plain_name
@@ -24,9 +25,6 @@ from llmbench.workloads.logs import is_read_as_log, load_log
 from llmbench.workloads.prefixes import Blocks, scale_blocks
 from llmbench.workloads.row_sampling import batch_turn, endpoint_named
 from llmbench.workloads.sessions import with_common_endpoint
-
-if TYPE_CHECKING:
-    from llmbench.workloads.cells import Column
 
 EXAMPLE_PATH = TRACES_DIR / "bursts.csv"
 
@@ -71,8 +69,7 @@ def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
 def _load_table(
     file: RowFile, columns: dict[str, str], workload: TraceConfig, seed: int
 ) -> Plan | LengthPlan:
-    from llmbench.workloads.cells import seconds, token_counts
-    from llmbench.workloads.table import read_table
+    from llmbench.workloads.table import read_table  # it needs pyarrow, which the light client lacks
 
     path, present = file.path, {*map(plain_name, file.fields)}
     layout = next(each for each in FORMATS if present.issuperset(each.fields.split()))
@@ -84,20 +81,20 @@ def _load_table(
         columns = {role: name for role, name in columns.items() if role not in ("time", "date")}
     _require_columns(file, columns, workload)
 
-    table, blocks = read_table(file, columns)
-    count = len(next(iter(table.values())).values)
+    table = read_table(file, columns)
+    count, cells, labels, blocks = table.rows, table.columns, table.labels, table.blocks
     notes = file.notes()
-    endpoints = _endpoints(table.pop("endpoint")) if "endpoint" in table else None
+    endpoints = _endpoints(*labels.pop("endpoint")) if "endpoint" in labels else None
     generates = np.ones(count, np.bool_)
     if endpoints is not None:
         generates = np.isin(endpoints, [name for name, each in ENDPOINTS.items() if each.generates])
-        if "output_len" in table:
-            table["output_len"].set_to_zero(~generates)
+        if column := cells.get("output_len"):  # a row that generates nothing may leave it empty
+            column.values = np.where(generates, np.asarray(column.values, object), 0).tolist()
         if unknown := np.count_nonzero(endpoints == ""):
             notes.append(f"Left out {unknown:,} of {count:,} rows whose endpoint llmbench doesn't send to.")
     is_sendable = np.ones(count, np.bool_) if endpoints is None else endpoints != ""
     inputs, outputs = (
-        token_counts(table.pop(role), limit) if role in table else np.ones(count, np.int64)
+        token_counts(cells.pop(role), limit) if role in cells else np.ones(count, np.int64)
         for role, limit in (("input_len", MAX_INPUT_TOKENS), ("output_len", MAX_OUTPUT_TOKENS))
     )
     usable = is_sendable & (inputs > 0) & ((outputs > 0) | ~generates)
@@ -109,15 +106,14 @@ def _load_table(
         )
     if "numimages" in present:
         notes.append("Images are not sent: a prompt is ContextTokens of text.")
-    labels = {role: _labels(table.pop(role)) for role in ("category", "adapter") if role in table}
     if wanted := workload.categories:
         names, codes = labels.get("category", (np.array([None]), 0))
         require_categories(wanted, names.tolist())
         usable &= np.array([name in wanted for name in names])[codes]
 
     mean_output = workload.output_len or max(outputs.mean() * workload.length_scale, 1)
-    if "time" in table:
-        times_s, unit = seconds(table.pop("time"), workload, layout.time_unit)
+    if "time" in cells:
+        times_s, unit = seconds(cells.pop("time"), workload, layout.time_unit)
         schedule = schedule_recorded(times_s, usable, workload, seed, mean_output)
     else:
         schedule, unit = schedule_in_order(np.flatnonzero(usable), workload, seed, mean_output), None
@@ -147,9 +143,8 @@ def _load_table(
     return lengths if endpoints is None else _with_endpoints(lengths.to_plan(), endpoints[rows].tolist())
 
 
-def _endpoints(column: "Column") -> Any:
-    """Each row's API, or "" for a path to another. None if the column holds labels of the user's own."""
-    labels, codes = _labels(column)
+def _endpoints(labels: Any, codes: Any) -> Any:
+    """Each row's API, or "" if llmbench doesn't send to it. None if the labels are not names of APIs at all."""
     names = np.array([endpoint_named(label or "completions") or "" for label in labels], object)
     are_apis = all(name or "/" in label for name, label in zip(names, labels, strict=True))
     return names[codes] if are_apis and any(labels) and np.mean(names[codes] != "") >= 0.5 else None
@@ -191,13 +186,6 @@ def _require_columns(file: RowFile, columns: dict[str, str], workload: TraceConf
             )
     if "hash_ids" in columns and "input_len" not in columns:
         raise UserError("hash_ids need each row's input length: set +workload.columns.input_len=NAME")
-
-
-def _labels(column: "Column") -> tuple[Any, Any]:
-    """The distinct labels, and each row's index among them."""
-    encoded = column.values.fill_null("").combine_chunks().dictionary_encode()
-    names = [name.strip() or None for name in encoded.dictionary.to_pylist()]
-    return np.array(names, object), encoded.indices.to_numpy()
 
 
 def _block_size(file: RowFile, name: str, blocks: Blocks, inputs: Integers, size: int | None) -> int:

@@ -112,3 +112,10 @@ def test_the_nesting_limit_holds_for_saved_plans_and_spares_what_is_within_it(wr
     lines = [{"llmbench_trace": 1, "endpoint": "chat"}, {"id": "a", "turns": [turn]}]
     with pytest.raises(UserError, match="line 2: the JSON is nested deeper"):
         build_plan(TraceConfig(path=write(lines)), 0)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_real_text_that_is_not_utf_8_is_refused_and_not_sent_mangled(write, encoding):
+    path = write(("Déjà vu au café. " * 100).encode(encoding), "book.txt")
+    with pytest.raises(UserError, match="not UTF-8"):
+        build_plan(TraceConfig(text=path), 0)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from llmbench.config.workload import TraceConfig
+from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.errors import UserError
 from llmbench.workloads import files
 from llmbench.workloads.build import build_plan
@@ -173,6 +173,7 @@ def test_parquet_has_its_own_times_and_lists(tmp_path):
         ("01/02/2024 10:59:59.5", "01/02/2024 11:00:01"),
         ("Tue, 12 Mar 2024 23:59:59.5 PST", "Wed, 13 Mar 2024 00:00:01 PST"),
         ("12/Mar/2024:23:59:59.5 +0000", "13/Mar/2024:00:00:01 +0000"),
+        ("Sun Mar 31 2024 01:59:59.5 GMT+0100 (CET)", "Sun Mar 31 2024 03:00:01 GMT+0200 (CEST)"),
         ("10:59:59.5", "11:00:01"),
     ],
 )
@@ -223,6 +224,8 @@ def test_a_large_file_whose_spelling_changes_late_is_read_whole(write):
         (CLEAN + "nan,4,3\n", "line 5, field time_s"),
         (CLEAN + "1e12,4,3\n", "line 5, field time_s.*longer than a year"),
         (HEADER + "0,1.000,1\n", "decimals or thousands"),
+        (HEADER + '"1,500",1,1\n', "decimals or thousands"),
+        (dated("13/01/2024 10:00", "01/14/2024 10:00"), "day and month"),
         (HEADER + "0,5,0\n", "selection is empty"),
         ('time_s,isl,osl,category\n0,1,1,"open\n1,1,1,b\n', "line 2.*quotes"),
         (dated("15:46.7", "15:51.0"), "hours or minutes"),
@@ -298,3 +301,42 @@ def test_the_trace_workload_alone_runs_a_generated_example():
     plan = plan_of(None)
     assert (plan.num_requests, plan.endpoint) == (24, "completions")
     assert "generated" in plan.source.name
+
+
+@pytest.mark.parametrize(
+    ("separator", "times", "counts", "expected"),
+    [
+        (";", ("0", "1,5"), ("1", "2"), [(0, 1), (1.5, 2)]),
+        (";", ("0", "1,500"), ("1.200", "1.000"), [(0, 1200), (1.5, 1000)]),
+        (";", ("0,5", "1.000,5"), ("7", "1.000"), [(0, 7), (1000, 1000)]),
+        (";", ("0", "1 000,5"), ("1'200", "1\u202f000"), [(0, 1200), (1000.5, 1000)]),
+        (",", ("0.5", "1,000.5"), ("1,000", "2,000"), [(0, 1000), (1000, 2000)]),
+        (",", ("-1.500", "1.500"), ("1e3", "2.0"), [(0, 1000), (3, 2)]),
+        ("\t", ("0.5", "1,5"), ("1,000,000", "2,000"), [(0, 1_000_000), (1, 2000)]),
+    ],
+)
+def test_decimal_marks_and_thousands_separators_are_told_apart(write, separator, times, counts, expected):
+    lines = [
+        ("time_s", "prompt_tokens", "osl", "prompt"),
+        *((*row, "1", "Hi") for row in zip(times, counts, strict=True)),
+    ]
+    path = write("\n".join(separator.join(f'"{cell}"' for cell in line) for line in lines))
+    assert [row[:2] for row in rows(path)] == expected
+    as_text = build_plan(DatasetConfig(path=path), 0)
+    assert [turn.at_s for turn in as_text.turns()] == [at_s for at_s, _ in expected]
+
+
+def test_a_date_that_contradicts_day_first_is_refused(write):
+    with pytest.raises(UserError, match=r"line 3.*day and month"):
+        plan_of(write(dated("03/12/2024 10:00", "03/13/2024 10:00")), day_first=True)
+
+
+def test_unix_seconds_under_mooncakes_names_are_not_taken_for_milliseconds(write):
+    row = {"input_length": 16, "output_length": 2, "hash_ids": [4]}
+    assert offsets(write([row | {"timestamp": 1700000000 + at_s} for at_s in (0, 60)])) == [0, 60]
+
+
+def test_a_row_past_the_nesting_limit_is_refused_by_naming_the_limit(write):
+    deep = '{"time_s": 1, "isl": 1, "osl": 1, "x": ' + "[" * 200_000 + "]" * 200_000 + "}"
+    with pytest.raises(UserError, match="line 2: the JSON is nested deeper than the limit of 200 levels"):
+        plan_of(write(json.dumps(RECORDS[0]) + "\n" + deep, "rows.jsonl"))
