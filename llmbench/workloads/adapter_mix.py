@@ -16,12 +16,17 @@ from llmbench.workloads.seeds import random_stream
 
 def assign_adapters(plan: Plan, workload: WorkloadConfig, adapters: Sequence[str], seed: int) -> Plan:
     """A row's own adapter wins, except that `adapter_mix=base` sends everything to the base model."""
-    # A logged model that is no adapter of this engine was the base model.
-    own = [
-        each.adapter or (each.model and (each.model if each.model in adapters else BASE_MODEL))
-        for each in plan.conversations
-    ]
-    mix = workload.adapter_mix
+    mix, models = workload.adapter_mix, {each.model for each in plan.conversations}
+    # A logged model that is not one of the engine's adapters was the base model. If the log names no adapter at
+    # all, a mix that the user chose applies, which answers "what if this traffic went to adapters?".
+    is_chosen = mix != WorkloadConfig.adapter_mix and models.isdisjoint(adapters)
+    logged = {name: name if name in adapters else BASE_MODEL for name in models if name and not is_chosen}
+    own = [each.adapter or logged.get(each.model or "") for each in plan.conversations]
+    if adapters and set(own) == {BASE_MODEL} and logged:
+        plan = plan.noting(
+            "The rows name none of the engine's adapters, so all go to the base model. "
+            "To spread them over the adapters, set workload.adapter_mix=uniform."
+        )
     if mix == BASE_MODEL:
         names = [BASE_MODEL] * len(own)
     else:

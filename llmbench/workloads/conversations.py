@@ -6,10 +6,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from llmbench.config.rules import require_choice
-from llmbench.config.workload import FileConfig, RecordingConfig
+from llmbench.config.workload import DatasetConfig, FileConfig, RecordingConfig
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Plan, Source
 from llmbench.workloads.arrivals import Schedule, schedule_in_order, schedule_recorded
+from llmbench.workloads.transcripts import brings_tool_result
 from llmbench.workloads.variation import lap_salt, varied
 
 MAX_LABELS_LISTED = 50
@@ -44,6 +45,7 @@ def assemble(
     seed: int,
 ) -> Plan:
     keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
+    has_tool_delay = isinstance(workload, DatasetConfig) and workload.tool_delay_s is not None
     starts_s = [None] * len(schedule.rows) if schedule.at_s is None else schedule.at_s.tolist()
     times_used = [0] * len(rows)
     conversations = []
@@ -55,7 +57,8 @@ def assemble(
             at_s = turn.at_s if keeps_times else None
             if at_s is not None and start_s is not None and (start_s, schedule.speedup) != (first.at_s, 1):
                 at_s = start_s + (at_s - (first.at_s or 0)) / schedule.speedup
-            turns.append(replace(turn, at_s=at_s, think_s=turn.think_s or workload.think_s))
+            keeps_pause = turn.think_s or (has_tool_delay and brings_tool_result(turn.prompt))
+            turns.append(replace(turn, at_s=at_s, think_s=turn.think_s if keeps_pause else workload.think_s))
         lap = times_used[index]
         times_used[index] += 1
         conversation = replace(row, id=f"{row.id}#{lap}" if lap else row.id, turns=tuple(turns))

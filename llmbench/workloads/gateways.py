@@ -91,6 +91,7 @@ def _litellm(raw: Row) -> LogEntry:
         raise UnusableRowError(f"have the call type {call[:40]!r}")
     body = _mapping(row.get("proxyserverrequest"))
     parameters = _mapping(row.get("modelparameters")) | body
+    parameters = _mapping(parameters.pop("extra_body", None)) | parameters  # as the SDK put them on the wire
     prompts = [parameters.pop(name, None) for name in ("messages", "input", "prompt", "query")]
     prompt = next(filter(None, [*prompts, parse_cell(row.get("messages"))]), None)
     if LITELLM_LOST_TEXT.search(as_text([prompt, parameters.get("system"), parameters.get("documents")])):
@@ -115,6 +116,8 @@ def _litellm(raw: Row) -> LogEntry:
             "output_tokens": row.get("completiontokens"),
             "cached_tokens": dig(usage, ["prompt_tokens_details", "cached_tokens"]),
         },
+        # The id is the server's, and some servers give the same one to many replies.
+        id=(reply_id := row.get("requestid") or row.get("id")) and (reply_id, row.get("starttime")),
     )
 
 

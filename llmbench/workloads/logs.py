@@ -40,7 +40,7 @@ from llmbench.workloads.sessions import (
     with_common_endpoint,
 )
 from llmbench.workloads.tokenizer import message_text
-from llmbench.workloads.transcripts import is_tool_result, read_messages, sendable
+from llmbench.workloads.transcripts import brings_tool_result, read_messages, sendable
 
 LABEL_ROLES = ("category", "adapter", "session")
 # A gateway also logs fields of its own, such as `user` and `metadata`, which a model's server must not get.
@@ -125,7 +125,7 @@ class _Reader:
         asked = _asked(entry)
         sampling = self._sampling(entry.parameters if asked is None else asked.rest)
         turn = text_turn(entry.endpoint, asked, sampling) if asked else None
-        after_tool = bool(turn and isinstance(turn.prompt, list) and is_tool_result(turn.prompt[-1]))
+        after_tool = turn is not None and brings_tool_result(turn.prompt)
         if isinstance(self.workload, TraceConfig):
             turn = _lengths_turn(index, entry.endpoint, turn, recorded, sampling)
         elif turn is None:

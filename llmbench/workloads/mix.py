@@ -32,7 +32,8 @@ def load_mix(workload: MixConfig, seed: int, build: Callable[[WorkloadConfig, in
             replace(each, id=f"{name}:{each.id}", adapter=adapter or each.adapter)
             for each in part.conversations
         )
-        parts[name] = replace(part, conversations=tuple(conversations))
+        # A saved plan or a recording brings a seed of its own, and two tenants with one seed would send equal tokens.
+        parts[name] = replace(part, conversations=tuple(conversations), seed=salt_of(seed, name))
         if sum(len(each.conversations) for each in parts.values()) > MAX_REQUESTS:
             raise UserError(f"The tenants together are past the limit of {MAX_REQUESTS:,} conversations")
     first = next(iter(parts.values()))

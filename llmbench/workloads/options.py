@@ -82,9 +82,10 @@ def add_giving_up(plan: Plan, workload: WorkloadConfig, seed: int) -> Plan:
     after_s, after_tokens = workload.cancel_after_s, workload.cancel_after_tokens
     if after_s is None and after_tokens is None:
         return plan
-    if after_tokens is not None and not (
-        plan.stream and any(ENDPOINTS[each].generates for each in plan.endpoints)
-    ):
+    streams = (
+        turn.max_tokens and (plan.stream if turn.stream is None else turn.stream) for turn in plan.turns()
+    )
+    if after_tokens is not None and not any(streams):
         raise UserError(
             "workload.cancel_after_tokens counts the tokens of a stream, and these replies are not streamed. "
             "Use workload.cancel_after_s"
@@ -102,5 +103,6 @@ def add_giving_up(plan: Plan, workload: WorkloadConfig, seed: int) -> Plan:
     )
     limits = [f"{limit:g} {unit}" for limit, unit in ((after_s, "s"), (after_tokens, "tokens")) if limit]
     return plan.noting(
-        f"Users give up on {sum(chosen):,} of {len(chosen):,} requests, if these last over {' or '.join(limits)}."
+        f"Users give up on {sum(chosen):,} of {len(chosen):,} requests, if the reply has not ended "
+        f"after {' or '.join(limits)}."
     )

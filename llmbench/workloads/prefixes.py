@@ -1,8 +1,9 @@
 """Shared prefixes, as the ids of each prompt's leading blocks."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import accumulate, chain, count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +59,22 @@ def scale_blocks(blocks: Blocks, block_size: int, scale: float) -> tuple[Blocks,
         ids = np.unique(blocks.prefix_keys()[closes_group], return_inverse=True)[1]
         blocks = Blocks.from_counts(ids, -(-blocks.counts // merged))
     return blocks, round(size)
+
+
+def scale_recipe_blocks(recipe: Synthetic, scale: float) -> tuple[tuple[int, ...], int]:
+    """As `scale_blocks`, for one recipe: its new blocks and their size.
+
+    At a scale of 0.02, a block of 16 tokens is a third of a token, so each new block stands for about three.
+    """
+    exact = recipe.block_size * scale
+    size = max(round(exact), 1)
+    if not recipe.blocks or abs(size / exact - 1) <= MAX_BLOCK_ROUNDING:
+        return recipe.blocks, recipe.block_size and size
+    keys = list(accumulate(recipe.blocks, lambda key, block: hash((key, block))))
+    ends = (
+        min(math.ceil(size / exact * (at + 1)), len(keys)) for at in range(round(len(keys) * exact / size))
+    )
+    return tuple(hash((at, keys[end - 1])) % 2**63 for at, end in enumerate(ends)), size
 
 
 def ideal_reuse(lengths: Integers, blocks: Blocks, block_size: int | Integers) -> float:

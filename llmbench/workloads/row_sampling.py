@@ -13,6 +13,7 @@ from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
 from llmbench.errors import UserError
 from llmbench.plan import Recorded, Synthetic, Turn
 from llmbench.workloads.left_out import UnusableRowError
+from llmbench.workloads.nested import dig
 
 DEFAULT_OUTPUT_TOKENS = 128
 QUERY_STREAMS = 1 << 40  # keeps a query's tokens apart from those of its documents
@@ -27,7 +28,8 @@ KEYS_WITHOUT_TEXT = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
 )
-FORMAT_FIELDS = ("response_format", "text", "output_config", "grammar", "structured_outputs")
+# `text` and `output_config` also hold options, such as `verbosity`, that leave the answer free.
+FORMAT_PATHS = ("response_format", "text.format", "output_config.format", "grammar", "structured_outputs")
 
 
 def endpoint_named(label: str) -> str | None:
@@ -132,6 +134,6 @@ def with_outcome(turn: Turn, recorded: Recorded, default_tokens: int = DEFAULT_O
 def _ends_by_itself(sampling: dict[str, Any]) -> bool:
     """A grammar or a stop string ends an answer whatever length is forced."""
     extras = sampling.get("extra_body", {})
-    has_format = any(extras.get(name) not in (None, {"type": "text"}) for name in FORMAT_FIELDS)
+    has_format = any(dig(extras, path.split(".")) not in (None, {"type": "text"}) for path in FORMAT_PATHS)
     must_call = sampling.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
     return has_format or must_call or bool(sampling.get("stop") or sampling.get("json_schema"))

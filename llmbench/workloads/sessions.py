@@ -17,8 +17,9 @@ from llmbench.config.workload import (
 )
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Endpoint, Synthetic, Turn
+from llmbench.workloads.prefixes import scale_recipe_blocks
 from llmbench.workloads.seeds import random_stream
-from llmbench.workloads.transcripts import is_tool_result
+from llmbench.workloads.transcripts import brings_tool_result
 
 MAX_JOINED = 64
 """A request waits for at most this many others: those that ended last."""
@@ -134,8 +135,7 @@ def shuffled(conversations: Sequence[Conversation], seed: int) -> list[Conversat
 
 
 def require_tool_results(conversations: Sequence[Conversation], workload: DatasetConfig) -> None:
-    prompts = (turn.prompt for each in conversations for turn in each.turns[1:])
-    has_results = (isinstance(prompt, list) and is_tool_result(prompt[-1]) for prompt in prompts)
+    has_results = (brings_tool_result(turn.prompt) for each in conversations for turn in each.turns[1:])
     if workload.tool_delay_s is not None and not any(has_results):
         raise UserError(
             "workload.tool_delay_s is the pause between a call of a tool and the request with its result, "
@@ -154,8 +154,9 @@ def resized(conversations: Sequence[Conversation], workload: TraceConfig) -> Seq
     def recipe(whole: Synthetic) -> Synthetic:
         length = workload.input_len or scaled(whole.length, MAX_INPUT_TOKENS)
         follows = whole.follows and not workload.input_len  # every prompt is then that long, history included
-        block_size = whole.block_size and scaled(whole.block_size, MAX_INPUT_TOKENS)
-        return replace(whole, length=length, block_size=block_size, follows=follows)
+        blocks, block_size = scale_recipe_blocks(whole, workload.length_scale)
+        block_size = min(block_size, MAX_INPUT_TOKENS)
+        return replace(whole, length=length, blocks=blocks, block_size=block_size, follows=follows)
 
     def resize(turn: Turn) -> Turn:
         if isinstance(turn.inputs, Synthetic):
@@ -165,6 +166,8 @@ def resized(conversations: Sequence[Conversation], workload: TraceConfig) -> Seq
         elif workload.input_len or workload.length_scale != 1:
             raise UserError("workload.length_scale and workload.input_len can't resize a saved plan's text")
         max_tokens = turn.max_tokens and (workload.output_len or scaled(turn.max_tokens, MAX_OUTPUT_TOKENS))
-        return replace(turn, max_tokens=max_tokens, recorded=None)  # other lengths have other latencies
+        cancel_after = turn.cancel_after_tokens and scaled(turn.cancel_after_tokens, MAX_OUTPUT_TOKENS)
+        # The recorded latencies are dropped, because they belong to other lengths.
+        return replace(turn, max_tokens=max_tokens, cancel_after_tokens=cancel_after, recorded=None)
 
     return [replace(each, turns=tuple(map(resize, each.turns))) for each in conversations]

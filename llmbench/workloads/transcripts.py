@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from llmbench.config.workload import MAX_SPAN_S
+from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND
 from llmbench.plan import Message
+from llmbench.workloads.cells import unix_unit
 from llmbench.workloads.files import FieldError
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.tokenizer import message_text
@@ -121,6 +122,10 @@ def is_tool_result(message: Message) -> bool:
     return has_result_part or message.get("role") in ("tool", "function")
 
 
+def brings_tool_result(prompt: object) -> bool:
+    return isinstance(prompt, list) and is_tool_result(prompt[-1])
+
+
 def uses_tools(messages: list[Message]) -> bool:
     return any("tool_calls" in message or is_tool_result(message) for message in messages)
 
@@ -202,9 +207,9 @@ def _delay_s(answer: Message, prompt: list[Message]) -> float | None:
 
 
 def _time_s(message: Message) -> float | None:
-    """From ISO 8601, or from Unix time in seconds or milliseconds."""
+    """From ISO 8601, from Unix time in any unit, or from a smaller number of seconds."""
     value = next((parse_cell(message[key]) for key in TIME_KEYS if key in message), None)
     if value is None or isinstance(value, int | float):
-        return value and (value / 1e3 if value > 1e11 else value)
+        return value and value / UNITS_PER_SECOND[unix_unit(value) or "s"]
     moment = value if isinstance(value, datetime) else datetime.fromisoformat(value)
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

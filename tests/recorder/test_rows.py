@@ -196,11 +196,20 @@ def test_credentials_in_headers_and_queries_are_never_written(serve, record):
     assert (len(proxy.rows()), "hunter2" in proxy.path.read_text()) == (1, False)
 
 
-def test_an_answer_that_a_schema_ends_is_not_forced_to_a_length(tmp_path):
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"response_format": {"type": "json_object"}}, (70, False)),
+        ({"text": {"format": {"type": "json_object"}}}, (70, False)),
+        ({"text": {"format": {"type": "text"}, "verbosity": "low"}}, (10, True)),
+        ({"output_config": {"effort": "high"}}, (10, True)),
+    ],
+)
+def test_the_recorded_length_is_forced_unless_a_schema_ends_the_answer(tmp_path, fields, expected):
     traffic = Traffic(tmp_path / "t.jsonl", text=True)
-    traffic.chat(0, [said("user", "Hi")], 9, response_format={"type": "json_object"}, max_tokens=70)
+    traffic.chat(0, [said("user", "Hi")], 9, max_tokens=70, **fields)
     (turn,) = traffic.plan().turns()
-    assert (turn.max_tokens, turn.exact_output) == (70, False)
+    assert (turn.max_tokens, turn.exact_output) == expected
 
 
 @pytest.mark.parametrize("text", [False, True])

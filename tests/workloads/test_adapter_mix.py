@@ -72,3 +72,12 @@ def test_a_logged_model_is_an_adapter_if_the_engine_has_it_and_otherwise_the_bas
     )
     logged = replace(plan, conversations=tuple(rows))
     assert names(assign_adapters(logged, PoissonConfig(), ("a", "b"), 0)) == ["b", None, "b"]
+
+
+def test_a_chosen_mix_applies_to_a_log_that_names_no_adapter():
+    plan = build_plan(PoissonConfig(num_prompts=3), 0)
+    logged = replace(plan, conversations=tuple(replace(each, model="big") for each in plan.conversations))
+    assert names(assign_adapters(logged, PoissonConfig(adapter_mix={"b": 1}), ("a", "b"), 0)) == ["b"] * 3
+    by_default = assign_adapters(logged, PoissonConfig(), ("a", "b"), 0)
+    assert names(by_default) == [None] * 3
+    assert "all go to the base model" in by_default.source.notes[-1]

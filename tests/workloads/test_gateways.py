@@ -244,3 +244,15 @@ def test_json_logs_load_without_pyarrow():
     assert (
         subprocess.check_output([sys.executable, "-c", script, *paths], text=True) == "[7, 2, 2, 7, 2, 2]\n"
     )
+
+
+def test_litellm_exports_that_overlap_send_each_request_once(write):
+    rows = [spend_row(second, request_id="chatcmpl-1") for second in (0, 1, 1, 2)]
+    plan = as_lengths(write(rows))
+    assert [turn.at_s for turn in plan.turns()] == [0, 1, 2]
+    assert "1 of 4 rows that repeat" in plan.source.notes[0]
+
+
+def test_sampling_that_litellm_logged_under_extra_body_is_sent(write):
+    (turn,) = with_text(write([spend_row(0, model_parameters={"extra_body": {"top_k": 20}})])).turns()
+    assert turn.sampling == {"seed": 3, "top_k": 20}

@@ -99,3 +99,12 @@ def test_a_mistake_names_its_tenant():
         tenant_settings(MixConfig(tenants={"chat": CHAT | {"sampling": {"temprature": 1}}}), SamplingConfig())
     with pytest.raises(UserError, match=r"Tenant logs .*missing\.csv"):
         build_plan(MixConfig(tenants={"logs": {"workload": {"name": "trace", "path": "missing.csv"}}}), 0)
+
+
+def test_two_tenants_that_replay_saved_files_share_no_prefix(write):
+    turn = {"prompt": {"length": 32, "stream": 0, "blocks": [0], "block_size": 16}, "max_tokens": 1}
+    path = write([{"llmbench_trace": 1, "endpoint": "completions"}, {"id": "a", "turns": [turn]}])
+    tenant = {"workload": {"name": "trace", "path": path}}
+    plan = build_plan(MixConfig(tenants={"a": tenant, "b": tenant}), 0)
+    first, second = (PromptBuilder(plan, None, True).build(each, 0, []) for each in plan.conversations)
+    assert first[:4] != second[:4]

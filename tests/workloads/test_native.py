@@ -171,3 +171,18 @@ def test_a_bad_saved_plan_gives_its_line_and_field(write, lines, message):
 def test_a_path_that_cannot_be_written_is_a_message(write):
     with pytest.raises(UserError, match="Cannot write"):
         write_trace(random_plan(0), Path(write("a file")) / "plan.jsonl")
+
+
+@pytest.mark.parametrize("scale", [0.02, 0.09, 0.1, 0.5, 1.1])
+def test_scaling_the_lengths_keeps_the_shared_part_and_the_point_of_giving_up(write, scale):
+    def row(number):
+        blocks = [*range(100), *range(1000 * number, 1000 * number + 200)]
+        recipe = {"length": 4800, "stream": number, "blocks": blocks, "block_size": 16}
+        return {
+            "id": str(number),
+            "turns": [{"prompt": recipe, "max_tokens": 400, "cancel_after_tokens": 200}],
+        }
+
+    plan = build_plan(TraceConfig(path=write([HEADER, *map(row, range(1, 5))]), length_scale=scale), 0)
+    assert plan.source.ideal_prefix_reuse == pytest.approx(3 / 4 * 1 / 3, abs=0.01)
+    assert {turn.cancel_after_tokens / turn.max_tokens for turn in plan.turns()} == {0.5}

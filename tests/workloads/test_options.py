@@ -112,3 +112,10 @@ def test_a_share_of_users_gives_up_and_the_prompts_stay_the_same():
 def test_a_key_that_would_have_no_effect_is_refused(workload, message):
     with pytest.raises(UserError, match=message):
         build_plan(workload, 0)
+
+
+def test_giving_up_after_tokens_is_refused_for_a_log_whose_requests_are_not_streamed(write):
+    path = write([{"url": "/v1/completions", "body": {"prompt": "Hi", "stream": False}}])
+    with pytest.raises(UserError, match="not streamed"):
+        build_plan(DatasetConfig(path=path, cancel_after_tokens=5), 0)
+    assert build_plan(DatasetConfig(path=path, cancel_after_tokens=5, stream=True), 0).num_requests == 1

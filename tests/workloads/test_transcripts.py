@@ -63,6 +63,7 @@ def test_a_call_waits_for_the_slowest_tool_or_for_the_configured_delay(write):
     path = write([{"messages": task}])
     assert pauses(plan_of(path)) == [0, 1.5, 0, 0]
     assert pauses(plan_of(path, tool_delay_s=0.25, think_s=9)) == [0, 0.25, 0.25, 9]
+    assert pauses(plan_of(path, tool_delay_s=0, think_s=9)) == [0, 0, 0, 9]
     assert sent(plan_of(path))[1] == TASK[:5]
 
 
@@ -71,6 +72,7 @@ def test_a_call_waits_for_the_slowest_tool_or_for_the_configured_delay(write):
     [
         (1700000001, 1700000003.5),
         (1700000001000, 1700000003500),
+        (1700000001000000, 1700000003500000),
         ("2024-05-01T10:00:01Z", "2024-05-01 10:00:03.5"),
     ],
 )
