@@ -1,4 +1,4 @@
-"""What to send. A plan knows nothing of the engine, of the run's sampling or of any header."""
+"""What to send. A plan holds nothing about the engine, the run's sampling or headers."""
 
 import hashlib
 from bisect import bisect_right
@@ -14,7 +14,7 @@ Endpoint = str
 Message = dict[str, Any]
 """In the shape of OpenAI's chat API, whatever the endpoint: parts, images, tool calls and tool results."""
 Prompt = str | list[int] | list[Message]
-"""As it goes on the wire: text or token ids for completions, messages for chat."""
+"""A prompt as it is sent: text or token ids for completions, and messages for chat."""
 
 
 class Synthetic(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -29,12 +29,12 @@ class Synthetic(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     blocks: tuple[int, ...] = ()
     block_size: int = 0
     follows: bool = False
-    """It is a further user's message after the conversation so far, and not the whole prompt. `length` is then
-    the number of tokens that it adds, the chat template's included."""
+    """The recipe is a further user's message after the conversation so far, and not the whole prompt. `length` is
+    then the number of tokens that it adds, including those of the chat template."""
     system: bool = False
     """The blocks are sent as a system message."""
     count: int = 1
-    """As a turn's `inputs`: this many different texts, each of `length` tokens."""
+    """When the recipe is a turn's `inputs`, it makes this many different texts, each of `length` tokens."""
 
 
 class Images(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
@@ -47,7 +47,7 @@ class Images(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
 
 
 class Recorded(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """What the original request saw. A replay only reports it."""
+    """The outcome of the original request. A replay reports it beside its own."""
 
     status: str | None = None
     ttft_ms: float | None = None
@@ -62,16 +62,17 @@ class Turn(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One request."""
 
     prompt: str | list[Message] | Synthetic
-    """What this turn adds to the conversation. Text is one user's message. With `inputs`, it is the query
+    """What this turn adds to the conversation. A text is one user's message. With `inputs`, the prompt is the query
     that they are ranked against, or "" for embeddings."""
     max_tokens: int
     """0 on an endpoint that generates nothing."""
     exact_output: bool = False
     """Force `max_tokens` tokens where the server can."""
     at_s: float | None = None
-    """When to send, from the run's origin. None: when a slot frees, or when the turns it waits for end."""
+    """When to send the request, in seconds from the run's start. With None, it is sent when a user is free, or when
+    the turns that it waits for have ended."""
     think_s: float = 0.0
-    """A user's or a tool's pause after the turns that it waits for, if it has no time of its own."""
+    """The pause of a user or a tool after the earlier turns have ended. It applies only if `at_s` is None."""
     answer: str | list[Message] | None = None
     """A recorded answer, which later turns carry in place of the live one. An empty list adds nothing."""
     sampling: dict[str, Any] | None = None
@@ -79,8 +80,8 @@ class Turn(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     whole: bool = False
     """`prompt` is the complete request, so no history is put before it."""
     after: tuple[int, ...] | None = None
-    """The earlier turns that it waits for. None is the turn before it, and with () it starts when the
-    conversation does. Its history is that of the first one named."""
+    """The earlier turns that this turn waits for. None means the turn before it, and () means that it starts when
+    the conversation does. It takes its history from the first turn named."""
     endpoint: Endpoint | None = None
     """None: the plan's."""
     stream: bool | None = None
@@ -131,7 +132,7 @@ class Conversation(Struct, frozen=True, omit_defaults=True, forbid_unknown_field
         return earlier[::-1]
 
     def live_answers(self, turn: int) -> list[int]:
-        """The earlier turns whose live answers this one carries. If one of them failed, it can't be sent."""
+        """The earlier turns whose live answers this turn carries. It can't be sent if one of them failed."""
         return [each for each in self.history(turn) if self.turns[each].answer is None]
 
 
@@ -169,13 +170,13 @@ class Source(Struct, frozen=True, omit_defaults=True):
     notes: tuple[str, ...] = ()
     """Plain facts, such as the rows left out."""
     warnings: dict[str, str] = {}
-    """Check name to message, for what a reader of the results must not miss."""
+    """A message for each check's name. These are facts that a reader of the results must not miss."""
     ideal_prefix_reuse: float | None = None
     """The share of input tokens, 0 to 1, that an unbounded prefix cache would serve."""
 
 
 class Tenant(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One workload of a mix: the fields of its own plan, but for the conversations."""
+    """One workload of a mix. It has the fields of that workload's own plan, except the conversations."""
 
     source: Source
     seed: int
@@ -187,8 +188,8 @@ class Tenant(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 
 class Plan(Struct, frozen=True, omit_defaults=True):
     conversations: tuple[Conversation, ...]
-    """In order of sending, tenant after tenant. Within a tenant, either every first turn has a time (an open
-    loop) or none has (a closed one)."""
+    """In order of sending, tenant after tenant. Within a tenant, either every first turn has a time (an open loop)
+    or no first turn has one (a closed loop)."""
     source: Source
     endpoint: Endpoint
     seed: int
@@ -199,7 +200,8 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     """A closed loop starts no conversation after this."""
     stream: bool = True
     stages: tuple[Stage, ...] = ()
-    """Back to back, from 0. In a mix they only label requests, and each tenant's own stages set its load."""
+    """The stages follow one another from 0. In a mix they only label requests, and each tenant's own stages set its
+    load."""
     corpus: str | None = None
     """Real text that synthetic prompts are cut from, in place of random tokens."""
     tenants: dict[str, Tenant] = {}
@@ -231,7 +233,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
 
     @property
     def endpoints(self) -> list[Endpoint]:
-        """Those in use, in order of first use."""
+        """The endpoints that the turns use, in order of first use."""
         return list(dict.fromkeys(turn.endpoint or self.endpoint for turn in self.turns()))
 
     def noting(self, *notes: str, **warnings: str) -> "Plan":
@@ -247,12 +249,12 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return index if index < len(self.stages) else None
 
     def user_steps(self) -> list[tuple[float, int]]:
-        """For a closed loop: each moment from which it has another number of users, starting at 0."""
+        """Each moment at which a closed loop's number of users changes, with the new number. The first is at 0."""
         steps = [step for stage in self.stages for step in stage.user_steps()]
         return steps or [(0.0, self.concurrency or len(self.conversations))]
 
     def by_tenant(self) -> "dict[str | None, Plan]":
-        """Ordinary plans, which are sent side by side from one origin. A plan that is no mix is under None."""
+        """Each tenant's own plan. They are sent side by side. A plan that is not a mix has the key None."""
         if not self.tenants:
             return {None: self}
         own: dict[str | None, list[Conversation]] = {name: [] for name in self.tenants}
@@ -282,7 +284,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return replace(self, conversations=tuple(conversations), tenants=tenants, stages=stages)
 
     def digest(self) -> str:
-        """Covers prompts and lengths alone, not arrivals or adapters, so that one hash spans a sweep."""
+        """A hash of the prompts and lengths. It leaves out arrivals and adapters, so a sweep's runs share one hash."""
         digest = hashlib.sha256()
         encode = msgspec.json.Encoder(order="sorted").encode
         for part in self.by_tenant().values():

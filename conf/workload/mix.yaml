@@ -15,7 +15,7 @@ defaults:
 tenants: {}
 
 # These, and the other keys that all workloads share, apply to each tenant that does not set them.
-duration_s: null
+duration_s: null          # start nothing new after this many seconds
 stages: []
 endpoint: null
 overflow: error

@@ -6,9 +6,9 @@ defaults:
 
 _target_: null            # the function, such as my_package.traffic.make
 args: {}                  # its keyword arguments: +workload.args.NAME=VALUE
-num_prompts: null         # the first conversations. null: all, or what fills duration_s
+num_prompts: null         # send only this many conversations. null: all, or enough to fill duration_s
 output_len: null          # at most this many tokens, for rows with no length of their own. null: 128
 
 rate: null                # conversations a second, as an open loop
 concurrency: auto         # the cap on requests in flight. auto: 4, or no cap with a rate or times
-duration_s: null
+duration_s: null          # start nothing new after this many seconds

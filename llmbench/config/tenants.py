@@ -1,4 +1,4 @@
-"""A tenant's sampling, SLO, model and headers. Each falls back on the run's, key by key."""
+"""A tenant's sampling, SLO, model and headers. A key that the tenant leaves out has the run's value."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -13,7 +13,7 @@ MERGED_SAMPLING = ("logit_bias", "extra_args", "extra_body")
 
 @dataclass(frozen=True)
 class TenantSettings:
-    """What a tenant's requests are sent with. No plan holds it."""
+    """The settings that a tenant's requests are sent with. They are not part of the plan."""
 
     sampling: SamplingConfig
     model: str | None = None

@@ -1,1 +1,1 @@
-"""`llmbench record`: a pass-through proxy that writes live traffic as a trace. It knows nothing of runs."""
+"""`llmbench record`: a pass-through proxy that writes live traffic as a trace."""

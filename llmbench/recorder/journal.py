@@ -26,7 +26,8 @@ class Journal:
     def __init__(self, path: Path, rows: RowMaker) -> None:
         if path.suffix in COMPRESSED_SUFFIXES:
             raise UserError(
-                f"A kill would lose the end of {path.name}. Record plain text, and compress it later"
+                f"--output can't be {path.name}, because a compressed file loses its last rows if the proxy is killed. "
+                "Record to a .jsonl file, and compress it later"
             )
         if path.is_file() and path.stat().st_size:
             raise UserError(f"{path} exists already. Give --output another name, or remove the file")

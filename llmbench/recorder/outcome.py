@@ -1,4 +1,4 @@
-"""What a captured request saw: how it ended, its latencies and its token counts."""
+"""Reads a captured reply: how it ended, its latencies and its token counts."""
 
 import zlib
 from bisect import bisect_left

@@ -27,7 +27,7 @@ class Capture:
     request: bytes
     request_encoding: str | None
     arrived_s: float
-    """By the monotonic clock, as the other times are."""
+    """All times of a capture are read from the monotonic clock."""
     ended_s: float = 0.0
     http_status: int | None = None
     reply_encoding: str | None = None
@@ -115,7 +115,7 @@ class Relay:
 
 
 async def _read_head(content: aiohttp.StreamReader) -> bytes:
-    """The whole body, or enough of it to show that it is too large to keep."""
+    """Reads the whole body, or stops once the body is too large to keep."""
     parts, size = [], 0
     while size <= MAX_KEPT_BYTES and (part := await content.readany()):
         parts.append(part)
@@ -134,7 +134,7 @@ def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
 
 
 def _hang_up(request: web.Request) -> web.StreamResponse:
-    """The client sees the upstream's disconnect as one, and never as a reply that ended well."""
+    """Closes the client's connection, so that a cut reply never looks like a complete one."""
     if request.transport is not None:
         request.transport.close()
     return web.Response()

@@ -133,14 +133,14 @@ class RowMaker:
 
 
 def _keys(state: blake2b, answer: Message) -> tuple[bytes, bytes]:
-    """For the messages so far, and for them with this answer."""
+    """Two hashes: one of the messages so far, and one of those messages followed by this answer."""
     answered = state.copy()
     answered.update(_encode(_unmarked(answer)))
     return state.digest(), answered.digest()
 
 
 def _unmarked(message: Message) -> list[Any]:
-    """What a message says. Clients respell the rest, and move marks such as `cache_control`, between turns."""
+    """The role, text and call ids of a message. Clients change other fields, such as `cache_control`, between turns."""
     calls = [call.get("id") for call in message.get("tool_calls") or ()]
     return [message.get("role"), message_text(message).strip(), calls]
 
@@ -150,7 +150,7 @@ def _encode(value: Any) -> bytes:
 
 
 def _cancelled(turn: Turn, asked: Asked, recorded: Recorded) -> Turn:
-    """A user who had begun to read stops after as many tokens. One who had seen nothing waits as long."""
+    """The replay gives up after as many tokens as the user saw, or after the same wait if the user saw none."""
     if not (seen := recorded.output_tokens):
         return replace(turn, cancel_after_s=max((recorded.e2el_ms or 0) / 1e3, 1e-3))
     max_tokens = asked.max_tokens or seen + DEFAULT_OUTPUT_TOKENS
@@ -170,7 +170,10 @@ def _unusable(capture: Capture, asked: Asked, recorded: Recorded) -> str | None:
 
 
 def _without_credentials(value: Any) -> Any:
-    """Gateways take keys in the body, and so do remote tools. A schema's property named `key` is no secret."""
+    """Removes the API keys that gateways and remote tools take in a body.
+
+    Schemas are kept whole, because a property named `key` is not a secret.
+    """
     if isinstance(value, list):
         return [_without_credentials(each) for each in value]
     if not isinstance(value, dict):

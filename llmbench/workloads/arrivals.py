@@ -44,7 +44,10 @@ class Schedule:
 
 
 def draw_times(count: int, rate: float, burstiness: float | None, seed: int) -> Floats:
-    """From 0, with gamma gaps of shape `burstiness` and mean 1 / rate. Another rate only stretches them."""
+    """Arrival times from 0, with gamma gaps of shape `burstiness` and mean 1 / rate.
+
+    Another rate gives the same times, stretched.
+    """
     shape = burstiness or 1.0
     gaps = np.ones(count - 1)
     if shape != math.inf:
@@ -61,7 +64,7 @@ def schedule_untimed(
     mean_output: float,
     turns_each: int = 1,
 ) -> Schedule:
-    """For rows with no times. `available` is None when rows can be made without end."""
+    """Schedules rows that have no times. `available` is their number, or None if any number can be made."""
     rate, duration_s, wanted = workload.rate, workload.duration_s, workload.num_prompts
     cap = workload.concurrency
     if cap == "auto":
@@ -93,12 +96,12 @@ def schedule_untimed(
     if available is not None and len(schedule.rows) > available:
         schedule.rows %= available
         repeats = (
-            f"The {available:,} prompts repeat to fill the run, so a prefix cache may flatter the results. "
+            f"The {available:,} prompts repeat to fill the run, so cache hits may make the server look faster. "
             "Set workload.unique_prompts=true to start each repeat differently."
         )
         if workload.unique_prompts:
             schedule.lap_rows = available
-            schedule.notes.append(f"The {available:,} prompts repeat, each time with another start.")
+            schedule.notes.append(f"The {available:,} prompts repeat, and each repeat starts differently.")
         elif schedule.at_s is None:  # whether a closed loop gets that far is not known yet
             schedule.notes.append(repeats)
         else:
@@ -137,7 +140,7 @@ def _count_to_keep_busy(user_s: float, mean_output: float, turns_each: int) -> i
 
 
 def schedule_in_order(rows: Integers, workload: RecordingConfig, seed: int, mean_output: float) -> Schedule:
-    """For a file's rows without their times."""
+    """Schedules a file's rows in their order, and ignores any times that they have."""
     if workload.start_s or workload.speedup != 1:
         raise UserError(
             "workload.start_s and workload.speedup need the rows' times. Set workload.rate instead"
@@ -153,7 +156,7 @@ def schedule_in_order(rows: Integers, workload: RecordingConfig, seed: int, mean
 def schedule_recorded(
     times_s: Floats, usable: NDArray[np.bool_], workload: RecordingConfig, seed: int, mean_output: float
 ) -> Schedule:
-    """For rows with times, in any order. The window is in the file's own seconds, from its earliest row."""
+    """Schedules rows by their times, which need not be sorted. The window counts from the earliest row."""
     end_s = workload.start_s + ((workload.keep_times and workload.duration_s) or math.inf)
     rows = np.flatnonzero(usable & (times_s >= workload.start_s) & (times_s < end_s))
     if not len(rows):
@@ -200,7 +203,7 @@ def schedule_recorded(
 
 
 def mean_rate(at_s: Floats) -> float | None:
-    """One over the mean gap."""
+    """Arrivals a second, as one over the mean gap. None if all arrivals are at one time."""
     span_s = float(at_s[-1] - at_s[0])
     return (len(at_s) - 1) / span_s if span_s else None
 
@@ -211,7 +214,7 @@ def _speedup(at_s: Floats, workload: RecordingConfig) -> float:
     recorded = mean_rate(at_s)
     if recorded is None and len(at_s) > 1 and workload.burstiness is None and workload.rate != math.inf:
         raise UserError(
-            "The selected rows all have one time, so no speed-up gives workload.rate. "
+            "The selected rows all have the same time, so they can't be sped up to workload.rate. "
             "Widen the window, or set workload.keep_times=false"
         )
     return workload.rate / (recorded or workload.rate) if workload.rate != math.inf else math.inf
@@ -228,7 +231,7 @@ def _count_to_outlast(duration_s: float, rate: float, burstiness: float | None, 
 
 def _within_limit(at_s: Floats) -> Floats:
     if not at_s[-1] <= MAX_SPAN_S:
-        raise UserError("The run would last over a year, the limit. Raise workload.rate or workload.speedup")
+        raise UserError("The run would last longer than a year. Raise workload.rate or workload.speedup")
     return at_s
 
 

@@ -26,7 +26,10 @@ MIN_EQUIVALENT_TOKENS = 4
 
 
 def batch_size_of(workload: WorkloadConfig) -> int | None:
-    """None unless the workload's endpoint takes batches. Refuses the keys that would then have no effect."""
+    """The number of texts in each request, or None if the endpoint takes no batches.
+
+    Refuses keys that would have no effect.
+    """
     endpoint = ENDPOINTS.get(workload.endpoint or "")
     if isinstance(workload, PoissonConfig) and workload.query_len and not (endpoint and endpoint.takes_query):
         raise UserError(
@@ -103,11 +106,13 @@ def _text_batches(
         requests.append(request if step == 1 else replace(request, category=None))
     notes = tuple(note for note in plan.source.notes if "output_len" not in note)
     plan = replace(plan, conversations=tuple(requests), source=replace(plan.source, notes=notes))
-    plan = plan.noting(f"{len(requests):,} requests take the rows' first prompts in order, {step} for each.")
+    plan = plan.noting(
+        f"{len(requests):,} requests take {step} texts each, from the rows' first prompts in order."
+    )
     if sends_each_once or workload.unique_prompts:
         return plan
     repeats = (
-        f"The {len(texts):,} texts repeat to fill the batches, so a cache may flatter the results. "
+        f"The {len(texts):,} texts repeat to fill the batches, so cache hits may make the server look faster. "
         "Set workload.unique_prompts=true to start each repeat differently."
     )
     return plan.noting(repeated_prompts=repeats)

@@ -17,10 +17,10 @@ _block_numbers = count(
 
 
 def block_variation(*, is_salted: bool) -> Callable[[Conversation, int], Conversation]:
-    """Gives a conversation as one block sends it on each lap of the plan.
+    """Returns a function that gives a conversation as this block sends it on a given lap of the plan.
 
-    A salted block shares no prefix with any other block, for a server whose cache can't be cleared. A later lap
-    shares only what the plan shares on purpose: system prompts and synthetic prefixes.
+    A salted block shares no prefix with any other block, which is needed when a server's cache can't be cleared. A
+    later lap shares only what the plan shares on purpose: system prompts and synthetic prefixes.
     """
     block = next(_block_numbers)
 
@@ -38,12 +38,12 @@ def block_variation(*, is_salted: bool) -> Callable[[Conversation, int], Convers
 
 
 def _salt(kind: str, number: int) -> int:
-    """Random, but for the last six digits, which count up so that no two marks are the same."""
+    """A random number whose last six digits count up, so that no two blocks put the same digits before a text."""
     return salt_of(kind, number) // MARKS // 2 * MARKS + number % MARKS
 
 
 def _with_prefix_of(first: Turn, again: Turn) -> Turn:
-    """A prompt that is all blocks, as a trace's are, has no part of its own, so it must stay wholly new."""
+    """Restores the shared prefix. A trace's prompt consists of blocks alone, so restoring them would repeat it."""
     old, new = first.prompt, again.prompt
     if (
         isinstance(old, Synthetic)

@@ -1,4 +1,4 @@
-"""From a workload's config to its plan. No engine or tokenizer is involved, so a bad file is refused early."""
+"""Builds a workload's plan from its config. This needs no engine or tokenizer, so a bad file is refused early."""
 
 import gc
 from itertools import count, cycle, islice
@@ -97,7 +97,7 @@ def _read_rows(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
 
 
 def warmup_plan(plan: Plan, requests: int) -> Plan:
-    """A closed loop of short requests like each tenant's, whose prompts start as none of the plan's do."""
+    """A closed loop of short requests that resemble each tenant's, and share no prefix with the plan's prompts."""
     random = random_stream(plan.seed, "warmup")
     streams = count(-1, -1)  # measured streams are never negative
 

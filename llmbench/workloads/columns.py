@@ -7,7 +7,7 @@ from llmbench.workloads.files import RowFile, plain_name
 from llmbench.workloads.nested import split_path
 
 Roles = dict[str, list[str]]
-"""Each role's plain names, the preferred first."""
+"""The plain names that a column may have for each role, with the preferred name first."""
 
 _TIME_NAMES = (
     "timestamp arrivaltime arrivedat arrival requesttime starttime createdat datetime time offset ts at t"
@@ -70,7 +70,7 @@ def known_names(roles: Roles, workload: RecordingConfig) -> set[str]:
 
 
 def find_columns(file: RowFile, roles: Roles, workload: RecordingConfig) -> dict[str, str]:
-    """Role to the plain name of its column, for the roles that the file has."""
+    """The plain name of the column for each role that the file has."""
     for role, column in workload.columns.items():
         if plain_name(column) not in map(plain_name, file.fields) and not file.add_path(column):
             raise UserError(f"workload.columns.{role} is {column!r}, and {describe_fields(file)}")

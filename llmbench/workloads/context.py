@@ -1,4 +1,4 @@
-"""Holds a plan to the model's context before anything is sent."""
+"""Checks that a plan fits the model's context before anything is sent, and skips or truncates rows if asked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,10 +32,10 @@ class ContextLimits:
 def input_tokens(
     plan: Plan, conversation: Conversation, index: int, tokenizer: Tokenizer | None, known_to_fit: int = 0
 ) -> int:
-    """Of one turn, as the server counts them, if every live answer before it is as long as allowed.
+    """One turn's input tokens as the server counts them, if every earlier live answer is as long as allowed.
 
-    Images are not counted, and neither is text if there is no tokenizer. Text of under `known_to_fit` bytes
-    is not tokenized, and its size stands in as an upper bound.
+    Images are not counted, and neither is text if there is no tokenizer. A text of under `known_to_fit` bytes is
+    not tokenized: its size is returned as an upper bound.
     """
     turn = conversation.turns[index]
     if isinstance(turn.prompt, Synthetic) and not turn.prompt.follows and turn.inputs is None:
@@ -63,7 +63,7 @@ def input_tokens(
 
 
 def _batch_tokens(turn: Turn, tokenizer: Tokenizer | None, known_to_fit: int = 0) -> list[int]:
-    """Of each input, with the query that it is ranked against."""
+    """The tokens of each input, including those of the query that it is ranked against."""
 
     def count(text: str | list[Message] | Synthetic) -> int:
         if isinstance(text, Synthetic):
@@ -199,7 +199,7 @@ def _shorten(turn: Turn, tokens: int, tokenizer: Tokenizer | None) -> Turn | Non
 
 
 def _with_text(message: Message, text: str) -> Message:
-    """Its images stay."""
+    """The message with another text, and with the same images."""
     content = message.get("content")
     others = [part for part in content if "text" not in part] if isinstance(content, list) else []
     return message | {"content": [{"type": "text", "text": text}, *others] if others else text}

@@ -18,7 +18,7 @@ PLAIN_SUFFIXES = {".txt", ".md", ".rst"}
 
 
 def add_real_text(plan: Plan, source: str) -> Plan:
-    """`source` is `spec_bench`, a text file or a data set."""
+    """Fills the plan's synthetic prompts from `source`, which is `spec_bench`, a text file or a data set."""
     recipes = (each for turn in plan.turns() for each in (turn.prompt, turn.inputs))
     longest = max((each.length for each in recipes if isinstance(each, Synthetic)), default=0)
     if not longest:
@@ -33,7 +33,7 @@ def add_real_text(plan: Plan, source: str) -> Plan:
     if longest > (tokens := len(ROUGH_TOKEN.findall(corpus))):
         warnings["repeated_text"] = (
             f"The longest prompt has {longest:,} tokens and {name} only about {tokens:,}, so a prompt repeats "
-            "itself, which flatters n-gram speculation. Give workload.text a longer file."
+            "itself, which makes n-gram speculation look better than it is. Give workload.text a longer file."
         )
     note = f"Prompts are passages of {name} ({len(corpus):,} characters)."
     return replace(plan, corpus=corpus).noting(note, **warnings)

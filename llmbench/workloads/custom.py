@@ -1,4 +1,4 @@
-"""Conversations that a user's Python code makes. They are saved and read like any file, and checked alike."""
+"""Conversations that a user's Python code makes. They are written to a file, so that the file readers check them."""
 
 import hashlib
 import pkgutil
@@ -26,7 +26,7 @@ Reader = TypeVar("Reader", DatasetConfig, TraceConfig)
 
 
 def save_conversations(items: Iterable[Any], folder: Path) -> list[str]:
-    """Saves them in a file that is named by its content, and returns the overrides that replay it.
+    """Saves conversations in a file that is named by its content, and returns the overrides that replay it.
 
     An item is a text, a list of chat messages, a data set's row as a dict, or a `Conversation`.
     """
@@ -88,7 +88,7 @@ def _iterable(items: Any) -> Iterable[Any]:
 
 
 def _write(items: Iterable[Any], path: Path) -> str:
-    """Returns the name of the workload that reads the file."""
+    """Writes the items, and returns the name of the workload that can read the file."""
     listed = list(islice(_iterable(items), MAX_REQUESTS + 1))
     if not 0 < len(listed) <= MAX_REQUESTS:
         raise UserError(f"There must be 1 to {MAX_REQUESTS:,} conversations")
@@ -120,7 +120,7 @@ def _row(index: int, item: Any) -> bytes:
 
 
 def _reading(schema: type[Reader], workload: PythonConfig, path: Path) -> Reader:
-    """The same keys, for the workload that reads the file."""
+    """The config of the workload that reads the file, with the keys that the user gave `workload=python`."""
     values = {
         each.name: getattr(workload, each.name) for each in fields(DatasetConfig) if each.name != "name"
     }

@@ -30,7 +30,7 @@ ROLES = (
     "time think_s output_len max_tokens status ttft_ms e2el_ms category adapter"
 )
 NUMBER_ROLES = {"output_len": True, "max_tokens": True, "think_s": False, "ttft_ms": False, "e2el_ms": False}
-"""Whether each must be a whole number."""
+"""The roles that hold numbers, and whether each must be a whole number."""
 OTHER_KNOWN_FIELDS = {"sampling", "id", "customid", "method"}
 
 
@@ -135,14 +135,17 @@ def _read_entries(
 
 
 def _consumed(rows: list[Row]) -> Iterator[Row]:
-    """Frees each row once it is read."""
+    """Yields the rows and empties the list, so that each row's memory is freed once it is read."""
     rows.reverse()
     while rows:
         yield rows.pop()
 
 
 def _parse_numbers(file: RowFile, rows: list[Row], roles: Roles) -> None:
-    """Numbers that are text are read a column at a time, since other cells show what 1.200 means."""
+    """Converts numbers that are stored as text.
+
+    It takes a column at a time, since other cells show what 1.200 means.
+    """
     present = {name for row in rows for name in row}
     for role, whole in NUMBER_ROLES.items():
         for name in present.intersection(roles[role]):
@@ -197,7 +200,7 @@ def _join_sessions(file: RowFile, entries: list[_Entry]) -> list[Conversation]:
 
 
 def _join_steps(file: RowFile, group: list[_Entry]) -> Conversation:
-    """A step waits for those that its `after` names. Without one, it waits for the row above it."""
+    """Joins a session's steps. A step waits for the steps that its `after` names, or else for the row above it."""
     steps: dict[str, _Entry] = {}
     waits: dict[str, list[str]] = {}
     for entry in group:

@@ -114,7 +114,7 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
         last = call.prompt[-1] if isinstance(call.prompt, list) else {"content": call.prompt}
         if message_text(last).startswith(PLACEHOLDER):
             name = row.names.get("messages", "prompt")
-            raise FieldError(name, "is a placeholder. Run SPEED-Bench's script first")
+            raise FieldError(name, "is a placeholder for SPEED-Bench's data. Run its script to fill the rows")
         pause_s = think_s if call.delay_s is None else call.delay_s
         if is_tool_result(last) and workload.tool_delay_s is not None:
             pause_s = workload.tool_delay_s
@@ -134,7 +134,10 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
 
 
 def _endpoint(row: DatasetRow, body: dict[str, Any] | None, workload: DatasetConfig) -> str | None:
-    """A data set's `url` may just as well be where its text came from, so only an API's path counts."""
+    """The row's endpoint.
+
+    A `url` may also be the source of the row's text, so it counts only if it is an API's path.
+    """
     named = row.label("endpoint")
     if named and body is None and row.names["endpoint"] != "endpoint" and "/v1/" not in named:
         named = None
@@ -163,7 +166,7 @@ def _has_failed(row: DatasetRow, generates: bool) -> bool:
 
 
 def _body_turn(row: DatasetRow, body: dict[str, Any], endpoint: str) -> tuple[Turn, str | None]:
-    """What llmbench has no name for is sent as it is."""
+    """The turn and the model of a request body. Fields that llmbench doesn't know are sent unchanged."""
     try:
         asked = ENDPOINTS[endpoint].read_request(body)
         if isinstance(asked.prompt, list) and endpoint == "chat":
@@ -216,7 +219,7 @@ def _calls(row: DatasetRow, workload: DatasetConfig, images: ImageReader) -> lis
 
 
 def _is_transcript(row: DatasetRow, messages: list[Message]) -> bool:
-    """A transcript is a whole conversation. One request's history ends with what is to be answered next."""
+    """Whether the messages are a whole conversation, to be sent turn by turn, and not one request's history."""
     roles = [message["role"] for message in messages]
     if row.names["messages"] in ("conversations", "conversation", "turns"):
         return True

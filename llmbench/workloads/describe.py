@@ -34,7 +34,7 @@ TENANT_FIGURES = (
 def describe_workload(
     workload: WorkloadConfig, seed: int, get_tokenizer: Callable[[], Tokenizer]
 ) -> dict[str, Any]:
-    """What can't be known is None. The tokenizer is asked for only when there is text to count."""
+    """A figure that can't be known is None. The tokenizer is loaded only when there is text to count."""
     plan = load_workload(workload, seed)
     if isinstance(plan, LengthPlan):
         return _describe_lengths(plan)

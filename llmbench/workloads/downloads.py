@@ -94,7 +94,7 @@ def fetch(file: PublicFile) -> Path:
 
 
 def _cache_folders() -> list[Path]:
-    """Where to look. A download goes to the last, so a read-only LLMBENCH_DATA_DIR still works."""
+    """The folders to look in. A download goes to the last one, so a read-only LLMBENCH_DATA_DIR still works."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "llmbench"
     chosen = Path(os.environ.get("LLMBENCH_DATA_DIR") or default).expanduser()
     return [chosen, default] if chosen.exists() and not os.access(chosen, os.W_OK) else [chosen]

@@ -1,4 +1,4 @@
-"""Opens a file of rows, whatever its container, and says where in it a bad row is."""
+"""Reads the rows of a CSV, JSON or Parquet file, and names the place of a bad row."""
 
 import bz2
 import csv
@@ -65,7 +65,7 @@ class RowFile:
     container: str
     """csv, jsonl, json or parquet."""
     fields: list[str]
-    """As the file spells them."""
+    """The names of the columns, as the file spells them."""
     separator: str = ","
     header_line: int = 0
     spaced: bool = False
@@ -77,7 +77,7 @@ class RowFile:
     paths: dict[str, list[str]] = field(default_factory=dict)
     """Further columns, by plain name, that are taken from nested JSON."""
     skipped: dict[int, str] = field(default_factory=dict)
-    """Lines of a table that are not data, with what each is. Reading fills it."""
+    """A description of each line of a table that is not data, by line number. Reading the rows fills it."""
     array_items: list[msgspec.Raw] | None = None
     """The undecoded items of a JSON array, kept so that the file is read only once."""
 
@@ -107,13 +107,16 @@ class RowFile:
         return True
 
     def place(self, number: int) -> str:
-        """Names one of the numbers that `numbered_rows` gives."""
+        """Turns a number from `numbered_rows` into "line 7", or into "row 7" where lines mean nothing."""
         return (
             f"line {number}" if self.container in ("csv", "jsonl") and not self.wrapper else f"row {number}"
         )
 
     def error(self, index: int, field: str | None, problem: str) -> UserError:
-        """About the row at `index`. Its line is found by reading again, which keeps the fast path simple."""
+        """An error about the row at `index`.
+
+        The file is read again to find its line, which keeps the fast path simple.
+        """
         number = index + 1
         if self.container in ("csv", "jsonl"):
             number = next(islice(self.numbered_rows(), index, None))[0]
@@ -229,7 +232,7 @@ def _unwrap(page: Row, wrapper: str) -> list[Row]:
 
 
 def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile:
-    """The header is the line, and the separator the one, that give the most known names."""
+    """Tries each line with each separator, and takes the pair that gives the most known column names."""
     lines = re.split(r"\r\n|\r|\n", head)[:MAX_HEADER_LINE]
     tables = [
         RowFile(path, "csv", _cells(line, separator), separator, number)
@@ -314,7 +317,7 @@ def _json_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
 
 
 def _indented_objects(text: str, path: Path) -> Iterator[Row]:
-    """One object after another, as `jq` and OpenTelemetry's console exporter print them."""
+    """Reads JSON objects that follow one another, as `jq` and OpenTelemetry's console exporter print them."""
     decoder, end = json.JSONDecoder(), 0
     while start := NOT_SPACE.search(text, end):
         try:

@@ -1,4 +1,4 @@
-"""What one row of a gateway's log says: LiteLLM's logs, Langfuse's exports and OpenTelemetry's GenAI spans."""
+"""Reads one row of a gateway's log: LiteLLM's logs, Langfuse's exports and OpenTelemetry's GenAI spans."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class LogEntry:
 
     endpoint: str
     parameters: dict[str, Any]
-    """The fields of the request's body, but for the prompt."""
+    """The fields of the request's body, except the prompt."""
     prompt: Any
     """Messages, a text or the texts to embed. None if the log has no text."""
     start: Any
@@ -182,7 +182,7 @@ def _has_genai_span(file: RowFile) -> bool:
 
 
 def _attributes(raw: Row) -> dict[str, Any]:
-    """From OTLP's list of keys and values, the SDK's plain object, or a table's own columns."""
+    """A span's attributes, from OTLP's list of keys and values, the SDK's plain object, or a table's own columns."""
     given = parse_cell(_plain(raw).get("attributes"))
     found = _any_value({"kvlistValue": {"values": given}}) if isinstance(given, list) else _mapping(given)
     columns = {name.removeprefix("attributes."): value for name, value in raw.items() if "gen_ai." in name}

@@ -1,4 +1,4 @@
-"""Rows of a file that are not replayed, and what the run says about them."""
+"""Counts the rows of a file that are not replayed, for the run's notes and warnings."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ REPEATED = "repeat an earlier row's id"
 
 
 class UnusableRowError(Exception):
-    """A row that is left out. Its text completes "3 rows that ...", as "failed" does."""
+    """Raised for a row that is left out. Its message completes "3 rows that ...", as "failed" does."""
 
 
 class LeftOut:
@@ -35,8 +35,10 @@ class LeftOut:
         lost, requests = self.count - others, total - others
         if lost <= MAX_LEFT_OUT_SHARE * requests:
             return {}
-        message = f"{lost:,} of the file's {requests:,} requests are not replayed, so this is only a part of its load."
-        return {"rows_left_out": f"{message} The notes on the data say which, and why."}
+        return {
+            "rows_left_out": f"{lost:,} of the file's {requests:,} requests are not replayed, so the server gets "
+            "less load than the file describes. The notes on the data name these rows and the reasons."
+        }
 
     def notes(self, total: int) -> list[str]:
         return [

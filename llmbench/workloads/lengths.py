@@ -1,4 +1,4 @@
-"""A plan of lengths alone, in columns, so that millions of rows are described without an object for each."""
+"""A plan that has only lengths. It is stored in columns, so millions of rows need no object for each."""
 
 from dataclasses import dataclass
 from itertools import pairwise

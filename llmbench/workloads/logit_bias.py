@@ -12,7 +12,7 @@ from llmbench.workloads.tokenizer import Tokenizer
 
 
 def resolve_logit_bias(sampling: SamplingConfig, tokenizer: Tokenizer | None, seed: int) -> dict[int, float]:
-    """The random preset, then the file, then the inline entries: a later source wins."""
+    """Merges the random bias, the file and the inline entries. A later source overrides an earlier one."""
     bias = dict.fromkeys(_random_ids(sampling.random_bias_count, tokenizer, seed), sampling.random_bias_value)
     from_file = _read(Path(sampling.logit_bias_file).expanduser()) if sampling.logit_bias_file else {}
     for key, entries in (("logit_bias_file", from_file), ("logit_bias", sampling.logit_bias)):

@@ -12,13 +12,13 @@ from llmbench.workloads.variation import salt_of
 
 FORMAT = "mix"
 UNEQUAL_LENGTHS = (
-    "A tenant that runs out of prompts leaves the server to the others. "
-    "Set workload.duration_s to keep all of them sending to the end."
+    "Once a tenant has sent all its prompts, the other tenants are measured without its load. "
+    "Set workload.duration_s to keep every tenant sending until the end."
 )
 
 
 def load_mix(workload: MixConfig, seed: int, build: Callable[[WorkloadConfig, int], Plan]) -> Plan:
-    """A tenant's seed follows from its name, so its plan stays the same when another tenant comes or goes."""
+    """A tenant's seed is derived from its name, so its plan stays the same when another tenant is added or removed."""
     parts: dict[str | None, Plan] = {}
     for name, own in workload.workloads.items():
         with blaming(name):

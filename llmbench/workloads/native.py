@@ -56,7 +56,7 @@ class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     concurrency: int | None = None
     duration_s: float | None = None
     conversations: int | None = None
-    """Shows when a file was cut short."""
+    """The number of conversations, which shows whether the file was cut short."""
     source: Source | None = None
     stream: bool = True
     stages: tuple[Stage, ...] = ()
@@ -106,7 +106,7 @@ def read_trace(path: Path) -> Plan:
 
 
 def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
-    """The saved plan or the recording, with whatever keys the user set on top."""
+    """Reads a saved plan or a recording, and applies the keys that the user set."""
     header, rows = _open(path)
     place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
     if header.recorded_at is not None:

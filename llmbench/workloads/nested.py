@@ -27,7 +27,7 @@ def _children(value: Any) -> Any:
 
 
 def parse_cell(value: Any) -> Any:
-    """The list, object or number that a text spells, in JSON or as pandas prints it. Other text is kept."""
+    """Parses a text that holds a list, an object or a number, in JSON or as pandas prints it. Other text is kept."""
     if not isinstance(value, str):
         return value
     for parse in (msgspec.json.decode, lambda text: msgspec.to_builtins(ast.literal_eval(text.strip()))):

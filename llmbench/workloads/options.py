@@ -78,7 +78,7 @@ def add_images(plan: Plan, workload: WorkloadConfig) -> Plan:
 
 
 def add_giving_up(plan: Plan, workload: WorkloadConfig, seed: int) -> Plan:
-    """Each request is drawn by itself, so a larger share adds to the requests of a smaller one."""
+    """Chooses the requests whose users give up. A larger share includes all the requests of a smaller one."""
     after_s, after_tokens = workload.cancel_after_s, workload.cancel_after_tokens
     if after_s is None and after_tokens is None:
         return plan

@@ -33,7 +33,7 @@ class Blocks:
         return np.repeat(per_row, self.counts)
 
     def positions(self) -> Integers:
-        """Of each block within its row."""
+        """The position of each block within its row."""
         return np.arange(len(self.ids)) - self.spread(self.offsets[:-1])
 
     def take(self, rows: Integers) -> "Blocks":
@@ -50,7 +50,7 @@ class Blocks:
 
 
 def scale_blocks(blocks: Blocks, block_size: int, scale: float) -> tuple[Blocks, int]:
-    """Blocks shrink with the prompts. Neighbours merge where rounding the size would distort the reuse."""
+    """Scales the blocks with the prompts. Neighbouring blocks merge if rounding their size would distort the reuse."""
     sizes = ((merged, merged * block_size * scale) for merged in count(1))
     merged, size = next(each for each in sizes if abs(round(each[1]) / each[1] - 1) <= MAX_BLOCK_ROUNDING)
     if merged > 1:
@@ -92,7 +92,10 @@ def ideal_reuse(lengths: Integers, blocks: Blocks, block_size: int | Integers) -
 
 
 def planned_reuse(conversations: Iterable[Conversation]) -> float | None:
-    """None when no prompt has blocks or follows another. A live answer is in the cache once it is generated."""
+    """The ideal prefix reuse of synthetic prompts, or None if no prompt has blocks or follows another.
+
+    A live answer counts as reused, because the server cached it while generating it.
+    """
     recipes: list[Synthetic] = []
     carried = added = 0
     for each in conversations:

@@ -1,4 +1,4 @@
-"""Builds each prompt as it goes on the wire, just ahead of its deadline."""
+"""Builds each prompt in the form in which it is sent, just before its request is due."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ Answers = Sequence[Message | str | None]
 
 
 def applies_template(plan: Plan) -> bool:
-    """Whether the chat template is ours to apply, not the server's."""
+    """Whether llmbench must apply the chat template, because messages go to the completions endpoint."""
     return any(
         isinstance(turn.prompt, list) and ENDPOINTS[turn.endpoint or plan.endpoint].takes == "text"
         for turn in plan.turns()
@@ -22,7 +22,7 @@ def applies_template(plan: Plan) -> bool:
 
 
 class PromptBuilder:
-    """It holds none of the plan's conversations, so it is cheap to send to a worker."""
+    """Builds a plan's prompts. It keeps none of the conversations, so it is cheap to send to a worker."""
 
     def __init__(self, plan: Plan, tokenizer: Tokenizer | None, token_ids: bool) -> None:
         self._endpoint, self._token_ids, self._tokenizer = plan.endpoint, token_ids, tokenizer
@@ -69,7 +69,7 @@ class PromptBuilder:
         return messages if takes == "messages" else as_text(messages, conversation, index, self._tokenizer)
 
     def asked_tokens(self, conversation: Conversation, index: int) -> int | None:
-        """The length that the server should count, where it is known to the token."""
+        """The input length that the server should report, or None if it is not known exactly."""
         turn = conversation.turns[index]
         recipe = turn.prompt if turn.inputs is None else turn.inputs
         if (
@@ -94,7 +94,7 @@ class PromptBuilder:
         return self._origins.get(tenant, self._origins[None])
 
     def _sends_ids(self, conversation: Conversation, turn: Turn) -> bool:
-        """A live answer is text, so a conversation that carries one is text throughout."""
+        """Whether the prompt is sent as token ids. A conversation that carries a live answer must be sent as text."""
         return (
             self._token_ids
             and self._takes(turn) == "text"
@@ -124,7 +124,7 @@ class PromptBuilder:
         return Batch(texts(turn.inputs), texts(turn.prompt)[0] if turn.prompt else None)
 
     def _synthesize(self, recipe: Synthetic, tenant: str | None, chat: bool, item: int = 0) -> list[Message]:
-        """As many pieces as give the recipe's length once the server has added its template or start token."""
+        """The recipe as messages, sized to have its length once the server has added its template or start token."""
         pieces = self._synthesizer(tenant, False).draw(recipe, item)
         cut = min(len(recipe.blocks) * recipe.block_size, recipe.length - 1) if recipe.system and chat else 0
         roles = {"system": pieces[:cut], "user": pieces[cut:]} if cut else {"user": pieces}
@@ -141,7 +141,7 @@ class PromptBuilder:
         ]
 
     def _overhead(self, first_words: list[Message], chat: bool, follows: bool) -> int:
-        """The tokens that the server counts for these messages, beyond one for each."""
+        """The tokens that the template or the start token adds to these messages of one word each."""
         if self._tokenizer is None or (follows and not chat):
             return 0
         count = self._tokenizer.count_prompt

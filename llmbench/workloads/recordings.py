@@ -15,7 +15,7 @@ TEXT_BLOCK_BYTES = 64
 USUAL_BYTES_PER_TOKEN = 4
 TOKEN_BLOCK = 16
 LEAST_ADDED_TOKENS = 4
-"""A further message can't be shorter than the chat template's marks around it."""
+"""The fewest tokens that a further message can add, since the chat template puts marks around it."""
 MAX_ESTIMATED_SHARE = 0.1
 
 
@@ -25,17 +25,17 @@ class RecordedRow(Conversation, frozen=True):
     continues: str | None = None
     """The id of the request whose messages this one extends."""
     carries_answer: bool = False
-    """It holds that request's answer unchanged, so a server may have cached the answer too."""
+    """This request holds the earlier one's answer unchanged, so a server may have cached the answer too."""
     after_tool: bool = False
     prompt_bytes: int = 0
     unusable: str | None = None
-    """Why it can't be replayed. This completes "3 rows that ..."."""
+    """Why the request can't be replayed. The text completes "3 rows that ..."."""
 
 
 def read_requests(
     rows: Iterable[tuple[int, RecordedRow]],
 ) -> tuple[list[LoggedRequest], list[str], dict[str, str]]:
-    """From numbered rows: the requests that can be replayed, then notes and warnings about them."""
+    """Returns the requests that can be replayed, with notes and warnings. Each row comes with its line number."""
     kept, left_out = [], LeftOut()
     for number, row in rows:
         if row.unusable:
@@ -84,7 +84,10 @@ def _has_hashes(row: RecordedRow) -> bool:
 
 
 def _added_tokens(earlier: Turn, turn: Turn) -> int | None:
-    """None when the prompt is too short to hold the whole answer, as when reasoning is left out of it."""
+    """The tokens that `turn` adds to the earlier prompt and answer.
+
+    None if the prompt is too short to hold the whole answer, as when the client left the reasoning out.
+    """
     if not isinstance(earlier.prompt, Synthetic) or not isinstance(turn.prompt, Synthetic):
         return None
     if earlier.cancel_after_s or earlier.cancel_after_tokens:
@@ -95,7 +98,11 @@ def _added_tokens(earlier: Turn, turn: Turn) -> int | None:
 
 @dataclass
 class _Placed:
-    """A prompt whose first `shared_bytes` were seen before. Its other tokens are spread evenly over the rest."""
+    """Maps a prompt's bytes to its tokens.
+
+    The first `shared_bytes` were seen before and have a known number of tokens. The other tokens are taken to be
+    spread evenly over the other bytes.
+    """
 
     size_bytes: int
     shared_bytes: int

@@ -17,11 +17,11 @@ BLOCK_TOKENS = 16
 USUAL_TOKENS_PER_MESSAGE = 5  # what a chat template adds, where there is no template to ask
 
 Unit = tuple[Hashable, int]
-"""A run of tokens that is cached whole or not at all: what it holds, and how many tokens."""
+"""A run of tokens that is cached whole or not at all, as its content and its number of tokens."""
 
 
 def with_ideal_reuse(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
-    """Other plans keep the figure that their reader gave, if it gave one."""
+    """Sets the ideal prefix reuse of agents and mixes. Any other plan keeps the figure that its reader gave."""
     parts = plan.by_tenant()
     if not any(map(_is_agent_step, plan.turns())) and not any(
         each.source.ideal_prefix_reuse for each in plan.tenants.values()
@@ -35,7 +35,7 @@ def with_ideal_reuse(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
 
 
 def _count(plan: Plan, tokenizer: Tokenizer | None) -> tuple[float, int] | None:
-    """The input tokens that would be cached, and all input tokens. None where that can't be known."""
+    """The input tokens that would be cached, and all input tokens. None if they can't be counted."""
     if any(images_of(turn) or turn.inputs for turn in plan.turns()):
         return None
     if not plan.is_synthetic:
@@ -61,7 +61,7 @@ def _with_share(plan: Plan, reused: float, total: float) -> Plan:
 
 
 class _IdealCache:
-    """For text. It holds every prompt and every live answer, as a hash of each prefix that ends with a unit."""
+    """Simulates an unbounded cache for text. It keeps a hash of each prefix of every prompt and live answer."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer

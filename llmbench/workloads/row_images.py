@@ -22,7 +22,7 @@ class ImageReader:
         self._urls: dict[Path, str] = {}
 
     def attach(self, messages: list[Message], field: str, cell: Any) -> list[Message]:
-        """`cell` is the row's images. They fill the messages' placeholders, or else open the first question."""
+        """Puts the images in `cell` into the messages' placeholders. Any other image goes before the first question."""
         listed = parse_cell(cell)
         images = [] if listed is None else list(listed) if isinstance(listed, list) else [listed]
         try:

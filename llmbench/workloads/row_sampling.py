@@ -33,18 +33,18 @@ FORMAT_PATHS = ("response_format", "text.format", "output_config.format", "gramm
 
 
 def endpoint_named(label: str) -> str | None:
-    """From llmbench's name for an API, or from a URL or a path."""
+    """The endpoint that a label means. The label is llmbench's name for an API, a URL or a path."""
     return label.lower() if label.lower() in ENDPOINTS else endpoint_at(label)
 
 
 def checked_sampling(values: dict[str, Any]) -> dict[str, Any]:
-    """With numbers of the right types. Raises ValueError for what the `sampling` group would refuse."""
+    """Converts the values to their keys' types. Raises ValueError for a value that the `sampling` group refuses."""
     return {name: _checked(name, json.dumps(value, default=str)) for name, value in values.items()}
 
 
 @lru_cache(maxsize=256)
 def _checked(name: str, encoded: str) -> Any:
-    """Cached, because rows repeat their tools and schemas, which are large and slow to check."""
+    """The result is cached, because rows repeat their tools and schemas, which are slow to check."""
     value = json.loads(encoded)
     if name not in ROW_KEYS:
         raise ValueError(f"{name} is not a sampling key that a row can set. Put other fields in extra_body")
@@ -59,7 +59,7 @@ def _checked(name: str, encoded: str) -> Any:
 
 
 def sampling_of_body(rest: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """A body's other fields as a row's sampling, and what is wrong with each that had to be dropped."""
+    """Returns a body's other fields as a row's sampling, and the problem with each field that had to be dropped."""
     values: dict[str, Any] = {}
     extras, problems = {}, {}
     for name, value in rest.items():
@@ -79,7 +79,7 @@ def sampling_of_body(rest: dict[str, Any]) -> tuple[dict[str, Any], dict[str, st
 
 
 def without_text(sampling: dict[str, Any] | None) -> dict[str, Any] | None:
-    """For a prompt of random tokens. Its length already counts the tools, and its output length is forced."""
+    """The sampling that suits random tokens. Their length already counts the tools, and their output is forced."""
     return {key: value for key, value in (sampling or {}).items() if key in KEYS_WITHOUT_TEXT} or None
 
 
@@ -89,7 +89,7 @@ def require_one_answer(rest: dict[str, Any]) -> None:
 
 
 def text_turn(endpoint: str, asked: Asked, sampling: dict[str, Any]) -> Turn | None:
-    """None if the body doesn't hold the whole prompt as text. `max_tokens` is 0 if the body sets no limit."""
+    """The turn for a request, or None if the body lacks part of the prompt. `max_tokens` is 0 if it has no limit."""
     prompt, inputs = asked.prompt, None
     if isinstance(prompt, Batch):
         inputs = tuple(each for each in prompt.inputs if isinstance(each, str))

@@ -21,7 +21,7 @@ Lap = tuple[float, int]
 
 
 def lap(workload: WorkloadConfig, seed: int) -> Lap | None:
-    """None unless the workload's rows have times of their own."""
+    """The length of one replay of the workload's rows, or None if they have no times."""
     plan = _as_recorded(workload, seed)
     if plan is not None and plan.tenants:
         raise UserError(
@@ -32,7 +32,7 @@ def lap(workload: WorkloadConfig, seed: int) -> Lap | None:
 
 
 def _as_recorded(workload: WorkloadConfig, seed: int) -> Plan | None:
-    """The plan of a file with no load of the user's. It is a closed loop if the rows have no times."""
+    """A file's plan without the load that the user set. It is a closed loop if the rows have no times."""
     if not isinstance(workload, RecordingConfig) or not workload.keep_times or workload.stages:
         return None
     unpaced = _changed(
@@ -113,7 +113,7 @@ def _longer(workload: WorkloadConfig, duration_s: float) -> Changes:
 
 
 def _changed_tenants(mix: MixConfig, changes: dict[str, Changes]) -> tuple[MixConfig, list[str]]:
-    """The mix's own load keys move into its tenants, since a key that no tenant takes is refused."""
+    """Applies each tenant's changes. The mix's load keys move into the tenants, or they would be refused as unused."""
     shared: Changes = dict.fromkeys(("rate", "concurrency", "num_prompts", "duration_s"))
     shared |= {"stages": [], "unique_prompts": False}
     tenants, overrides = dict(mix.tenants), _overrides("workload", shared)
@@ -125,7 +125,7 @@ def _changed_tenants(mix: MixConfig, changes: dict[str, Changes]) -> tuple[MixCo
 
 
 def _own_load(workload: WorkloadConfig, recorded: Lap | None) -> dict[str, float]:
-    """By axis. The first entry is the key that sets it."""
+    """The workload's configured load on each axis that it has. The first entry is the key that the user set."""
     if workload.rate is not None:
         return {"rate": workload.rate}
     if recorded is not None and isinstance(workload, RecordingConfig):

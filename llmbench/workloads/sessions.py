@@ -22,25 +22,25 @@ from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.transcripts import brings_tool_result
 
 MAX_JOINED = 64
-"""A request waits for at most this many others: those that ended last."""
+"""A request waits for at most this many others. If more came before it, it waits for the last ones to end."""
 
 
 @dataclass
 class LoggedRequest:
     id: str
     turn: Turn
-    """It holds the whole prompt, and the request's time."""
+    """The turn holds the whole prompt and the request's time."""
     model: str | None = None
     category: str | None = None
     adapter: str | None = None
     session: str | None = None
-    """From a gateway's log. The times show what a request of a session waited for."""
+    """The session id in a gateway's log. Within a session, the times show which request waited for which."""
     continues: str | None = None
     """From a recording: the id of the request whose messages this one extends."""
     added_tokens: int | None = None
-    """What it adds to that request's prompt and answer, if it carries both unchanged and has no text."""
+    """The tokens that it adds to that request's prompt and answer. Set only if it carries both and has no text."""
     after_tool: bool = False
-    """It brings a tool's result."""
+    """Whether the request brings a tool's result."""
 
     @property
     def start_s(self) -> float:
@@ -53,7 +53,7 @@ class LoggedRequest:
 
 
 def in_window(requests: Sequence[LoggedRequest], workload: RecordingConfig) -> list[LoggedRequest]:
-    """In order of time. The window cuts requests, since a session can last far longer than the window does."""
+    """The requests in the window, in order of time. The window cuts sessions, which can last far longer than it."""
     ordered = sorted(requests, key=lambda request: request.start_s)
     origin_s = ordered[0].start_s
     for request in ordered:
@@ -100,7 +100,7 @@ def _continued(group: list[LoggedRequest]) -> list[tuple[int, ...]]:
 
 
 def _ended_before(group: list[LoggedRequest]) -> list[tuple[int, ...]]:
-    """Requests that overlapped run in parallel again, and the next one joins them."""
+    """The earlier requests that each one waits for. Requests that overlapped in the log run in parallel again."""
     running: list[tuple[float, int]] = []
     unjoined: deque[int] = deque(maxlen=MAX_JOINED)
     waits: list[tuple[int, ...]] = []
@@ -128,7 +128,7 @@ def with_common_endpoint(conversations: Sequence[Conversation]) -> tuple[list[Co
 
 
 def shuffled(conversations: Sequence[Conversation], seed: int) -> list[Conversation]:
-    """In a seeded order, and so without their times."""
+    """The conversations in a seeded order, without their times."""
     order = random_stream(seed, "subset").permutation(len(conversations))
     chosen = (conversations[at] for at in order)
     return [replace(each, turns=(replace(each.turns[0], at_s=None), *each.turns[1:])) for each in chosen]

@@ -60,7 +60,7 @@ def load_spec_bench(workload: SpecBenchConfig, seed: int) -> Plan:
 
 
 def _locate(workload: SpecBenchConfig) -> tuple[Path, str]:
-    """The file, and why it is the sample if it is."""
+    """The file to read. If that is the sample, the text says why the official file is not used."""
     if workload.path is not None:
         return Path(workload.path).expanduser(), ""
     try:
@@ -97,7 +97,7 @@ def _group(row: Conversation) -> str | None:
 def _interleave(
     rows: Iterable[Conversation], key: Callable[[Conversation], str | None], random: np.random.Generator
 ) -> list[Conversation]:
-    """One row of each key in turn, so that any first part is spread evenly."""
+    """Takes one row for each key in turn, so that the first rows are spread evenly over the keys."""
     piles: dict[str | None, list[Conversation]] = defaultdict(list)
     for row in rows:
         piles[key(row)].append(row)

@@ -29,7 +29,7 @@ def plan_stages(workload: WorkloadConfig) -> tuple[Stage, ...]:
 
 
 def user_seconds(stages: Sequence[Stage]) -> float:
-    """An upper bound on the time that all users of a closed loop spend."""
+    """An upper bound on the seconds that a closed loop's users are active, summed over the users."""
     return sum(
         (each.end_s - each.start_s) * max(each.concurrency or 0, each.to_concurrency or 0) for each in stages
     )

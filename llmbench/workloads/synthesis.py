@@ -55,7 +55,7 @@ class Synthesizer:
         self._corpus = None if corpus is None else _split(corpus, tokenizer, ids)
 
     def draw(self, recipe: Synthetic, item: int = 0) -> list[Any]:
-        """`item` tells apart the texts of a batch.
+        """The recipe's tokens. `item` tells apart the texts of a batch.
 
         SHAKE's output is a stream, so a short block is a prefix of the whole one, in any process or version.
         """
@@ -79,9 +79,9 @@ class Synthesizer:
     def _passages(
         self, segments: Iterator[tuple[bytes, int]], tokens: Tokens, word_starts: NDArray[np.int64]
     ) -> Iterator[Tokens]:
-        """Each segment opens with a few random tokens, so that two which drew one passage still differ.
+        """Cuts a passage for each segment. It opens with a few random tokens, so that no two segments start alike.
 
-        Small blocks go on where the last one ended, because a new passage for each would not read as text.
+        A small block continues where the last one ended, because a new passage for each would not read as text.
         """
         position, run = 0, MIN_PASSAGE_TOKENS
         for name, size in segments:

@@ -14,7 +14,7 @@ from llmbench.errors import UserError
 from llmbench.plan import Message
 
 OPTIONAL_FILES = ["chat_template.jinja", "config.json", "tokenizer_config.json"]
-"""Beside tokenizer.json. The last one is fetched last, so a cache that knows of it is complete."""
+"""The files to fetch beside tokenizer.json, in order. A cache that knows of the last one is complete."""
 MAX_WORD_CANDIDATES = 8192
 
 
@@ -27,11 +27,11 @@ class Tokenizer:
     named_tokens: dict[str, str]
     """`bos_token` and the like, which templates refer to."""
     vocab_size: int
-    """The model's where it is known, since some pad theirs beyond the tokenizer's."""
+    """The model's vocabulary size if it is known, since some models pad theirs beyond the tokenizer's."""
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
-        """Every added token too: not all that steer a model are marked as special."""
+        """The ids of special tokens and of all added tokens, since some control tokens are not marked as special."""
         named = (self.backend.token_to_id(token) for token in self.named_tokens.values())
         return frozenset(self.backend.get_added_tokens_decoder()) | {
             each for each in named if each is not None
@@ -48,7 +48,7 @@ class Tokenizer:
         return len(self.backend.encode(text, add_special_tokens=False))
 
     def count_prompt(self, prompt: str | list[Message], tools: list[Any] | None = None) -> int:
-        """As a server counts it: text gains the tokenizer's own special tokens, and messages the template."""
+        """Counts as a server does: a text gains the tokenizer's special tokens, and messages gain the chat template."""
         if isinstance(prompt, str):
             return len(self.backend.encode(prompt))
         return self.count(self.render_chat(prompt, tools))
@@ -73,7 +73,7 @@ class Tokenizer:
         return [word for word, pair in zip(words, pairs, strict=True) if len(pair) == 2]
 
     def render_chat(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """Ready for the assistant's answer. With no template, the texts are joined by blank lines."""
+        """The prompt up to the start of the assistant's answer. With no template, blank lines join the texts."""
         messages = [_for_template(message) for message in messages]
         if self.chat_template is None:
             return "\n\n".join(message["content"] for message in messages)
@@ -105,7 +105,7 @@ def message_text(message: Message) -> str:
 
 
 def _for_template(message: Message) -> Message:
-    """As servers pass it on: the content as one text, and a tool call's arguments parsed."""
+    """The message as servers give it to a template: its content is one text, and tool arguments are parsed."""
     message = message | {"content": message_text(message)}
     with contextlib.suppress(KeyError, TypeError, ValueError):
         message["tool_calls"] = [
@@ -182,7 +182,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 @cache
 def _compile(template: str) -> Any:
-    """In the environment that transformers gives a template."""
+    """Compiles a chat template in the same Jinja environment as transformers does."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> NoReturn:

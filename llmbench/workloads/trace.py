@@ -105,7 +105,7 @@ def _load_table(
             f"Left out {failed:,} of {count:,} rows that have no input or no output tokens (failures)."
         )
     if "numimages" in present:
-        notes.append("Images are not sent: a prompt is ContextTokens of text.")
+        notes.append("Images are not sent. Each prompt is text, with the length that ContextTokens gives.")
     if wanted := workload.categories:
         names, codes = labels.get("category", (np.array([None]), 0))
         require_categories(wanted, names.tolist())

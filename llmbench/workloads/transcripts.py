@@ -23,7 +23,7 @@ DELAY_UNITS_PER_S = {"delay_s": 1, "duration_s": 1} | dict.fromkeys(
 )
 TIME_KEYS = ("timestamp", "created", "created_at")
 ANNOTATIONS = (*DELAY_UNITS_PER_S, *TIME_KEYS)
-"""What a transcript notes about a message. It is never sent."""
+"""The fields in which a transcript notes a message's time. They are never sent."""
 
 
 @dataclass
@@ -33,11 +33,11 @@ class Call:
     prompt: str | list[Message]
     answer: str | list[Message] | None = None
     delay_s: float | None = None
-    """The recorded pause before it: how long its tools took, or its user thought."""
+    """The recorded pause before the call, while tools ran or the user thought."""
 
 
 def read_messages(field: str, value: Any) -> list[Message]:
-    """In the shape of OpenAI's chat API, from that shape, ShareGPT's or a list of the user's texts."""
+    """Returns OpenAI chat messages, from such messages, from ShareGPT's, or from a list of the user's texts."""
     items = parse_cell(value)
     if not isinstance(items, list):
         raise FieldError(field, "must be a list of messages")
@@ -100,7 +100,7 @@ def _tool_call(call: Any, default_id: str) -> Message:
 
 
 def _name_tool_results(messages: list[Message]) -> None:
-    """A result that names no call answers the first one that is still open."""
+    """Gives each tool result that has no call id the id of the first unanswered call."""
     open_ids: list[str] = []
     for message in messages:
         if message["role"] == "assistant":
@@ -163,7 +163,7 @@ def chat_calls(messages: list[Message]) -> list[Call]:
 
 
 def agent_calls(messages: list[Message]) -> list[Call]:
-    """A call before each of the assistant's answers, and one for what is unanswered at the end."""
+    """A call before each of the assistant's answers, and a last call if the transcript ends unanswered."""
     calls: list[Call] = []
     last_answer: Message = {}
     start = 0

@@ -14,17 +14,17 @@ INSTRUCTION_ROLES = ("system", "developer")
 
 
 def salt_of(*parts: object) -> int:
-    """63 bits that depend on the parts alone, in any process."""
+    """A 63-bit hash of the parts, which is the same in every process."""
     return int.from_bytes(hashlib.shake_128(repr(parts).encode()).digest(8)) >> 1
 
 
 def lap_salt(lap: int) -> int:
-    """It ends in the lap's number, so that no two laps put the same digits before a text."""
+    """A salt that ends in the lap's number, so that no two laps put the same digits before a text."""
     return salt_of("lap", lap) // (2 * MARKS) * MARKS + lap % MARKS
 
 
 def fresh(plan: Plan, salt: object, *, keep_system: bool = False) -> Plan:
-    """The plan with prompts that no other salt gives. Prefixes that its prompts share stay shared."""
+    """The plan with prompts that are unique to this salt. Prefixes that its prompts share stay shared."""
     number = salt_of(salt)
     return replace(
         plan,
@@ -56,7 +56,7 @@ def varied(conversation: Conversation, salt: int, *, keep_system: bool = False) 
 
 
 def lap_length_s(plan: Plan) -> float:
-    """From the first arrival to where the next lap's would be: the span, and one mean gap more."""
+    """The time from one lap's first arrival to the next lap's: the span of the arrivals, plus one mean gap."""
     starts_s = [at_s for each in plan.conversations if (at_s := each.turns[0].at_s) is not None]
     if not starts_s or min(starts_s) == max(starts_s):
         raise UserError("Replaying rows in laps needs rows that have at least two different times")
@@ -64,7 +64,7 @@ def lap_length_s(plan: Plan) -> float:
 
 
 def in_laps(plan: Plan, laps: int) -> Plan:
-    """Replays an open loop several times on end. Each lap has fresh prompts, or it would only hit the cache."""
+    """Replays an open loop several times in a row. Each lap gets new prompts, or it would only hit the cache."""
     length_s = lap_length_s(plan)
     if plan.stages or not plan.is_open_loop:
         raise UserError(

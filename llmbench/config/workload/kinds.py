@@ -207,5 +207,6 @@ SINGLE_WORKLOADS: dict[str, type[WorkloadConfig]] = {
 def _require_end(workload: WorkloadConfig) -> None:
     if workload.num_prompts is not None and workload.num_prompts <= 0 and workload.duration_s is None:
         raise UserError(
-            f"{workload.name} has no end: set workload.num_prompts above 0, or workload.duration_s"
+            f"workload.num_prompts=0 means all prompts, but {workload.name} has no end. "
+            "Set workload.num_prompts above 0, or set workload.duration_s"
         )

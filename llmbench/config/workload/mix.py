@@ -55,7 +55,7 @@ class MixConfig(WorkloadConfig):
 
     @cached_property
     def workloads(self) -> dict[str, WorkloadConfig]:
-        """Of the enabled tenants. The others are checked too."""
+        """The workload of each enabled tenant. The disabled tenants' workloads are checked too."""
         workloads = {}
         for name, tenant in self._all_tenants.items():
             key = f"workload.tenants.{name}.workload"
@@ -83,7 +83,11 @@ class MixConfig(WorkloadConfig):
         return {key: getattr(self, key) for key in keys if getattr(self, key) != getattr(defaults, key)}
 
     def _inherited(self, own: dict[str, Any]) -> dict[str, Any]:
-        """A tenant with a load of its own takes no stages, and one with stages takes no other load or length."""
+        """The mix's keys that apply to a tenant with these keys of its own.
+
+        A tenant that sets its own load ignores the mix's stages, and a tenant with stages ignores the mix's load
+        and duration.
+        """
         left_out = set(own)
         if own.get("stages"):
             left_out |= {"rate", "concurrency", "duration_s", "num_prompts"}
