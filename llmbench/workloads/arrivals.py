@@ -231,7 +231,9 @@ def _count_to_outlast(duration_s: float, rate: float, burstiness: float | None, 
 
 def _within_limit(at_s: Floats) -> Floats:
     if not at_s[-1] <= MAX_SPAN_S:
-        raise UserError("The run would last longer than a year. Raise workload.rate or workload.speedup")
+        raise UserError(
+            "The run would last longer than a year, the limit. Raise workload.rate or workload.speedup"
+        )
     return at_s
 
 
