@@ -13,6 +13,12 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",  # tests run side by side, and spinning threads would starve each other
 }
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    """The tests have imported torch and MLflow, and each full collection would take a second to search them."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -2,9 +2,8 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from dataclasses import fields, is_dataclass
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -48,6 +47,7 @@ def keys(schema, prefix=""):
 KEYS = {*keys(RunConfig), *(key for schema in WORKLOADS.values() for key in keys(schema, "workload."))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", [*arguments_of("llmbench"), *arguments_of("python", "-m", "llmbench")], ids=" ".join
 )
@@ -68,12 +68,17 @@ def test_every_command_composes(arguments, tmp_path, monkeypatch):
         assert re.search("neither a folder|holds no run|no MLflow store", llmbench(*arguments).err)
 
 
-def test_the_other_programs_exist_and_take_their_flags():
+@pytest.mark.slow
+def test_the_other_programs_exist_and_take_their_flags(capsys):
     programs = [words for words in arguments_of("python") if words[:2] != ["-m", "llmbench"]]
     assert programs
     for words in programs:
         if words[0] == "-m":
-            usage = subprocess.check_output([sys.executable, *words[:2], "--help"], text=True)
+            module = import_module(words[1])
+            main = import_module(f"{words[1]}.__main__").main if hasattr(module, "__path__") else module.main
+            with pytest.raises(SystemExit):
+                main(["--help"])
+            usage = capsys.readouterr().out
         else:
             usage = "".join(path.read_text() for path in [ROOT / words[0], ROOT / "benchmarks/clients.py"])
         assert [word for word in words if word.startswith("--") and word[2:] not in usage] == []

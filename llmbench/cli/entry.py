@@ -1,5 +1,6 @@
 """Picks the verb, and turns whatever ends a command into its exit status."""
 
+import gc
 import os
 import re
 import signal
@@ -13,6 +14,7 @@ from llmbench.cli.arguments import EXIT_MISTAKE
 from llmbench.config.rules import suggest
 from llmbench.errors import UserError
 
+GARBAGE_THRESHOLD = 50_000  # objects; at Python's 700, collecting takes a third of a short command's time
 VERBS: dict[str, Callable[[list[str]], int]] = {
     "plan": benchmark.plan,
     "serve": benchmark.serve,
@@ -26,7 +28,10 @@ VERBS: dict[str, Callable[[list[str]], int]] = {
 
 
 def main() -> NoReturn:
-    sys.exit(execute(sys.argv[1:]))
+    gc.set_threshold(GARBAGE_THRESHOLD)
+    status = execute(sys.argv[1:])
+    gc.freeze()  # or Python searches all of MLflow and matplotlib for garbage once more as it exits
+    sys.exit(status)
 
 
 def execute(arguments: list[str]) -> int:

@@ -1,6 +1,7 @@
 """`python -m llmbench.embedded`: load a model and serve it on a loopback port."""
 
 import argparse
+import gc
 import logging
 import os
 import socket
@@ -81,8 +82,11 @@ def main(argv: list[str] | None = None) -> None:
         adapters = parse_adapters(args.pop("lora", []), name)
         options = Options(adapters=adapters, **args)
         with bind(port) as sock:
-            from llmbench.embedded.server import serve  # imports torch, which takes seconds
+            gc.disable()  # importing torch takes seconds, and twice as long with the garbage collector on
+            from llmbench.embedded.server import serve
 
+            gc.freeze()
+            gc.enable()
             serve(options, name, processors, sock)
     except StartupError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")

@@ -127,6 +127,7 @@ def test_the_yaml_files_repeat_the_schemas_defaults(name):
     assert asdict(config) == asdict(RunConfig(type(config.engine)(), WORKLOADS[name]()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(CONF_DIR.glob("[esw]*/**/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
 )

@@ -32,11 +32,14 @@ MAY_HOLD_SECRET = re.compile(
 
 def parse_overrides(loader: ConfigLoader, texts: list[str]) -> list[Override]:
     parser, parsed = OverridesParser.create(loader), list[Override]()
-    roots = {each.name for each in fields(RunConfig)} | {"objective", *loader.list_groups("")}
+    roots = {each.name for each in fields(RunConfig)} | {"objective", "hydra"}
     for text in texts:
         previous = parsed[-1].key_or_group if parsed else ""
         key, equals, _ = text.lstrip("+~").partition("=")
-        is_known = re.split(r"[./@]", key)[0] in roots and bool(re.fullmatch(r"[\w./@$-]+", key))
+        root = re.split(r"[./@]", key)[0]
+        if root not in roots:
+            roots.update(loader.list_groups(""))  # only now, because Hydra copies every schema to list them
+        is_known = root in roots and bool(re.fullmatch(r"[\w./@$-]+", key))
         if MAY_HOLD_SECRET.search(previous) and not is_known:
             raise _stray_word(previous, key, roots)
         try:
