@@ -19,9 +19,9 @@ from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND, RecordingConf
 from llmbench.errors import UserError
 from llmbench.workloads.arrivals import Floats, Integers
 from llmbench.workloads.columns import UNIT_IN_NAME
-from llmbench.workloads.files import RowFile
+from llmbench.workloads.files import Row, RowFile
 
-NUMBER = re.compile(r"[-+]?((\d+|[1-9]\d{0,2}([,\s'’]\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[1-9]\d{0,2}([,\s'’]\d{3})+(\.\d*)?)")
 SWAP_MARKS = str.maketrans(".,", ",.")
 DAY_AND_MONTH = re.compile(r"(?<![\d./-])(\d{1,2})([./-])(\d{1,2})\2\d{2,4}")
 MINUTES_AND_SECONDS = re.compile(r"(?<=\d):([0-5]\d)(?::([0-6]\d(?:[.,]\d+)?))?")
@@ -89,6 +89,14 @@ def numbers(column: Column, *, whole: bool) -> Any:
     return as_decimals
 
 
+def parse_numbers(file: RowFile, name: str, rows: dict[int, Row], *, whole: bool) -> None:
+    """Converts the field `name` to a number in each row that holds it as text. `rows` are keyed by their index."""
+    if spelt := [index for index, row in rows.items() if isinstance(row.get(name), str)]:
+        column = Column(file, name, [rows[index][name] for index in spelt], spelt)
+        for index, number in zip(spelt, numbers(column, whole=whole).tolist(), strict=True):
+            rows[index][name] = number
+
+
 def _number(text: str) -> float:
     return float(re.sub(r"[,\s'’]", "", text)) if NUMBER.fullmatch(text) else math.nan
 
@@ -106,9 +114,11 @@ def seconds(column: Column, workload: RecordingConfig, format_unit: str | None =
             named or unix_unit(ticks.min() if format_unit else np.median(ticks)) or format_unit or ""
         )
         if not unit:
-            raise column.error(
-                len(ticks) - 1, "could be in any unit. Set workload.time_unit to s, ms, us or ns"
+            problem = (
+                "could be in any unit. Set workload.time_unit to s, ms, us or ns. "
+                "If it is a spreadsheet's count of days, format the column as a date and time instead"
             )
+            raise column.error(len(ticks) - 1, problem)
     else:
         ticks, unit, label = _dates_s(column, workload.day_first), "s", DATES
     offsets_s = (ticks - ticks.min()) / UNITS_PER_SECOND[unit]

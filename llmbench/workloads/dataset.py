@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Plan, Source, Turn
-from llmbench.workloads.cells import Column, numbers, seconds
+from llmbench.workloads.cells import Column, parse_numbers, seconds
 from llmbench.workloads.columns import Roles, describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.dataset_rows import BODY_FIELDS, SAMPLING_FIELDS, DatasetRow, read_row
@@ -84,17 +84,10 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
 def _read_entries(
     file: RowFile, roles: Roles, columns: dict[str, str], workload: DatasetConfig
 ) -> tuple[list[_Entry], list[str], dict[str, str]]:
-    lines, rows = [], []
-    for number, raw in islice(file.numbered_rows(), MAX_REQUESTS + 1):
-        lines.append(number)
-        rows.append(file.plain(raw))
-    if len(rows) > MAX_REQUESTS:
-        raise UserError(f"{file.path} is past the limit of {MAX_REQUESTS:,} rows. Split it")
-    _parse_numbers(file, rows, roles)
     role_of = {name: role for role, names in roles.items() for name in names}
     rank = {name: position for names in roles.values() for position, name in enumerate(names)}
     entries, left_out, seen, images = [], LeftOut(), set[str](), ImageReader(file.path.parent)
-    for index, cells in enumerate(_consumed(rows)):
+    for index, number, cells in _rows(file, roles):
         cells.pop("", None)  # an unnamed column, such as the index that pandas saves
         seen.update(cells)
         preferred_last = sorted(cells.keys() & rank.keys(), key=rank.__getitem__, reverse=True)
@@ -106,7 +99,7 @@ def _read_entries(
         except FieldError as error:
             raise file.error(index, error.field, error.problem) from None
         except UnusableRowError as reason:
-            left_out.add(str(reason), file.place(lines[index]))
+            left_out.add(str(reason), file.place(number))
             continue
         time = (
             f"{cells.get('date')} {row.get('time')}"
@@ -118,7 +111,8 @@ def _read_entries(
         after = row.get("after") if row.is_step else None
         entries.append(_Entry(index, conversation, time, session, row.label("step") or str(index), after))
 
-    notes = [*file.notes(), *left_out.notes(len(lines))]
+    total = len(entries) + left_out.count
+    notes = [*file.notes(), *left_out.notes(total)]
     if not entries:
         raise UserError(f"{file.path} is empty: it has no row to send. {' '.join(notes)}".strip())
     used = known_names(roles, workload) | SAMPLING_FIELDS.keys() | BODY_FIELDS.keys() | OTHER_KNOWN_FIELDS
@@ -131,28 +125,18 @@ def _read_entries(
         notes.append(f"The field {columns['system']} is sent as the system prompt.")
     if workload.output_len == "answers":
         notes += _answer_notes(file, entries)
-    return entries, notes, left_out.warnings(len(lines))
+    return entries, notes, left_out.warnings(total)
 
 
-def _consumed(rows: list[Row]) -> Iterator[Row]:
-    """Yields the rows and empties the list, so that each row's memory is freed once it is read."""
-    rows.reverse()
-    while rows:
-        yield rows.pop()
-
-
-def _parse_numbers(file: RowFile, rows: list[Row], roles: Roles) -> None:
-    """Converts numbers that are stored as text.
-
-    It takes a column at a time, since other cells show what 1.200 means.
-    """
-    present = {name for row in rows for name in row}
-    for role, whole in NUMBER_ROLES.items():
-        for name in present.intersection(roles[role]):
-            if spelt := [index for index, row in enumerate(rows) if isinstance(row.get(name), str)]:
-                column = Column(file, name, [rows[index][name] for index in spelt], spelt)
-                for index, number in zip(spelt, numbers(column, whole=whole).tolist(), strict=True):
-                    rows[index][name] = number
+def _rows(file: RowFile, roles: Roles) -> Iterator[tuple[int, int, Row]]:
+    """Each row's index, its number and its cells by plain name, with numbers in place of their text."""
+    for batch in file.batches(MAX_REQUESTS):
+        rows = {index: file.plain(row) for index, _, row in batch}
+        present = {name for row in rows.values() for name in row}
+        for role, whole in NUMBER_ROLES.items():
+            for name in present.intersection(roles[role]):
+                parse_numbers(file, name, rows, whole=whole)
+        yield from ((index, number, rows[index]) for index, number, _ in batch)
 
 
 def _answer_notes(file: RowFile, entries: list[_Entry]) -> list[str]:

@@ -1,6 +1,5 @@
 """One row of a data set as the turns of a conversation."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +19,7 @@ from llmbench.workloads.row_sampling import (
     checked_sampling,
     endpoint_named,
     sampling_of_body,
+    sampling_of_cell,
     text_turn,
 )
 from llmbench.workloads.tokenizer import message_text
@@ -106,9 +106,10 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
     think_s = row.number("think_s", 0, MAX_SPAN_S) or 0.0
     ttft_ms, e2el_ms = (row.number(role, 0, MAX_SPAN_S * 1000) for role in ("ttft_ms", "e2el_ms"))
     # A tool's result answers one recorded call, so a live answer can't stand in for the recorded one.
-    is_agent = any(
-        isinstance(each, list) and uses_tools(each) for call in calls for each in (call.prompt, call.answer)
-    )
+    parts = (part for call in calls for part in (call.prompt, call.answer) if isinstance(part, list))
+    keeps_answers = workload.answers == "recorded" or uses_tools([each for part in parts for each in part])
+    has_latency = len(calls) == 1 and (ttft_ms, e2el_ms) != (None, None)
+    latencies = Recorded(ttft_ms=ttft_ms, e2el_ms=e2el_ms) if has_latency else None
     turns = []
     for call in calls:
         last = call.prompt[-1] if isinstance(call.prompt, list) else {"content": call.prompt}
@@ -116,18 +117,16 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
             name = row.names.get("messages", "prompt")
             raise FieldError(name, "is a placeholder for SPEED-Bench's data. Run its script to fill the rows")
         pause_s = think_s if call.delay_s is None else call.delay_s
-        if is_tool_result(last) and workload.tool_delay_s is not None:
+        if workload.tool_delay_s is not None and is_tool_result(last):
             pause_s = workload.tool_delay_s
         text = answer_text(call.answer) if workload.output_len == "answers" and not shape.exact_output else ""
-        recorded = Recorded(ttft_ms=ttft_ms, e2el_ms=e2el_ms) if len(calls) == 1 else Recorded()
-        recorded = replace(recorded, text=text or None)
         turns.append(
             replace(
                 shape,
                 prompt=call.prompt,
                 think_s=pause_s,
-                answer=call.answer if is_agent or workload.answers == "recorded" else None,
-                recorded=None if recorded == Recorded() else recorded,
+                answer=call.answer if keeps_answers else None,
+                recorded=replace(latencies or Recorded(), text=text) if text else latencies,
             )
         )
     return tuple(turns)
@@ -270,16 +269,8 @@ def _sampling(row: DatasetRow) -> dict[str, Any]:
     given += [("sampling", key, value) for key, value in nested.items() if value is not None]
     for name, key, cell in given:
         try:
-            values |= checked_sampling({key: _sampling_value(key, cell)})
+            values |= checked_sampling({key: sampling_of_cell(key, cell)})
         except ValueError as error:
             raise FieldError(name, str(error)) from None
     extras = {BODY_FIELDS[name]: parse_cell(cell) for name, cell in row.cells.items() if name in BODY_FIELDS}
     return merge_fields(values, {"extra_body": extras}) if extras else values
-
-
-def _sampling_value(key: str, cell: Any) -> Any:
-    if key == "stop" and not str(cell).startswith(('["', "['")):
-        return cell
-    if isinstance(cell, str) and re.fullmatch(r"(?i)\s*(true|false|-?\d*,\d+)\s*", cell):
-        cell = cell.lower().replace(",", ".")  # a spreadsheet's TRUE, or its 0,5
-    return parse_cell(cell)

@@ -26,9 +26,10 @@ MAX_LINE_BYTES = 64 << 20
 MAX_JSON_ARRAY_BYTES = 2 << 30
 HEAD_CHARS = 1 << 16
 FIELD_SAMPLE_ROWS = 1_000
+BATCH_ROWS = 8192
 MAX_HEADER_LINE = 100
 SEPARATORS = ",;\t|"
-# JSON under a comment is still JSON, and its reader then names the line that is not.
+# It also matches JSON under a comment or in a code fence, which must not be taken for a table.
 JSON_START = re.compile(r"(?:(?://|#|```).*+\s++)*+(\{|\[\s*[{\]])")
 # JSON Lines has a whole object on its first line. Indented JSON has only the opening of one.
 INDENTED_OBJECT = re.compile(r"\{\s*\n|\{.*[,\[{]\s*\n\s+[\"{]")
@@ -96,6 +97,14 @@ class RowFile:
             return rows
         return enumerate((row for _, page in rows for row in _unwrap(page, self.wrapper)), 1)
 
+    def batches(self, limit: int) -> Iterator[list[tuple[int, int, Row]]]:
+        """Each row with its index and its number. Within a batch, one cell can show how to read the others."""
+        rows = ((index, *numbered) for index, numbered in enumerate(self.numbered_rows()))
+        while batch := list(islice(rows, BATCH_ROWS)):
+            if batch[-1][0] >= limit:
+                raise UserError(f"{self.path} is past the limit of {limit:,} rows. Split it")
+            yield batch
+
     def add_path(self, path: str) -> bool:
         """Makes a column of a path into nested JSON, if one of the first rows has a value there."""
         steps = split_path(path)
@@ -145,6 +154,8 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
         raise UserError(f"{path} is a Git LFS pointer, not the data. Fetch the file with `git lfs pull`")
     if not (opening := JSON_START.match(start)):
         return _find_header(path, head, known_names)
+    if opening.start(1):
+        raise UserError(f"{path}, line 1: JSON is malformed. Remove the comment or the code fence around it")
     is_lines = opening[1] == "{" and not INDENTED_OBJECT.match(start)
     file = RowFile(path, "jsonl" if is_lines else "json", [])
     rows = (row for _, row in file.numbered_rows())
@@ -204,7 +215,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line: int | None = None) -> Any:
     try:
         value = decoder.decode(text)
-        if _count_brackets(text) <= MAX_NESTING or not is_too_deep(value):
+        if _is_surely_shallow(text) or not is_too_deep(value):
             return value
         problem = f"the JSON {TOO_DEEP}"
     except RecursionError:
@@ -214,12 +225,9 @@ def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line:
     raise UserError(f"{path}{f', line {line}' if line else ''}: {problem}")
 
 
-def _count_brackets(text: Any) -> int:
-    """Few brackets prove that JSON is shallow, far more cheaply than walking it does."""
-    if len(text) <= 2 * MAX_NESTING:
-        return 0
-    data = text.encode() if isinstance(text, str) else bytes(text)
-    return data.count(b"[") + data.count(b"{")
+def _is_surely_shallow(text: Any) -> bool:
+    """Counting a line's brackets is cheaper than walking through its values, such as thousands of block ids."""
+    return isinstance(text, str) and text.count("[") + text.count("{") <= MAX_NESTING
 
 
 def _unwrap(page: Row, wrapper: str) -> list[Row]:

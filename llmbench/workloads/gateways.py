@@ -9,6 +9,7 @@ from llmbench.plan import Message
 from llmbench.workloads.files import Row, RowFile, plain_name
 from llmbench.workloads.left_out import NOT_A_REQUEST, UnusableRowError
 from llmbench.workloads.nested import dig, parse_cell
+from llmbench.workloads.row_sampling import ROW_KEYS, sampling_of_cell
 from llmbench.workloads.transcripts import as_text
 
 HEADER_NAMES = {"calltype", "starttime", "modelparameters", "starttimeunixnano", "attributes"}
@@ -50,7 +51,7 @@ def find_gateway(file: RowFile) -> Gateway | None:
     if {"type", "starttime"} <= names and names & {"modelparameters", "usagedetails", "parentobservationid"}:
         return Gateway("langfuse", _langfuse)
     is_span = names & {"starttime", "starttimeunixnano"}
-    if is_span and ("attributes" in names or any("gen_ai." in name for name in file.fields)):
+    if is_span and ("attributes" in names or any("gen_ai." in _word(name) for name in file.fields)):
         return Gateway("opentelemetry", _span) if _has_genai_span(file) else None
     return None
 
@@ -64,8 +65,18 @@ def _mapping(value: Any) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
+def _parameters(value: Any) -> dict[str, Any]:
+    if isinstance(parsed := parse_cell(value), str) and parsed.lstrip().startswith("{"):
+        raise UnusableRowError("have model parameters that are not valid JSON")
+    return _mapping(parsed)
+
+
+def _word(value: Any) -> str:
+    return str(value or "").strip().lower()
+
+
 def _is_true(value: Any) -> bool:
-    return str(value).strip().lower() in ("true", "t")
+    return _word(value) in ("true", "t", "1")
 
 
 LITELLM_CALLS = {
@@ -82,15 +93,15 @@ LITELLM_LOST_TEXT = re.compile(r"redacted-by-litellm|litellm_truncated|\[base64_
 def _litellm(raw: Row) -> LogEntry:
     """A callback's StandardLoggingPayload, or a row of the proxy's table LiteLLM_SpendLogs."""
     row = _plain(raw)
-    call = str(row.get("calltype", ""))
-    if str(row.get("status")).lower() == "failure":
+    call = _word(row.get("calltype"))
+    if _word(row.get("status")) == "failure":
         raise UnusableRowError(FAILED)
     if _is_true(row.get("cachehit")):
         raise UnusableRowError("were answered by the gateway's own cache")
     if (endpoint := LITELLM_CALLS.get(call) or LITELLM_CALLS.get(call.removeprefix("a"))) is None:
         raise UnusableRowError(f"have the call type {call[:40]!r}")
     body = _mapping(row.get("proxyserverrequest"))
-    parameters = _mapping(row.get("modelparameters")) | body
+    parameters = _parameters(row.get("modelparameters")) | body
     parameters = _mapping(parameters.pop("extra_body", None)) | parameters  # as the SDK put them on the wire
     prompts = [parameters.pop(name, None) for name in ("messages", "input", "prompt", "query")]
     prompt = next(filter(None, [*prompts, parse_cell(row.get("messages"))]), None)
@@ -124,19 +135,15 @@ def _litellm(raw: Row) -> LogEntry:
 def _langfuse(raw: Row) -> LogEntry:
     """An observation, from the UI's export, the blob storage export or the API."""
     row = _plain(raw)
-    kind = str(row.get("type")).upper()
-    if kind not in ("GENERATION", "EMBEDDING"):
+    kind = _word(row.get("type"))
+    if kind not in ("generation", "embedding"):
         raise UnusableRowError(NOT_A_REQUEST)
-    if str(row.get("level")).upper() == "ERROR":
+    if _word(row.get("level")) == "error":
         raise UnusableRowError(FAILED)
-    parameters, prompt = _mapping(row.get("modelparameters")), parse_cell(row.get("input"))
-    if isinstance(prompt, dict) and {"messages", "input", "prompt"} & {
-        *prompt
-    }:  # tools lie beside the prompt
-        parameters, prompt = (
-            parameters | prompt,
-            prompt.get("messages") or prompt.get("input") or prompt.get("prompt"),
-        )
+    parameters, prompt = _parameters(row.get("modelparameters")), parse_cell(row.get("input"))
+    if isinstance(prompt, dict) and prompt.keys() & {"messages", "input", "prompt"}:
+        parameters |= prompt  # the tools are logged beside the prompt
+        prompt = prompt.get("messages") or prompt.get("input") or prompt.get("prompt")
     is_cut_json = isinstance(prompt, str) and re.match(r'\[?\s*\{\s*"', prompt)
     if is_cut_json or "@@@langfuseMedia:" in as_text(prompt) or not isinstance(prompt, str | list):
         prompt = None
@@ -144,7 +151,7 @@ def _langfuse(raw: Row) -> LogEntry:
     is_responses = any(isinstance(item, dict) and "role" not in item and "type" in item for item in items)
     usage = _mapping(row.get("usagedetails")) or _mapping(row.get("usage"))
     return LogEntry(
-        "embeddings" if kind == "EMBEDDING" else "responses" if is_responses else "chat",
+        "embeddings" if kind == "embedding" else "responses" if is_responses else "chat",
         parameters,
         prompt,
         row.get("starttime"),
@@ -185,7 +192,8 @@ def _attributes(raw: Row) -> dict[str, Any]:
     """A span's attributes, from OTLP's list of keys and values, the SDK's plain object, or a table's own columns."""
     given = parse_cell(_plain(raw).get("attributes"))
     found = _any_value({"kvlistValue": {"values": given}}) if isinstance(given, list) else _mapping(given)
-    columns = {name.removeprefix("attributes."): value for name, value in raw.items() if "gen_ai." in name}
+    cells = ((_word(name).removeprefix("attributes."), value) for name, value in raw.items())
+    columns = {name: value for name, value in cells if "gen_ai." in name}
     return {name: value for name, value in (found | columns).items() if value not in (None, "")}
 
 
@@ -204,7 +212,7 @@ def _span(raw: Row) -> LogEntry:
     row, attributes = _plain(raw), _attributes(raw)
     genai = {name.removeprefix("gen_ai."): each for name, each in attributes.items() if "gen_ai." in name}
     operation = genai.get("operation.name") or ("chat" if "request.model" in genai else None)
-    if (endpoint := SPAN_OPERATIONS.get(str(operation))) is None:
+    if (endpoint := SPAN_OPERATIONS.get(_word(operation))) is None:
         raise UnusableRowError(NOT_A_REQUEST)
     status = _plain(_mapping(row.get("status")))
     code = str(status.get("code") or status.get("statuscode") or row.get("statuscode"))
@@ -213,7 +221,8 @@ def _span(raw: Row) -> LogEntry:
     asked = {
         name.removeprefix("request."): each for name, each in genai.items() if name.startswith("request.")
     }
-    parameters = {SPAN_PARAMETERS.get(name, name): each for name, each in asked.items()}
+    named = ((SPAN_PARAMETERS.get(name, name), each) for name, each in asked.items())
+    parameters = {name: sampling_of_cell(name, each) if name in ROW_KEYS else each for name, each in named}
     if isinstance(tools := parse_cell(genai.get("tool.definitions")), list):
         parameters["tools"] = [_span_tool(tool) for tool in map(_mapping, tools)]
     if genai.get("output.type") == "json":

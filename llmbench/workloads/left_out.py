@@ -1,6 +1,8 @@
 """Counts the rows of a file that are not replayed, for the run's notes and warnings."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 PLACES_NAMED = 5
 REASONS_NAMED = 20
@@ -28,6 +30,13 @@ class LeftOut:
         self._counts[reason] += 1
         if self._counts[reason] <= PLACES_NAMED:
             self._places.setdefault(reason, []).append(place)
+
+    @contextmanager
+    def catching(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnusableRowError as reason:
+            self.add(str(reason), place)
 
     def warnings(self, total: int) -> dict[str, str]:
         """A replay that lacks many of the requests puts less load on the server than the traffic did."""

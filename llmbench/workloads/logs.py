@@ -1,5 +1,6 @@
 """A gateway's log as a plan: with its text for `workload=dataset`, and as lengths for `workload=trace`."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +16,11 @@ from llmbench.config.workload import (
 from llmbench.endpoints import ENDPOINTS, Asked
 from llmbench.errors import UserError
 from llmbench.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
-from llmbench.workloads.cells import Column, seconds
+from llmbench.workloads.cells import Column, parse_numbers, seconds
 from llmbench.workloads.conversations import assemble, schedule_conversations
-from llmbench.workloads.files import FieldError, RowFile, file_digest
+from llmbench.workloads.files import FieldError, Row, RowFile, file_digest
 from llmbench.workloads.gateways import Gateway, LogEntry
 from llmbench.workloads.left_out import REPEATED, LeftOut, UnusableRowError
-from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_sampling import (
     DEFAULT_OUTPUT_TOKENS,
     batch_turn,
@@ -50,6 +50,7 @@ SENT_FIELDS = (
     *("dimensions", "encoding_format", "top_n", "priority"),
 )
 PROMPT_FIELDS = ("messages", "input", "prompt", "query")
+COUNT_FIELDS = ("prompt_tokens", "output_tokens", "cached_tokens")
 CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 NO_TEXT = "have no prompt text that can be read whole (workload=trace replays their lengths)"
 
@@ -62,19 +63,24 @@ def is_read_as_log(workload: RecordingConfig) -> bool:
 def load_log(
     file: RowFile, gateway: Gateway, columns: dict[str, str], workload: TraceConfig | DatasetConfig, seed: int
 ) -> Plan:
-    reader, left_out, total = _Reader(workload), LeftOut(), 0
-    for total, (number, row) in enumerate(file.numbered_rows(), 1):
-        if total > MAX_REQUESTS:
-            raise UserError(f"{file.path} is past the limit of {MAX_REQUESTS:,} rows. Split it")
-        plain = file.plain(row)
-        labels = {role: _label(plain.get(columns[role])) for role in LABEL_ROLES if role in workload.columns}
-        try:
-            reader.add(total - 1, gateway.read(row), labels)
-        except UnusableRowError as reason:
-            left_out.add(str(reason), file.place(number))
+    reader, left_out = _Reader(workload), LeftOut()
+    for batch in file.batches(MAX_REQUESTS):
+        entries: dict[int, LogEntry] = {}
+        for index, number, row in batch:
+            with left_out.catching(file.place(number)):
+                entries[index] = gateway.read(row)
+        figures = _figures(file, entries)
+        for index, number, row in (each for each in batch if each[0] in entries):
+            plain = file.plain(row)
+            labels = {
+                role: _label(plain.get(columns[role])) for role in LABEL_ROLES if role in workload.columns
+            }
+            with left_out.catching(file.place(number)):
+                reader.add(index, entries[index], figures[index], labels)
+    total = len(reader.requests) + left_out.count
     notes = [*file.notes(), *left_out.notes(total)]
     if not reader.requests:
-        raise UserError(f"{file.path} is a {gateway.name} log with no request to replay. {' '.join(notes)}")
+        raise UserError(f"The {gateway.name} log {file.path} has no request to replay. {' '.join(notes)}")
     if reader.unsent:
         notes.append(f"Logged parameters that are not sent: {', '.join(sorted(reader.unsent)[:20])[:500]}.")
     unit = reader.set_times(file)
@@ -98,6 +104,18 @@ def load_log(
     return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, endpoint, seed)
 
 
+def _figures(file: RowFile, entries: dict[int, LogEntry]) -> dict[int, Row]:
+    """Each entry's token counts, output limit and TTFT as numbers. Text with no digit, such as NULL, is no value."""
+    rows = {}
+    for index, entry in entries.items():
+        caps = {name: entry.parameters.get(name) for name in CAP_FIELDS}
+        cells = entry.counts | caps | {"ttft_s": entry.ttft_s}
+        rows[index] = {name: cell for name, cell in cells.items() if re.search(r"\d", str(cell))}
+    for name in (*COUNT_FIELDS, *CAP_FIELDS, "ttft_s"):
+        parse_numbers(file, name, rows, whole=name != "ttft_s")
+    return rows
+
+
 def _arranged(rows: list[Conversation], workload: DatasetConfig, seed: int) -> list[Conversation]:
     if workload.split_turns:
         raise UserError("workload.split_turns is for transcripts. Each row of a gateway's log is one request")
@@ -113,14 +131,14 @@ class _Reader:
     _times: list[tuple[Any, Any, Any]] = field(default_factory=list)
     _ids: set[str] = field(default_factory=set)
 
-    def add(self, index: int, entry: LogEntry, labels: dict[str, str | None]) -> None:
+    def add(self, index: int, entry: LogEntry, figures: Row, labels: dict[str, str | None]) -> None:
         if entry.start is None:
             raise UnusableRowError("have no start time")
         if entry.id is not None and str(entry.id) in self._ids:  # exports of neighbouring periods overlap
             raise UnusableRowError(REPEATED)
         require_one_answer(entry.parameters)
-        counts: dict[str, Any] = {name: _count(value) for name, value in entry.counts.items()}
-        ttft_s = parse_cell(entry.ttft_s)
+        counts: dict[str, Any] = {name: _count(figures.get(name)) for name in COUNT_FIELDS}
+        ttft_s = figures.get("ttft_s")
         recorded = Recorded("ok", ttft_s * 1e3 if isinstance(ttft_s, int | float) else None, None, **counts)
         asked = _asked(entry)
         sampling = self._sampling(entry.parameters if asked is None else asked.rest)
@@ -130,7 +148,7 @@ class _Reader:
             turn = _lengths_turn(index, entry.endpoint, turn, recorded, sampling)
         elif turn is None:
             raise UnusableRowError(NO_TEXT)
-        cap = next(filter(None, (_count(entry.parameters.get(name)) for name in CAP_FIELDS)), 0)
+        cap = next(filter(None, (_count(figures.get(name)) for name in CAP_FIELDS)), 0)
         turn = replace(turn, max_tokens=cap, stream=False if entry.stream is False else None)
         default = (
             self.workload.output_len if isinstance(self.workload.output_len, int) else DEFAULT_OUTPUT_TOKENS
@@ -209,9 +227,7 @@ def _lengths_turn(
     )
 
 
-def _count(cell: Any) -> int | None:
-    """Langfuse writes a missing limit as "Infinity"."""
-    number = parse_cell(cell)
+def _count(number: Any) -> int | None:
     return int(number) if type(number) in (int, float) and 0 <= number <= MAX_INPUT_TOKENS else None
 
 

@@ -8,22 +8,25 @@ from typing import Any
 import msgspec
 
 MAX_NESTING = 200
+CONTAINERS = (dict, list, tuple, msgspec.Struct)
 TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
 
 
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [child for each in level for child in _children(each)]
+        level = [child for each in level for child in _children(each) if isinstance(child, CONTAINERS)]
         if not level:
             return False
     return True
 
 
 def _children(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.values()
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.astuple(value)
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return value if isinstance(value, CONTAINERS) else ()
 
 
 def parse_cell(value: Any) -> Any:

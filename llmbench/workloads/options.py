@@ -72,7 +72,7 @@ def add_images(plan: Plan, workload: WorkloadConfig) -> Plan:
     if workload.images:
         plan = replace(plan, conversations=tuple(map(pictured, plan.conversations)))
     for turn in plan.turns():
-        if images_of(turn) and ENDPOINTS[name := turn.endpoint or plan.endpoint].takes != "messages":
+        if ENDPOINTS[name := turn.endpoint or plan.endpoint].takes != "messages" and images_of(turn):
             raise UserError(f"The {name} endpoint takes no images: set workload.endpoint=chat")
     return plan
 

@@ -23,6 +23,8 @@ class ImageReader:
 
     def attach(self, messages: list[Message], field: str, cell: Any) -> list[Message]:
         """Puts the images in `cell` into the messages' placeholders. Any other image goes before the first question."""
+        if cell is None and not any(isinstance(message.get("content"), list) for message in messages):
+            return messages
         listed = parse_cell(cell)
         images = [] if listed is None else list(listed) if isinstance(listed, list) else [listed]
         try:

@@ -1,6 +1,7 @@
 """A row's own sampling, and the turn that a logged request's body describes."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
 from llmbench.errors import UserError
 from llmbench.plan import Recorded, Synthetic, Turn
 from llmbench.workloads.left_out import UnusableRowError
-from llmbench.workloads.nested import dig
+from llmbench.workloads.nested import dig, parse_cell
 
 DEFAULT_OUTPUT_TOKENS = 128
 QUERY_STREAMS = 1 << 40  # keeps a query's tokens apart from those of its documents
@@ -56,6 +57,15 @@ def _checked(name: str, encoded: str) -> Any:
         raise ValueError(str(error)) from None
     # JSON's keys are text, so a bias keeps its own and a saved plan reads back equal.
     return value if name == "logit_bias" else getattr(config, name)
+
+
+def sampling_of_cell(key: str, cell: Any) -> Any:
+    """The value of a sampling key that a table holds as text."""
+    if key == "stop" and not str(cell).startswith(('["', "['")):
+        return cell
+    if isinstance(cell, str) and re.fullmatch(r"(?i)\s*(true|false|-?\d*,\d+)\s*", cell):
+        cell = cell.lower().replace(",", ".")  # a spreadsheet's TRUE, or its 0,5
+    return parse_cell(cell)
 
 
 def sampling_of_body(rest: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

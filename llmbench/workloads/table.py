@@ -15,11 +15,10 @@ import pyarrow.csv
 
 from llmbench.errors import UserError
 from llmbench.workloads.cells import Column
-from llmbench.workloads.files import TOTAL_LABEL, RowFile, open_parquet, plain_name
+from llmbench.workloads.files import BATCH_ROWS, TOTAL_LABEL, RowFile, open_parquet, plain_name
 from llmbench.workloads.prefixes import Blocks
 
 MAX_ROWS = 50_000_000
-BATCH_ROWS = 8192
 LABEL_ROLES = ("category", "adapter", "endpoint")
 # Whole numbers and ISO dates are converted batch by batch, which takes a third of the memory that text does.
 COMPACT_TYPES = (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC"))

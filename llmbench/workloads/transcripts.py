@@ -22,7 +22,7 @@ DELAY_UNITS_PER_S = {"delay_s": 1, "duration_s": 1} | dict.fromkeys(
     1e3,  # a bare `delay` is AIPerf's
 )
 TIME_KEYS = ("timestamp", "created", "created_at")
-ANNOTATIONS = (*DELAY_UNITS_PER_S, *TIME_KEYS)
+ANNOTATIONS = frozenset([*DELAY_UNITS_PER_S, *TIME_KEYS])
 """The fields in which a transcript notes a message's time. They are never sent."""
 
 
@@ -56,6 +56,12 @@ def _message(item: Any, position: int) -> Message:
         return {"role": "user", "content": item}
     if not isinstance(item, dict):
         raise ValueError("must be an object with role and content")
+    if len(item) == 2 and isinstance(
+        text := item.get("value", item.get("content")), str
+    ):  # nearly all messages
+        speaker = str(item.get("from") or item.get("role"))
+        if speaker != "function_call" and (role := SPEAKERS.get(speaker, speaker)) in ROLES:
+            return {"role": role, "content": text}
     message = {key.strip().lower(): each for key, each in item.items() if each is not None}
     if "text" in message and "content" not in message:  # AIPerf lists the user's turns so
         message = {"role": message.get("from", "user"), "value": message["text"]} | message
@@ -185,11 +191,17 @@ def agent_calls(messages: list[Message]) -> list[Call]:
 
 
 def sendable(messages: list[Message]) -> list[Message]:
-    return [{key: value for key, value in each.items() if key not in ANNOTATIONS} for each in messages]
+    """The messages without the transcript's notes on their times."""
+    return [
+        each if ANNOTATIONS.isdisjoint(each) else {key: each[key] for key in each if key not in ANNOTATIONS}
+        for each in messages
+    ]
 
 
 def _delay_s(answer: Message, prompt: list[Message]) -> float | None:
     """Tools that one answer calls run side by side, so the next call waits for the slowest."""
+    if all(map(ANNOTATIONS.isdisjoint, prompt)):
+        return None
     try:
         delays_s = [
             float(each[key]) / unit

@@ -256,3 +256,26 @@ def test_litellm_exports_that_overlap_send_each_request_once(write):
 def test_sampling_that_litellm_logged_under_extra_body_is_sent(write):
     (turn,) = with_text(write([spend_row(0, model_parameters={"extra_body": {"top_k": 20}})])).turns()
     assert turn.sampling == {"seed": 3, "top_k": 20}
+
+
+@pytest.mark.parametrize("thousands", [".", ",", " "])
+def test_a_log_that_a_spreadsheet_saved_keeps_its_counts_and_sampling(write, thousands):
+    names = "operation.name;request.temperature;usage.input_tokens;usage.output_tokens"
+    text = ";".join(["start_time", *(f" GEN_AI.{name}" for name in names.split(";"))])
+    text += "\n1700000000;Chat ;0,5;1_200;2_000\n1700000001;chat;;12_000;40\n".replace("_", thousands)
+    turns = as_lengths(write(text)).turns()
+    assert [(turn.prompt.length, turn.max_tokens, turn.sampling) for turn in turns] == [
+        (1200, 2000, {"temperature": 0.5}),
+        (12000, 40, None),
+    ]
+
+
+def test_a_list_of_stop_strings_in_a_cell_is_a_list(write):
+    row = {"start_time": 1700000000, "gen_ai.request.model": "m", "gen_ai.prompt": "Hello"}
+    (turn,) = with_text(write(as_csv([row | {"gen_ai.request.stop_sequences": ["a", "b"]}]))).turns()
+    assert turn.sampling == {"stop": ["a", "b"]}
+
+
+def test_a_row_whose_parameters_were_cut_short_is_named_and_not_sent_without_them(write):
+    plan = with_text(write([observation("a", 0, 1), observation("b", 2, 3, model_parameters='{"top_p": 0.')]))
+    assert "1 of 2 rows that have model parameters that are not valid JSON (line 2)" in plan.source.notes[0]

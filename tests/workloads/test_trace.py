@@ -236,6 +236,8 @@ def test_a_large_file_whose_spelling_changes_late_is_read_whole(write):
         ([RECORDS[0], RECORDS[1] | {"input_length": [1]}], "line 2, field input_length"),
         ([RECORDS[0], RECORDS[1] | {"time_s": None}], "line 2, field time_s: has no value"),
         ("// exported today\n" + json.dumps(RECORDS[0]), "line 1: JSON is malformed"),
+        (f"```json\n{json.dumps(RECORDS)}\n```", "line 1.*code fence"),
+        (dated("45363.9999", "45364.0001"), "spreadsheet's count of days"),
         ([RECORDS[0], [1]], "line 2: Expected `object`"),
         (json.dumps(RECORDS[0]) + '\n{"time_s": ', "line 2"),
         ([{"timestamp": 0, "input_length": 64, "output_length": 1, "hash_ids": [1, 2, 3, 4]}], "block_size"),
@@ -311,7 +313,7 @@ def test_the_trace_workload_alone_runs_a_generated_example():
         (";", ("0,5", "1.000,5"), ("7", "1.000"), [(0, 7), (1000, 1000)]),
         (";", ("0", "1 000,5"), ("1'200", "1\u202f000"), [(0, 1200), (1000.5, 1000)]),
         (",", ("0.5", "1,000.5"), ("1,000", "2,000"), [(0, 1000), (1000, 2000)]),
-        (",", ("-1.500", "1.500"), ("1e3", "2.0"), [(0, 1000), (3, 2)]),
+        (",", ("-1.500", "1.500"), ("1.000E+03", "2.0"), [(0, 1000), (3, 2)]),
         ("\t", ("0.5", "1,5"), ("1,000,000", "2,000"), [(0, 1_000_000), (1, 2000)]),
     ],
 )
