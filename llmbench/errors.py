@@ -20,7 +20,7 @@ class UserError(Exception):
 
 
 def require_package(module: str, needed_for: str) -> None:
-    """Refuses early, and without the cost of importing the module."""
+    """Raises UserError if the module is not installed, without the cost of importing it."""
     if importlib.util.find_spec(module) is None:
         raise _not_installed(module, needed_for)
 

@@ -98,8 +98,8 @@ def open_sweep(saved: Location, *, tracking_uri: str | None = None) -> Sweep:
 def compare(
     *saved: Location,
     gate: Mapping[str, float] | None = None,
-    metrics: Sequence[str] = (),
-    baseline: Sequence[Location] = (),
+    metrics: str | Sequence[str] = (),
+    baseline: Location | Sequence[Location] = (),
     drift_pct: float | None = None,
     tracking_uri: str | None = None,
 ) -> Comparison:
@@ -109,6 +109,8 @@ def compare(
     """
     with as_guest():
         margins = None if gate is None else ",".join(f"{metric}:{margin}" for metric, margin in gate.items())
+        metrics = [metrics] if isinstance(metrics, str) else metrics
+        baseline = [baseline] if isinstance(baseline, Run | Sweep | str | os.PathLike) else baseline
         names, earlier = ([_name(each) for each in runs] for runs in (saved, baseline))
         return Comparison(
             commands.compare(

@@ -1,4 +1,4 @@
-"""What the Python API and the command line both do. Imports are late, so that a mistake is reported quickly."""
+"""The commands that the Python API and the command line share. Imports are late, so that errors come quickly."""
 
 import re
 from dataclasses import dataclass, replace
@@ -75,7 +75,7 @@ class CompareArguments:
     drift_pct: float | None
     tracking_uri: str | None
     ranks_searches: bool = True
-    """Otherwise a search's probes are compared like any other runs."""
+    """Whether searches are ranked by capacity and cost. If not, their probes are compared like any other runs."""
 
 
 def compare(asked: CompareArguments) -> "Comparison | Choice":
@@ -117,18 +117,14 @@ def compare(asked: CompareArguments) -> "Comparison | Choice":
 def report(name: str, tracking_uri: str | None, print_output: bool) -> None:
     from llmbench.report.progress import print_whereabouts
     from llmbench.runner.conclusion import report_folder
-    from llmbench.runner.trials import print_trials
-    from llmbench.study.trials import read_trials
 
     path = locate(name, tracking_uri)
-    if (trials := read_trials(path)) and trials.ranked():
-        print_trials(trials)
     report_folder(path, print_output=print_output)
     print_whereabouts(path, None)
 
 
 def log(path: Path, tracking_uri: str | None, experiment: str | None) -> bool:
-    """Returns whether the store took it."""
+    """Returns whether the runs reached the MLflow store."""
     from llmbench import tracking
     from llmbench.report.progress import print_whereabouts
     from llmbench.runner.jobs import rebuild

@@ -62,12 +62,16 @@ class Run:
 
     @cached_property
     def requests(self) -> "DataFrame":
-        """One row for each request: the fields of `requests.jsonl`, and the latencies that are derived from them."""
+        """One row for each request: the fields of `requests.jsonl`, and the latencies that are derived from them.
+
+        `measured` is false for a request that the summary leaves out, such as one within `measure.skip_s`.
+        """
         from llmbench.analysis.summary import analyse
 
         folder = RunFolder(self.folder)
         frame = _frame(map(msgspec.to_builtins, folder.read_records()), Record.__struct_fields__)
         analysis = analyse(folder)
+        frame["measured"] = analysis.measurement.run.measured
         for name in DERIVED_LATENCIES:
             is_unknown = f"median_{name}_ms" in analysis.summary["unknown"]  # as behind a proxy that buffers
             frame[f"{name}_ms"] = math.nan if is_unknown else analysis.measurement.run.latencies_ms[name]
@@ -93,7 +97,7 @@ class Sweep:
     @classmethod
     def open(cls, path: Path) -> "Sweep":
         folder = SweepFolder(path)
-        if not folder.holds_sweep():
+        if not folder.holds_sweep() and not folder.searches():  # the first release listed no searches
             raise UserError(f"{path} holds no sweep or search. For a single run, call llmbench.open_run")
         return cls(path, _went_well(folder))
 
@@ -171,7 +175,7 @@ class Comparison:
 
     @cached_property
     def comparisons(self) -> "DataFrame":
-        """As `Sweep.comparisons`."""
+        """The same frame as `Sweep.comparisons`."""
         return _comparisons_frame(self.to_dict())
 
     @property
@@ -181,7 +185,7 @@ class Comparison:
 
     @property
     def status(self) -> str:
-        """What a gate makes of it: `passed`, `regression`, `cannot_tell` or `nothing_to_compare`."""
+        """The result of a gate on this comparison: `passed`, `regression`, `cannot_tell` or `nothing_to_compare`."""
         from llmbench.analysis.choice import Choice
         from llmbench.analysis.gate import GateStatus, gate_status
 
@@ -199,7 +203,7 @@ class Comparison:
         return f"Comparison({len(self.to_dict().get('comparisons', []))} changes, status={self.status!r})"
 
     def _repr_html_(self) -> str | None:
-        from llmbench.api.views import view_of
+        from llmbench.runner.views import view_of
 
         with tempfile.TemporaryDirectory() as scratch:
             view_of(self._compared).write_html(Path(scratch, "report.html"))
@@ -250,7 +254,7 @@ def _went_well(folder: SweepFolder) -> bool:
 
         return read_json(folder.capacity_path, Capacity).went_well
     jobs = [_went_well(each) for each in folder.searches()] + [Run(each.path).ok for each in folder.runs()]
-    return all(jobs) and len(jobs) == len(folder.read_listing().jobs)
+    return all(jobs) and (not folder.holds_sweep() or len(jobs) == len(folder.read_listing().jobs))
 
 
 def _read_if_saved(path: Path) -> Json | None:
@@ -258,7 +262,7 @@ def _read_if_saved(path: Path) -> Json | None:
 
 
 def _inline(report: Path) -> str | None:
-    """A frame of its own keeps the report's styles out of the notebook. None makes the notebook show the repr."""
+    """An iframe keeps the report's styles out of the notebook. None makes the notebook show the repr."""
     if not report.is_file():
         return None
     page = html.escape(report.read_text(encoding="utf-8"))

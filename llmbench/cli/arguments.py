@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def read(self, arguments: list[str]) -> argparse.Namespace:
-        """Of the arguments that are left over, only flags are named. The others may be secrets."""
+        """An error names unknown flags, but never quotes another unknown argument, because it may be a secret."""
         options, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             names = (each.partition("=")[0] for each in unknown)

@@ -31,9 +31,7 @@ def run(arguments: list[str], verbs: Collection[str]) -> int:
     parser.add_argument("--version", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
     parser.add_argument("--package", "-p")
-    parser.add_argument(
-        "--resolve", action="store_true"
-    )  # Hydra's users add it, though --cfg always resolves
+    parser.add_argument("--resolve", action="store_true")  # accepted as in Hydra; --cfg always resolves
     parser.add_argument("--info", "-i", nargs="?", const="all")
     parser.add_argument("--shell-completion", "-sc", action="store_true")
     options = parser.read(arguments)

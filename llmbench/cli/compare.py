@@ -34,7 +34,7 @@ def compare(arguments: list[str]) -> int:
 
     from llmbench.analysis.choice import Choice
     from llmbench.analysis.gate import gate_status
-    from llmbench.api.views import view_of
+    from llmbench.runner.views import view_of
 
     view = view_of(
         compared, as_gate=options.gate is not None, as_changes=options.fail_on_regression is not None

@@ -56,9 +56,8 @@ def _dispatch(arguments: list[str]) -> int:
     if first in VERBS:
         return VERBS[first](arguments[1:])
     if "=" not in first and not first.startswith(("-", "~")):
-        shown = (
-            repr(first) if re.fullmatch(r"[a-z_./]{1,20}", first) else "The first argument"
-        )  # it may be a secret
+        # Anything but a plain word may be a secret, so it is not quoted.
+        shown = repr(first) if re.fullmatch(r"[a-z_./]{1,20}", first) else "The first argument"
         raise UserError(
             f"{shown} is neither KEY=VALUE nor a verb.{suggest(first, VERBS)} Verbs: {', '.join(VERBS)}"
         )

@@ -32,7 +32,9 @@ def ui(arguments: list[str]) -> int:
     """Start MLflow's UI on this machine only, and print the link to the runs."""
     parser = Parser("ui", ui.__doc__)
     parser.add_argument("--port", type=int, default=5000, help="default: %(default)s")
-    parser.add_argument("--experiment", default=MlflowConfig.experiment, help="the one that the link opens")
+    parser.add_argument(
+        "--experiment", default=MlflowConfig.experiment, help="the MLflow experiment that the link opens"
+    )
     parser.add_mlflow_arguments()
     options = parser.read(arguments)
 

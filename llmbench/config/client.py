@@ -23,9 +23,8 @@ class ClientConfig:
     max_failure_rate: float = 0.05
 
     def __post_init__(self) -> None:
-        if (
-            isinstance(self.workers, str) and self.workers.isdecimal()
-        ):  # quoted, or from an environment variable
+        # A number arrives as text if it was quoted, or came from an environment variable.
+        if isinstance(self.workers, str) and self.workers.isdecimal():
             self.workers = int(self.workers)
         if isinstance(self.workers, int):
             require_range("client.workers", self.workers, 1, MAX_WORKERS)
@@ -39,4 +38,6 @@ class ClientConfig:
             if not HEADER_NAME.fullmatch(name) or not value.isprintable():
                 raise UserError(f"client.headers: {name!r} needs a plain name and a value on one line")
         if self.ca_file is not None and not Path(self.ca_file).is_file():
-            raise UserError(f"client.ca_file must be a PEM file of certificates: {self.ca_file} is no file")
+            raise UserError(
+                f"client.ca_file must be a PEM file of certificates: there is no file {self.ca_file}"
+            )

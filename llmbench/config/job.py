@@ -29,6 +29,13 @@ class Job:
     def environment(self) -> AbstractContextManager[None]:
         return environment(self.env)
 
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as fault:
+            raise UserError(f"{fault} (in the job {self.name})" if self.name else str(fault)) from None
+
     def secrets(self) -> Secrets:
         config = asdict(self.config)
         config["engine"]["env"] |= self.env
@@ -41,7 +48,7 @@ class Job:
 
 
 RunTrial = Callable[[int, str, Job | UserError], list[float]]
-"""Takes a trial's number, its name, and its job or why it has none. It returns the value of each objective."""
+"""Takes a trial's number, its name, and its job or the error in its config. Returns each objective's value."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Tuning:
 @dataclass(frozen=True)
 class Invocation:
     jobs: list[Job]
-    """With `tuning`, these are the edges of the search space. They are validated, but not run."""
+    """With `tuning`, these jobs hold each choice and the ends of each range. They are validated, but not run."""
     folder: Path
     is_sweep: bool
     swept: list[str]

@@ -20,7 +20,7 @@ OF_A_SEARCH = {
 
 
 def is_maximized(objective: str, config: RunConfig) -> bool | None:
-    """None for a metric that is neither good nor bad. An objective that this job cannot give is refused."""
+    """Returns None if neither direction is better, and refuses an objective that this job cannot measure."""
     engine = config.engine
     prices = (engine.usd_per_hour, engine.usd_per_million_input_tokens, engine.usd_per_million_output_tokens)
     if "usd_" in objective and prices == (None, None, None):

@@ -1,4 +1,4 @@
-"""The tests that schemas put their values to. Each refusal names the key and what is allowed."""
+"""Checks on config values. Each error names the key and the values that are allowed."""
 
 import difflib
 import math

@@ -65,7 +65,7 @@ class RequestBodies:
         tenants: Mapping[str, TenantSettings] | None = None,
     ) -> "RequestBodies":
         channels = {}
-        # A warm-up has its tenants' conversations without being a mix, so the conversations are asked.
+        # A warm-up plan lists no tenants, though its conversations have them, so read them from there.
         in_use = {
             (each.tenant, turn.endpoint or plan.endpoint)
             for each in plan.conversations
@@ -102,10 +102,10 @@ class RequestBodies:
         return request
 
     def blank_record(self, conversation: Conversation, turn: int) -> Record:
-        """Of a request that has not been answered."""
+        """The record of a request, with only the fields that are known before it is sent."""
         planned = conversation.turns[turn]
         channel, recorded = self._channel(conversation, planned), planned.recorded or NOTHING_RECORDED
-        if recorded.status not in ("ok", None):  # its times are those of a failure, or of a user's leaving
+        if recorded.status not in ("ok", None):  # the recorded request failed or was cancelled
             recorded = NOTHING_RECORDED
         record = Record(
             id=conversation.request_id(turn),
@@ -147,7 +147,7 @@ class RequestBodies:
 
 
 def least_tokens(prompt: Prompt, cut_at: int | None) -> int:
-    """A count that no tokenizer goes below. Tokenizing every prompt would cost more than sending it."""
+    """A lower bound on the prompt's tokens, for any tokenizer. Tokenizing it would cost more than sending it."""
     if isinstance(prompt, Batch):
         return sum(least_tokens(each, cut_at) for each in prompt.inputs)
     if isinstance(prompt, str):

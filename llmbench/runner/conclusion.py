@@ -1,16 +1,20 @@
 """Prints and saves the answer of a sweep or a search, from what its folder holds."""
 
+import io
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from llmbench.analysis.comparison import compare
-from llmbench.analysis.curves import find_curves
 from llmbench.report import terminal
-from llmbench.report.comparison_report import print_comparison, write_comparison_report
-from llmbench.report.curve_view import print_curves, write_curve_report
+from llmbench.report.grid import plain
 from llmbench.run_folder import RunFolder, write_json
 from llmbench.runner.jobs import rebuild
 from llmbench.runner.search_conclusion import conclude_search, is_search
+from llmbench.runner.views import view_of
+from llmbench.study.trials import Trial, Trials, read_trials
 from llmbench.sweep_folder import SweepFolder, find_runs
+
+SHOWN_TRIALS = 10
 
 
 def report_folder(path: Path, *, print_output: bool = False) -> None:
@@ -26,14 +30,44 @@ def report_folder(path: Path, *, print_output: bool = False) -> None:
 
 
 def conclude_sweep(folder: SweepFolder) -> None:
+    trials = read_trials(folder.path)
+    if trials is None or not trials.ranked():
+        _compare_jobs(folder)
+        return
+    # A sweeper's first trial is no baseline, so the ranking is printed in place of the comparison.
+    with redirect_stdout(io.StringIO()):
+        _compare_jobs(folder)
+    _print_ranking(trials)
+
+
+def _compare_jobs(folder: SweepFolder) -> None:
     if is_search(folder):
         conclude_search(folder)
         return
     comparison = compare(folder.runs())
     write_json(folder.comparison_path, comparison)
-    if curves := find_curves(comparison):
-        print_curves(curves, comparison)
-        write_curve_report(folder.report_path, curves, comparison)
+    view = view_of(comparison)
+    view.print()
+    view.write_html(folder.report_path)
+
+
+def _print_ranking(trials: Trials) -> None:
+    def line(trial: Trial) -> str:
+        values = ", ".join(f"{name} {value:.5g}" for name, value in trial.values.items())
+        return f"{trial.overrides} ({values}; trial {trial.number})"
+
+    best, ranked = trials.best(), trials.ranked()
+    if len(best) == 1:
+        lines = [f"The best of {len(ranked)} trials is {line(best[0])}."]
     else:
-        print_comparison(comparison)
-        write_comparison_report(folder.report_path, comparison)
+        lines = [f"Of {len(ranked)} trials, no other trial beats these on all objectives at once:"]
+        lines += [f"  {line(each)}" for each in best]
+    lines.append(
+        "The best of many noisy measurements tends to look better than it is. Before you rely on it, compare it "
+        "with your present setting in a new sweep."
+    )
+    if failed := len(trials.trials) - len(ranked):
+        lines.append(f"{failed} more failed. trials.json gives the reason for each.")
+    if others := [each for each in ranked if each not in best][:SHOWN_TRIALS]:
+        lines += ["", "The next best:", *(f"  {line(each)}" for each in others)]
+    print(plain("\n".join(["", *lines])))

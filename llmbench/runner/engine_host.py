@@ -27,7 +27,7 @@ class EngineHost:
 
     @contextmanager
     def lend(self, job: Job, log_path: Path, endpoints: Collection[str] = ()) -> Iterator[Engine]:
-        """Some engines must be launched with a flag to serve certain `endpoints`, such as embeddings."""
+        """Yields an engine for the job. Some engines need a launch flag to serve `endpoints` such as embeddings."""
         try:
             engine = self._engine_for(job, endpoints)
             self._copy_log(log_path, job.secrets())
@@ -36,7 +36,7 @@ class EngineHost:
             self._copy_log(log_path, job.secrets())
 
     def close(self) -> None:
-        """The next job gets a new engine."""
+        """Stops the engine, so that the next job gets a new one."""
         self.engine = None
         self._stack.close()
 

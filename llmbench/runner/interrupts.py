@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. While load is sent they ask it to stop; at other times they raise at once."""
+"""Handles Ctrl-C, SIGTERM and SIGHUP. During a load they ask it to stop. At other times they raise at once."""
 
 import signal
 import threading
@@ -20,7 +20,8 @@ class Interrupts:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        # A signal that is ignored, as SIGHUP is under nohup, stays so. A shell's `&` does that to SIGINT unasked.
+        # An ignored signal stays ignored, as SIGHUP is under nohup. SIGINT is the exception, because a shell's `&`
+        # ignores it without the user asking.
         wanted = [
             each for each in SIGNALS if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN
         ]
@@ -35,7 +36,7 @@ class Interrupts:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A second signal still raises."""
+        """Inside the block, the first signal only sets `received`. A second signal still raises."""
         self._deferring = True
         try:
             yield

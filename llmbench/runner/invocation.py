@@ -4,8 +4,11 @@ from contextlib import ExitStack
 
 from llmbench import tracking
 from llmbench.config.job import Invocation
+from llmbench.report.progress import print_whereabouts, say
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.jobs import JobRunner, open_runner, run_single
+from llmbench.runner.resuming import reuse_first_release_searches, with_defaults_of_saved_runs
+from llmbench.sweep_folder import SweepFolder
 
 
 def run_invocation(invocation: Invocation) -> bool:
@@ -13,6 +16,9 @@ def run_invocation(invocation: Invocation) -> bool:
     tracking.forget_failed_stores()
     interrupts = Interrupts()
     with invocation.hooks(), interrupts.caught(), open_runner(interrupts) as runner:
+        if invocation.tuning is None and reuse_first_release_searches(invocation):
+            _show_finished_searches(invocation)
+            return True
         went_well = _run_sweep(invocation, runner) if invocation.is_sweep else _run_job(invocation, runner)
         interrupts.raise_if_received()
         return went_well
@@ -41,4 +47,13 @@ def _run_sweep(invocation: Invocation, runner: JobRunner) -> bool:
         if first.config.verdict.is_paired:  # the variants take turns, so all of them last from start to end
             for job in invocation.jobs:
                 stack.enter_context(job.hooks())
-        return run_sweep(invocation, runner)
+        return run_sweep(with_defaults_of_saved_runs(invocation), runner)
+
+
+def _show_finished_searches(invocation: Invocation) -> None:
+    from llmbench.runner.conclusion import conclude_sweep
+
+    path, mlflow = invocation.folder, invocation.jobs[0].config.mlflow
+    say(f"Finished already, in {path}. To search with this version's method, choose a new folder.")
+    conclude_sweep(SweepFolder(path))
+    print_whereabouts(path, tracking.log_folder(path, mlflow, invocation.name))

@@ -21,7 +21,7 @@ from llmbench.runner.preparation import JobPlanner
 
 @dataclass(frozen=True)
 class JobRunner:
-    """What the jobs of one command share."""
+    """Runs the jobs of one command, which share an engine, the tokenizers and the signal handlers."""
 
     host: EngineHost
     interrupts: Interrupts
@@ -50,7 +50,7 @@ def open_runner(interrupts: Interrupts) -> Iterator[JobRunner]:
 
 @contextmanager
 def secrets_masked(job: Job) -> Iterator[None]:
-    """A server's own words, which errors quote, may repeat a key."""
+    """Masks secrets in errors, because an error may quote a server's reply, and that may repeat an API key."""
     try:
         yield
     except UserError as fault:
@@ -58,7 +58,7 @@ def secrets_masked(job: Job) -> Iterator[None]:
 
 
 def run_single(job: Job, path: Path, runner: JobRunner) -> bool:
-    """Returns whether it went well."""
+    """Runs a job that belongs to no sweep, and returns whether it went well."""
     if RunFolder(path).holds_run():
         raise UserError(f"{path} holds a run already: give hydra.run.dir a new folder, or delete that one")
     runner.planner.validate(job.config)
@@ -80,4 +80,13 @@ def rebuild(folder: RunFolder) -> Analysis:
 
 
 def went_well(job: Job, summary: dict[str, Any]) -> bool:
-    return not summary["partial"] and (summary["failure_rate"] or 0) <= job.config.client.max_failure_rate
+    return what_went_wrong(job, summary) is None
+
+
+def what_went_wrong(job: Job, summary: dict[str, Any]) -> str | None:
+    failed, allowed = summary["failure_rate"] or 0, job.config.client.max_failure_rate
+    if summary["partial"]:
+        return "it ended early"
+    if failed > allowed:
+        return f"{failed:.1%} of its requests failed, and client.max_failure_rate allows {allowed:.1%}"
+    return None

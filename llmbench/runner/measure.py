@@ -64,7 +64,7 @@ class ReadyJob:
     interrupts: Interrupts
 
     def begin(self, folder: RunFolder, cache_checks: list[Check]) -> Provenance:
-        """Runs the preflight, and saves all that is known before any load is sent."""
+        """Runs the preflight, and saves the config, the provenance and the plan before any load is sent."""
         plan, secrets = self.prepared.plan, self.job.secrets()
         provenance = describe_run(self.job, plan, self.engine, self.prepared.sampling.logit_bias)
         provenance.checks = [*self.engine.checks, *cache_checks]
@@ -86,7 +86,8 @@ class ReadyJob:
         if count := self.job.config.warmup * len(self.engine.targets):
             shard = self._shard(warmup_plan(self.prepared.plan, count), in_this_process=True)
             run_load(
-                shard, LoadHooks(lambda lead_s: time.monotonic() + lead_s, _ignore, self.engine.exit_report)
+                shard,
+                LoadHooks(lambda lead_s: time.monotonic() + lead_s, lambda _: None, self.engine.exit_report),
             )
 
     def send(
@@ -157,7 +158,7 @@ class ReadyJob:
 
 
 def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> None:
-    """A run that its watch ends early counts as finished."""
+    """Sends the job's load and saves the run. If `watch` ends the load early, the run still counts as finished."""
     engine, plan = ready.engine, ready.prepared.plan
     # A watched run is a search's probe. It never repeats a prompt, so a cache that can't be cleared is harmless.
     checks = engine.fresh_cache(plan.endpoints, may_restart=watch is None)
@@ -213,10 +214,6 @@ def _saved_if_the_disk_fills(folder: RunFolder, provenance: Provenance) -> Itera
         ) from None
     finally:
         reserve.unlink(missing_ok=True)
-
-
-def _ignore(_: Record) -> None:
-    pass
 
 
 def _stop_on_failed_preflight(findings: list[PreflightFinding]) -> None:

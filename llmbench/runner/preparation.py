@@ -1,4 +1,4 @@
-"""All that can be checked and built for a job before any load is sent."""
+"""Validates a job and builds its plan, before any load is sent."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -34,7 +34,7 @@ NO_TOKENIZER_NOTE = (
 class PreparedPlan:
     plan: Plan
     sampling: SamplingConfig
-    """With the whole bias in `logit_bias`."""
+    """Its `logit_bias` includes the entries of the bias file and the random ones."""
     tokenizer: Tokenizer | None
     tenants: dict[str, TenantSettings] = field(default_factory=dict)
 
@@ -102,7 +102,7 @@ class JobPlanner:
         return PreparedPlan(plan, _with_bias(config, config.sampling, tokenizer), tokenizer, tenants)
 
     def plan_to_export(self, config: RunConfig) -> Plan:
-        """As far as the config alone settles it: with its adapters, and not yet fitted to a context."""
+        """The plan with its adapters assigned. It is not fitted to a context length, which needs an engine."""
         plan, adapters = self.plan(config), config.engine.lora.names
         if needs_answer_lengths(plan):
             plan = size_from_answers(plan, self._tokenizer(tokenizer_name(config.engine), config))
@@ -120,9 +120,9 @@ class JobPlanner:
         return self._last[2]
 
     def _tokenizer(self, name: str | None, config: RunConfig) -> Tokenizer | None:
-        """One that the user named must load. Without a guessed one, whatever needs it says so."""
+        """A tokenizer that the user named must load. One that is guessed from the model's name may give None."""
         is_alias = config.engine.url and not config.engine.tokenizer and "/" not in (name or "")
-        if name is None or is_alias:  # a served name such as "prod" is not worth a question to the hub
+        if name is None or is_alias:  # a served name such as "prod" is no model on the hub
             return None
         if name not in self._tokenizers:
             try:
@@ -161,7 +161,7 @@ def _model_warnings(model: str | None, engine: Engine) -> dict[str, str]:
 
 
 def _limits(config: RunConfig, engine: Engine, part: _Part) -> ContextLimits | None:
-    """None if they are unknown, as they are for a tenant's own model."""
+    """The context limits, or None if they are unknown, as they are for a tenant's own model."""
     if not engine.max_request_tokens or part.settings.model not in (None, engine.model):
         return None
     # A paired comparison starts each text differently in each block, and that needs room.

@@ -6,7 +6,7 @@ from llmbench.config.job import Invocation, Job
 from llmbench.errors import UserError
 from llmbench.report.progress import say
 from llmbench.runner.conclusion import conclude_sweep
-from llmbench.runner.jobs import JobRunner, went_well
+from llmbench.runner.jobs import JobRunner, what_went_wrong
 from llmbench.runner.paired import run_paired
 from llmbench.runner.searches import run_searches
 from llmbench.runner.sweep_run import SweepRun, open_sweep, refuse_other_run
@@ -21,13 +21,10 @@ def run_sweep(sweep: Invocation, runner: JobRunner) -> bool:
     folder = SweepFolder(sweep.folder)
     for number, job in enumerate(sweep.jobs):
         refuse_other_run(folder.job(number), job)
-        try:
-            with job.environment():
-                runner.planner.validate(job.config)
-                if job.config.verdict.is_paired:
-                    refuse_uncuttable(runner.planner.plan(job.config))
-        except UserError as fault:
-            raise UserError(f"{fault} (in the job {job.name})" if job.name else str(fault)) from None
+        with job.environment(), job.named_in_errors():
+            runner.planner.validate(job.config)
+            if job.config.verdict.is_paired:
+                refuse_uncuttable(runner.planner.plan(job.config))
     listing = Listing(sweep.swept, [job.name for job in sweep.jobs])
     with open_sweep(folder, listing, sweep.name or "sweep", sweep.jobs[0].config.mlflow, runner) as running:
         failures = (run_paired if sweep.jobs[0].config.verdict.is_paired else _run_whole)(sweep.jobs, running)
@@ -42,17 +39,15 @@ def run_sweep(sweep: Invocation, runner: JobRunner) -> bool:
 
 
 def _run_whole(jobs: Sequence[Job], sweep: SweepRun) -> list[str]:
-    """Returns what went wrong. A job that fails does not stop the others."""
+    """Runs each job from start to end, and returns the failures. A failed job does not stop the others."""
     failures = []
     for number, job in enumerate(jobs):
         say(f"\nJob {number + 1} of {len(jobs)}: {job.name}")
         try:
             with job.hooks():
                 summary = sweep.run_job(number, job).summary
-            if not went_well(job, summary):
-                failures.append(
-                    f"Job {number + 1} ({job.name}) was partial, or too many of its requests failed"
-                )
+            if reason := what_went_wrong(job, summary):
+                failures.append(f"Job {number + 1} ({job.name}) failed: {reason}")
         except (UserError, OSError) as fault:
             failures.append(f"Job {number + 1} ({job.name}) failed: {fault}")
             say(failures[-1], is_warning=True)

@@ -1,9 +1,8 @@
-"""A sweep or a search while it runs: one folder, one MLflow parent, and numbered jobs that never run twice."""
+"""Runs the numbered jobs of a sweep or a search into one folder, and logs them under one MLflow parent run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from llmbench import tracking
 from llmbench.analysis.summary import Analysis, analyse
@@ -12,11 +11,12 @@ from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
 from llmbench.report.progress import print_whereabouts, say, say_brief
 from llmbench.run_folder import RunFolder
-from llmbench.runner.jobs import JobRunner, went_well
+from llmbench.runner.jobs import JobRunner, rebuild, went_well
 from llmbench.runner.measure import Watch
+from llmbench.runner.resuming import changed_keys, is_from_first_release
 from llmbench.sweep_folder import Listing, SweepFolder
 
-UNMEASURED_KEYS = ("mlflow", "print_output", "verdict")
+SHOWN_KEYS = 5
 
 
 @dataclass
@@ -28,20 +28,15 @@ class SweepRun:
     failed: bool = False
     logged: tracking.Logged | None = None
 
-    def run_job(
-        self,
-        number: int,
-        job: Job,
-        watch: Watch | None = None,
-        is_worth_keeping: Callable[[Job, dict[str, Any]], bool] = went_well,
-    ) -> Analysis:
-        """A job that an earlier command finished is only logged, if its summary is worth keeping."""
+    def run_job(self, number: int, job: Job, watch: Watch | None = None) -> Analysis:
+        """Runs and logs a job. If an earlier command finished that job and it went well, it is only logged."""
         folder = self.folder.job(number)
         refuse_other_run(folder, job)
         summary = folder.read_summary()
-        if summary is not None and is_worth_keeping(job, summary):
+        if summary is not None and went_well(job, summary):
             say(f"Finished already, in {folder.path}")
-            analysis = analyse(folder)
+            # The comparison reads the saved summaries, so all of them must follow today's formulas.
+            analysis = rebuild(folder) if is_from_first_release(folder) else analyse(folder)
         else:
             if folder.holds_run():
                 self.folder.set_aside(number)
@@ -78,14 +73,11 @@ def open_sweep(
 
 
 def refuse_other_run(folder: RunFolder, job: Job) -> None:
-    if not folder.holds_run():
-        return
-    saved, wanted = folder.read_config(), job.saved_config()
-    changed = [key for key in wanted if key not in UNMEASURED_KEYS and saved.get(key) != wanted[key]]
-    if saved.get("verdict", {}).get("name", "none") != job.config.verdict.name:
-        changed.append("verdict")
-    if changed:
+    """A folder that holds a run with another config is never overwritten, nor taken for this job's result."""
+    if folder.holds_run() and (keys := changed_keys(folder, job)):
+        sections = " and ".join(dict.fromkeys(key.partition(".")[0] for key in keys))
+        named = ", ".join(keys[:SHOWN_KEYS]) + (", ..." if len(keys) > SHOWN_KEYS else "")
         raise UserError(
-            f"{folder.path} holds a run with other {' and '.join(changed)} settings. To resume, give the same "
-            "command; for a new one, choose a new folder"
+            f"{folder.path} holds a run with other {sections} settings ({named}). To resume, give the command "
+            "that made it. To start afresh, choose a new folder"
         )

@@ -1,41 +1,32 @@
 """Runs the jobs that a sweeper plugin chooses, one at a time, as the children of one sweep."""
 
-import io
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 
 from llmbench.config.job import Invocation, Job, Tuning
 from llmbench.errors import UserError
 from llmbench.metrics import find_metric
-from llmbench.report.grid import plain
 from llmbench.report.progress import say
 from llmbench.runner.conclusion import conclude_sweep
-from llmbench.runner.jobs import JobRunner, went_well
+from llmbench.runner.jobs import JobRunner, what_went_wrong
 from llmbench.runner.search import run_search, validate_search
-from llmbench.runner.search_conclusion import conclude_search
 from llmbench.runner.sweep_run import SweepRun, open_sweep
 from llmbench.study.trials import Trial, Trials, write_trials
 from llmbench.sweep_folder import Listing, SweepFolder
 
-SHOWN_TRIALS = 10
-
 
 def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> bool:
-    """Returns whether the sweeper ran to its end. It decides how many failed trials that allows."""
+    """Returns whether the sweeper ran to its end. Its `max_failure_rate` says how many trials may fail."""
     folder, config = SweepFolder(invocation.folder), invocation.jobs[0].config
     if folder.jobs():
         raise UserError(
             f"{folder.path} holds a sweep already, and a sweeper plugin cannot resume it: choose a new folder"
         )
     for job in invocation.jobs:
-        try:
-            with job.environment():
-                if job.config.search.name == "none":
-                    runner.planner.validate(job.config)
-                else:
-                    validate_search(job, folder.job(0).path, runner)
-        except UserError as fault:
-            raise UserError(f"{fault} (in the job {job.name})") from None
+        with job.environment(), job.named_in_errors():
+            if job.config.search.name == "none":
+                runner.planner.validate(job.config)
+            else:
+                validate_search(job, folder.job(0).path, runner)
     trials = Trials(dict(zip(tuning.objectives, tuning.maximized, strict=True)))
     with open_sweep(folder, Listing(invocation.swept), invocation.name, config.mlflow, runner) as sweep:
         try:
@@ -49,32 +40,8 @@ def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> boo
         finally:
             runner.host.close()
             if trials.ranked():
-                with redirect_stdout(io.StringIO()):  # trial 0 is no baseline, so the ranking is the answer
-                    (conclude_search if folder.searches() else conclude_sweep)(folder)
-                print_trials(trials)
+                conclude_sweep(folder)
     return not sweep.failed
-
-
-def print_trials(trials: Trials) -> None:
-    def line(trial: Trial) -> str:
-        values = ", ".join(f"{name} {value:.5g}" for name, value in trial.values.items())
-        return f"{trial.overrides} ({values}; trial {trial.number})"
-
-    best, ranked = trials.best(), trials.ranked()
-    if len(best) == 1:
-        lines = [f"The best of {len(ranked)} trials is {line(best[0])}."]
-    else:
-        lines = [f"Of {len(ranked)} trials, these are not beaten on every objective:"]
-        lines += [f"  {line(each)}" for each in best]
-    lines.append(
-        "The best of many noisy measurements tends to look better than it is. Before you rely on it, compare it "
-        "with your present setting in a new sweep."
-    )
-    if failed := len(trials.trials) - len(ranked):
-        lines.append(f"{failed} more failed. trials.json gives the reason for each.")
-    if others := [each for each in ranked if each not in best][:SHOWN_TRIALS]:
-        lines += ["", "The next best:", *(f"  {line(each)}" for each in others)]
-    print(plain("\n".join(["", *lines])))
 
 
 @dataclass(frozen=True)
@@ -84,7 +51,7 @@ class _TrialRunner:
     trials: Trials
 
     def run(self, number: int, name: str, job: Job | UserError) -> list[float]:
-        """`job` is the mistake, where the values that the sweeper chose make no valid config."""
+        """Returns the value of each objective. `job` is an error if the sweeper's values made no valid config."""
         trial, folder = Trial(number, name), self.sweep.folder
         self.trials.trials.append(trial)
         folder.create(Listing(self.swept, [each.overrides for each in self.trials.trials]))
@@ -105,11 +72,11 @@ class _TrialRunner:
         return list(trial.values.values())
 
     def _run(self, number: int, job: Job) -> dict[str, float]:
-        """A server that drops requests answers the rest faster, so such a trial must not be given a value."""
+        """A server that drops requests answers the rest faster, so a trial with many failures gets no value."""
         self.sweep.runner.planner.validate(job.config)
         summary = self.sweep.run_job(number, job).summary
-        if not went_well(job, summary):
-            raise UserError("it ended early, or too many of its requests failed")
+        if fault := what_went_wrong(job, summary):
+            raise UserError(fault)
         values = {}
         for metric in map(find_metric, self.trials.maximized):
             if not isinstance(value := metric.read(summary), int | float):
@@ -130,6 +97,7 @@ class _TrialRunner:
         for name in self.trials.maximized:
             value = getattr(found, name)
             if value is None and not (met_no_load and self.trials.maximized[name]):
-                raise UserError(f"its search gave no value for {name}")
+                reasons = [each.message for each in found.caveats]
+                raise UserError(" ".join([f"its search gave no value for {name}.", *reasons]))
             values[name] = float(value or 0)
         return values

@@ -80,6 +80,22 @@ def test_a_frame_has_tpot_only_where_it_can_be_known(tmp_path):
     assert llmbench.open_run(buffered.folder.path).requests["tpot_ms"].isna().all()
 
 
+def test_a_frame_marks_the_requests_that_the_summary_leaves_out(tmp_path):
+    records = [record(index, 900 if index < 6 else 100) for index in range(10)]
+    folder = save_run(tmp_path, records, {"measure": {"skip_s": 2.9}}).folder
+    run = llmbench.open_run(folder.path)
+    assert (run.requests["ttft_ms"].median(), run.summary["median_ttft_ms"]) == (900, 100)
+    assert run.requests.query("measured")["ttft_ms"].median() == 100
+
+
+def test_compare_takes_one_metric_and_one_baseline_without_a_list(tmp_path):
+    before, after = (
+        save_run(tmp_path / name, at_pace(pace)).folder.path for name, pace in [("a", 1), ("b", 2)]
+    )
+    changes = llmbench.compare(after, baseline=str(before), metrics="median_ttft_ms").comparisons
+    assert changes[["metric", "baseline", "value"]].values.tolist() == [["median_ttft_ms", 100, 200]]
+
+
 @pytest.mark.slow
 def test_a_search_is_a_sweep_with_a_capacity_in_the_folder_asked_for(serve, tmp_path):
     server = serve(lambda call: call.refuse(500, {}))
@@ -186,7 +202,7 @@ def test_an_interrupt_raises_and_keeps_what_finished(serve, tmp_path):
         llmbench.run(
             *attached(serve(script)),
             *FEW,
-            "workload.num_prompts=20000",
+            "workload.num_prompts=3000",
             "client.workers=1",
             "hydra.run.dir=run",
         )

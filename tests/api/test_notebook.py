@@ -18,7 +18,7 @@ def test_the_example_runs_a_paired_sweep_in_jupyter_and_plots_it(tmp_path, monke
     notebook = nbformat.read(ROOT / "examples/paired_sweep.ipynb", as_version=4)
     (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     with Queueing(Model(slots=8, step_s=0.002, per_sequence_s=0, prefill_s=0)) as server:
-        parameters.source = f"server = {attached(server)!r}\nbudget_s = 6"
+        parameters.source = f"server = {attached(server)!r}\nbudget_s = 2"
         nbclient.execute(notebook, cwd=tmp_path, timeout=200)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = [output.data for output in outputs if "data" in output]

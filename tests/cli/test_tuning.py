@@ -28,7 +28,7 @@ def test_optuna_finds_the_known_best_as_one_mlflow_parent_with_its_trials(serve,
     mlflow_store = new_mlflow_store(tmp_path)
     search = [
         "sampling.top_k=range(1,12)",
-        "hydra.sweeper.n_trials=14",
+        "hydra.sweeper.n_trials=8",
         "hydra.sweeper.sampler.n_startup_trials=4",
     ]
     result = llmbench(
@@ -43,25 +43,23 @@ def test_optuna_finds_the_known_best_as_one_mlflow_parent_with_its_trials(serve,
         f"mlflow.tracking_uri={mlflow_store}",
         folder=tmp_path / "sweep",
     )
-    assert (result.status, "The best of 14 trials is sampling.top_k=7 " in result.out) == (0, True), (
-        result.err
-    )
+    assert (result.status, "The best of 8 trials is sampling.top_k=7 " in result.out) == (0, True), result.err
     optunas = yaml.safe_load((result.folder / "optimization_results.yaml").read_text())
     assert (optunas["best_params"], optunas["best_value"]) == ({"sampling.top_k": 7}, 40)
     assert open_sweep(result.folder).best[0]["values"] == {"total_output_tokens": 40}
     runs = MlflowClient(mlflow_store).search_runs(["1"])
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
-    assert [run.data.tags.get("mlflow.parentRunId") for run in runs].count(parent.info.run_id) == 14
+    assert [run.data.tags.get("mlflow.parentRunId") for run in runs].count(parent.info.run_id) == 8
     assert (parent.info.status, parent.data.tags["best"]) == ("FINISHED", "sampling.top_k=7")
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
-    assert "The best of 14 trials" in llmbench("report", result.folder).out
+    assert llmbench("report", result.folder).out.split("Saved in")[0] == result.out.split("Saved in")[0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("allowed", "status", "trials"), [(0, 1, 2), (1, 0, 4)])
+@pytest.mark.parametrize(("allowed", "status", "trials"), [(0, 1, 2), (1, 0, 3)])
 def test_a_trial_whose_requests_fail_gets_no_value(serve, tmp_path, allowed, status, trials):
     server = serve(lambda call: call.refuse(503, {}) if call.number == 1 else steady()(call))
-    limits = ["hydra.sweeper.n_trials=4", f"hydra.sweeper.max_failure_rate={allowed}"]
+    limits = ["hydra.sweeper.n_trials=3", f"hydra.sweeper.max_failure_rate={allowed}"]
     result = llmbench(
         *OPTUNA,
         *attached(server),

@@ -1,4 +1,4 @@
-"""Picks how a comparison is shown: as changes from a baseline, as curves over the load, or as a ranking of searches."""
+"""Picks how a comparison is shown: as changes from a baseline, curves over the load or a ranking of searches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
