@@ -19,14 +19,14 @@ from llmbench.load.tls import decrypter
 
 PASS_EVERY_S = 0.001
 RELAXED_PASS_EVERY_S = 0.003  # fewer, fuller passes cost less
-HURRY_FOR_S = 1.0  # after a stream was seen to be too fast for relaxed passes
-READS_AT_ONCE = 8  # between two looks at the clock
+HURRY_FOR_S = 1.0  # how long passes stay frequent after relaxed passes have merged a stream's chunks
+READS_AT_ONCE = 8  # the reads between two looks at the clock
 SLICE_S = 0.0005  # the longest that a first token or a new connection waits
 MAX_PAUSE_S = 0.001  # once a pass is this late, a slice is read even though the loop is busy
 MIN_STREAMS_TO_BATCH = 16  # with fewer, reading at once is cheap, and keeps very fast chunks apart
 FIRST_READ_BYTES = 448  # the usual chunk fits, and Python allocates so small a buffer quickly
 MAX_READ_BYTES = 65536
-CHUNK_END = b"\n\n\r\n"  # of an HTTP chunk that ends with a whole event
+CHUNK_END = b"\n\n\r\n"  # the last bytes of an HTTP chunk that ends with a whole event
 # The line that opens an HTTP chunk, by the size of the whole chunk with its framing.
 SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 4096)}
 
@@ -45,7 +45,7 @@ class _Stream:
 
 class BatchReader:
     def __init__(self, loop: EventLoop, sockets: SocketFactory, are_ends_awaited: bool) -> None:
-        """`are_ends_awaited`: a request may be waiting for a reply to end, so passes are never relaxed."""
+        """With `are_ends_awaited`, a request may be waiting for a reply to end, so passes are always frequent."""
         self._hurry_until_s = math.inf if are_ends_awaited else 0.0
         self.last_pass_s = 0.0
         """How long the last pass took, which is the longest that it left a chunk waiting."""
@@ -182,9 +182,8 @@ class BatchReader:
             stream.parse(data)
             tape.collect()
             self._woke_aiohttp = True
-            if (
-                stream.transport.is_closing()
-            ):  # after bad framing; TLS would wait for a goodbye that nobody reads
+            # aiohttp closes after bad framing. TLS would then wait for the server's goodbye, which nobody reads.
+            if stream.transport.is_closing():
                 stream.transport.abort()
 
 

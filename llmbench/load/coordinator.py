@@ -1,4 +1,4 @@
-"""Runs a plan here, on several processes or on Ray, and merges what comes back."""
+"""Sends a plan from this process, from several local processes or from Ray actors, and merges their records."""
 
 import queue
 import threading
@@ -22,7 +22,7 @@ from llmbench.records import Record, WorkerStats
 
 CLOCK_READINGS = 20
 POLL_S = 0.02
-REMOTE_LEAD_S = 0.3  # for every worker to hear of the origin before it comes
+REMOTE_LEAD_S = 0.3  # every worker must learn the start time before that time comes
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ def run_load(whole: Shard, hooks: LoadHooks) -> LoadResult:
                 )
             clocks = [measure_clock(worker) for worker in workers]
         except WorkerLostError as fault:
-            raise UserError(f"a worker died before the run began: {fault}") from None
+            raise UserError(f"A worker died before the run began: {fault}") from None
         return _Coordinator(whole, shards, workers, clocks, hooks).run()
 
 
 def measure_clock(worker: RemoteWorker) -> tuple[float, float]:
-    """Its clock less ours, and the most that this can be off: half of the quickest round trip."""
+    """Returns how far the worker's clock is ahead of ours, and the uncertainty: half of the quickest round trip."""
     readings = []
     for _ in range(CLOCK_READINGS):
         before_s, theirs_s, after_s = time.monotonic(), worker.clock(), time.monotonic()
@@ -66,7 +66,7 @@ def measure_clock(worker: RemoteWorker) -> tuple[float, float]:
 
 
 def broker_for(whole: Shard, shards: list[Shard], grant: Callable[[int, int, float], None]) -> SlotBroker:
-    """It starts with the slots that were not dealt out to the workers."""
+    """The broker starts with the slots that `split` did not deal out to the workers."""
     held = {
         (shard.worker, index): lane.steps[0][1]
         for shard in shards
@@ -94,7 +94,7 @@ def _open_workers(
 
 
 class _Coordinator:
-    """Starts the workers on one origin, holds their shared caps, and passes their records on."""
+    """Starts all workers at one moment, holds the concurrency caps that they share, and passes their records on."""
 
     def __init__(
         self,
@@ -138,6 +138,8 @@ class _Coordinator:
         try:
             for report in reports:
                 self._inbox.put((index, report))
+                if report and isinstance(report[-1], WorkerStats):
+                    return  # asking Ray for more after it has shut down would make it connect again
         except Exception as fault:
             self._inbox.put((index, fault))
 

@@ -23,7 +23,7 @@ class HttpCourier:
         self, shard: Shard, sender: Sender, origin_s: float, on_record: Callable[[Record], None]
     ) -> None:
         self.server_silence: str | None = None
-        """Set once the server is taken for dead."""
+        """The reason to stop the run, once the server has stopped answering."""
         self._shard, self._sender, self._origin_s, self._on_record = shard, sender, origin_s, on_record
         self._live: set[Exchange] = set()
         self._heard_s = self._last_strike_s = 0.0
@@ -55,7 +55,7 @@ class HttpCourier:
             answer = await note_answer(record, exchange, request, self._shard)
         except asyncio.CancelledError:
             record.error, exchange.ended_s = "the run was stopped", time.monotonic()
-            if exchange.ended_s >= exchange.started_s:  # else it was being prepared, and its time never came
+            if exchange.ended_s >= exchange.started_s:  # a request that was not yet due gets no record
                 self._finish(record, exchange)
             raise
         self._finish(record, exchange)
@@ -85,7 +85,7 @@ class HttpCourier:
                 self._heard_s = max(self._heard_s, exchange.tape.heard_s)
             return
         if exchange.started_s < self._last_strike_s:
-            return  # it was in flight during the last strike, so it is no news
+            return  # requests that were in flight together count as one failure
         for each in self._live:
             each.tape.collect()
         heard_s = max([self._heard_s, *(each.tape.heard_s for each in self._live if each.tape.data)])

@@ -1,4 +1,4 @@
-"""Runs one shard in this process: a pacer for each lane, one courier, and a watch over both."""
+"""Sends one shard from this process. Each lane has a pacer, and a periodic tick looks for a reason to stop."""
 
 import asyncio
 import socket
@@ -24,16 +24,16 @@ from llmbench.records import Record, WorkerStats
 
 TICK_S = 0.01
 QUIET_S = 0.005  # bodies are encoded when the next write is at least this far off
-ENCODE_SLICE_S = 0.0005  # for each tick
-LONG_ENCODE_SLICE_S = 0.002  # when the stock of bodies is low
+ENCODE_SLICE_S = 0.0005  # the time that each tick may spend on encoding bodies
+LONG_ENCODE_SLICE_S = 0.002  # the same, when few encoded bodies are left
 
 
 @dataclass(frozen=True)
 class LoadHooks:
-    """How a driver meets whoever runs it. All but `origin` are called on its event loop, and must be quick."""
+    """The caller's callbacks. All but `origin` are called on the load's event loop, so they must be quick."""
 
     origin: Callable[[float], float]
-    """Called once all is ready, with the notice needed in seconds. Gives the origin on the monotonic clock."""
+    """Takes the seconds of notice that the load needs, and returns its start time on the monotonic clock."""
     on_record: Callable[[Record], None]
     stop_reason: Callable[[], str | None]
     """A reason ends the load at once, and cancels the requests in flight."""
@@ -42,10 +42,10 @@ class LoadHooks:
 
 
 class BrokerLink(Protocol):
-    """The way to the process that holds the caps, when several workers share them."""
+    """A worker's connection to the main process, which holds the concurrency caps that several workers share."""
 
     on_grant: Callable[[int, float], None]
-    """The driver sets it. It gets a lane's index and since when the slot has been free, on any thread."""
+    """Set by the driver. Any thread may call it, with a lane's index and the time at which the slot became free."""
 
     def tell_broker(self, message: SlotMessage, /) -> None: ...
 
@@ -136,7 +136,7 @@ class _Driver:
 
     def _note_delay(self, late_s: float) -> None:
         self._loop_delays_s.append(max(late_s, self._sender.read_delay_s))
-        # One more for each tick that a stall swallowed, or a long stall would count as little as a short one.
+        # Add a sample for each tick that a stall skipped. Otherwise a long stall would weigh as little as a short one.
         self._loop_delays_s.extend(late_s - TICK_S * tick for tick in range(1, int(late_s / TICK_S) + 1))
 
     def _encode_ahead(self) -> None:

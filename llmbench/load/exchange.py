@@ -1,4 +1,4 @@
-"""One request's passage over HTTP, and the limits that end it early."""
+"""The times and the fate of one HTTP request, and the timeouts that end it early."""
 
 import asyncio
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Exchange:
 
 
 class Watchdog:
-    """Cuts an exchange off at its limits. Its timer is set again only when it fires, so a chunk costs none."""
+    """Ends an exchange at its timeouts. The timer is set again only when it fires, so a chunk costs no timer call."""
 
     def __init__(self, exchange: Exchange, limits: ClientConfig, cut_off: asyncio.Timeout) -> None:
         self._exchange, self._limits, self._cut_off = exchange, limits, cut_off
@@ -93,6 +93,8 @@ class Watchdog:
         idle_at_s = exchange.tape.heard_s + limits.idle_timeout_s
         total_at_s = exchange.started_s + limits.total_timeout_s
         self._timer = loop.call_at(min(idle_at_s, total_at_s), self._look)
+        if exchange.fault is not None:
+            return  # the user gave up a moment ago, which says nothing about the server
         if loop.time() >= total_at_s:
             exchange.tape.collect()
             exchange.unanswered = not exchange.tape.data

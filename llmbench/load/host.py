@@ -1,4 +1,4 @@
-"""How busy this machine's cores are. It tells a client that lacks CPU from a host that lacks it."""
+"""Measures CPU use, so that a check can say whether the client was overloaded or other processes took the cores."""
 
 import math
 import os
@@ -43,7 +43,7 @@ class CpuMeter:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, or its container's quota if that is less."""
+    """The number of cores that this process may run on, or its container's quota if that is less."""
     cores = len(_own_cores())
     try:
         quota, period = CPU_QUOTA.read_text().split()

@@ -32,14 +32,14 @@ from llmbench.target import Request, Route, Target
 
 MAX_ERROR_BYTES = 64 << 10
 MAX_REPLY_BYTES = 16 << 20
-MAX_REPLY_BYTES_PER_TOKEN = 2 << 10  # on top of the above
-LARGE_REQUEST_BYTES = 16 << 10  # a smaller one leaves in one flight of packets
+MAX_REPLY_BYTES_PER_TOKEN = 2 << 10  # added to the limit for each token that the request asks for
+LARGE_REQUEST_BYTES = 16 << 10  # a smaller request is sent without waiting for an acknowledgement
 OPENING_READS = 3  # the headers, a role event and the first token
 LEAD_S = 0.03  # how long before its deadline a request is prepared, on top of the time to connect
 MAX_CONNECT_LEAD_S = 0.5
 CONNECT_TIME_DECAY = 0.9
 KEEP_ALIVE_S = 2.0  # most servers drop an idle connection after 5 s, and a request must not race that
-SAFE_IDLE_SHARE = 0.7  # of the idle time after which this server has been seen to drop a connection
+SAFE_IDLE_SHARE = 0.7  # reuse a connection only within this share of the idle time that the server allows
 MAX_RESENDS = 5
 CLIENT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 HTTP_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -53,7 +53,7 @@ def new_exchange(request: Request, deadline_s: float) -> Exchange:
 
 
 class _Attempt(aiohttp.Payload):
-    """A request's body on one connection. Only a body learns which connection aiohttp chose, and writes to it."""
+    """One try at sending a request. It is a Payload, because only the payload learns aiohttp's connection."""
 
     def __init__(self, sender: "Sender", exchange: Exchange, request: Request, patience: Patience) -> None:
         super().__init__(None, content_type="application/json")
@@ -160,7 +160,7 @@ class Sender:
         self._connect_s = max(seconds, CONNECT_TIME_DECAY * self._connect_s)
 
     async def send(self, exchange: Exchange, request: Request, replica: int, patience: Patience) -> None:
-        """Writes at `exchange.started_s`, and fills in the rest. Faults are data; only a cancellation is raised."""
+        """Writes the request at `exchange.started_s`, and fills in the exchange, failures included."""
         while True:
             attempt = _Attempt(self, exchange, request, patience)
             try:
@@ -222,7 +222,7 @@ class Sender:
         await tape.content.wait_eof()
 
     async def _prepare_another(self, failed: _Attempt) -> bool:
-        """Whether to try another connection, because the server has not seen this request."""
+        """Returns whether to try another connection, which is safe only if the server has not read the request."""
         exchange = failed.exchange
         if exchange.sent_s is not None:
             if not failed.went_unread or exchange.resends == MAX_RESENDS:

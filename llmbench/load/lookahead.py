@@ -1,4 +1,4 @@
-"""Encodes first turns ahead of their deadlines, and no further ahead than memory should bear."""
+"""Encodes each conversation's first request ahead of its deadline, within a limit on memory."""
 
 import time
 from collections import deque
@@ -15,7 +15,7 @@ MAX_OPENING_FILL_S = 1.0
 
 class Lookahead:
     def __init__(self, lane: Lane, bodies: Bodies, lanes: int) -> None:
-        """`lanes` is how many of these share the memory and the time to start."""
+        """Each of the shard's `lanes` has a Lookahead, and they share the limits on memory and start-up time."""
         self._bodies, self._conversations = bodies, lane.conversations
         self._max_bytes = MAX_BYTES // lanes
         self._ready: deque[Request] = deque()

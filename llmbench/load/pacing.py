@@ -1,4 +1,4 @@
-"""Decides when each request of a lane goes. It knows no HTTP, and no clock but its event loop's.
+"""Decides when each request of a lane goes. It uses only its event loop's clock, so tests can simulate time.
 
 Times count from the run's origin, so that lateness never adds up. Each request is handed to the courier a
 little before it is due, and the courier keeps the exact moment.
@@ -18,22 +18,26 @@ from llmbench.plan import Conversation, Message
 from llmbench.records import Status
 from llmbench.target import Request
 
-STARTS_AT_ONCE = 16  # of a burst, so that its first requests leave before its last are set up
+STARTS_AT_ONCE = 16  # a burst starts in groups, so that its first requests leave before its last are set up
 
 
 @dataclass(frozen=True, slots=True)
 class Departure:
+    """A request that is ready to be sent. `due_s` is its scheduled time."""
+
     conversation: Conversation
     position: int
     turn: int
     request: Request
     due_s: float
     ready_s: float
-    """When the cap and the earlier turns let it go. It is written then."""
+    """When it is written. That is later than `due_s` if it had to wait for a slot or for an earlier turn."""
 
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
+    """How and when a request ended."""
+
     status: Status
     ended_s: float
     answer: Message | None = None
@@ -50,12 +54,12 @@ class Courier(Protocol):
         """`on_end` is told when the reply ended, before the reply is decoded."""
 
     def skip(self, conversation: Conversation, turn: int, cause: Status) -> None:
-        """The turn can't be sent, because one whose answer it carries ended with this status."""
+        """Records a turn as not sent. It needs the answer of an earlier turn, which ended with `cause`."""
 
 
 @dataclass(slots=True)
 class _Progress:
-    """Of one conversation."""
+    """How far one conversation has got. The mappings are by turn."""
 
     conversation: Conversation
     position: int
@@ -122,7 +126,7 @@ class Pacer:
             if lane.is_open_loop:
                 await self._sleep_until_near(due_s)
             if lane.cap is not None:
-                # Waiting here, and not in a task each, keeps a long queue's bodies unbuilt.
+                # Waiting here, before a task is made, means that a long queue holds no encoded bodies.
                 self._ask_for_slots(index, lane.cap)
                 ready_s = max(due_s, await self._tickets[0])
             if ready_s >= self._end_s or self._should_drain():
@@ -136,7 +140,7 @@ class Pacer:
                 await asyncio.sleep(0)
 
     def _ask_for_slots(self, index: int, cap: int) -> None:
-        """For this conversation and those behind it that are due, since another process may have to answer."""
+        """Asks ahead for the next conversations too, because a slot from another process takes time to come."""
         lane, near_s = self._lane, self._now_s() + self._courier.lead_s
         while self._asked < min(index + max(cap, 1), len(lane.conversations)):
             due_s = lane.conversations[self._asked].turns[0].at_s or 0.0

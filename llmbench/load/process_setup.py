@@ -1,4 +1,4 @@
-"""Makes this process fit to keep time while a load runs, and leaves it as it was afterwards."""
+"""Tunes the garbage collector, thread switching and the file limit during a load, and restores them afterwards."""
 
 import gc
 import resource
@@ -13,7 +13,7 @@ from llmbench.errors import UserError
 SPARE_FILES = 64
 WANTED_FILES = 1 << 20
 FALLBACK_FILES = 10_240  # macOS refuses more than this, whatever its hard limit says
-GARBAGE_THRESHOLD = 1_000_000  # objects; a run without faults frees its own, and never gets there
+GARBAGE_THRESHOLD = 1_000_000  # objects; a healthy run makes few reference cycles, so it never gets there
 GIL_SWITCH_S = 0.0002  # the longest that the progress and telemetry threads can hold up a send
 TLS_BUFFER_BYTES = 20 << 10  # one record fits; asyncio would take 256 KiB for each connection
 
@@ -41,7 +41,7 @@ def require_files(connections: int) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if connections + SPARE_FILES > limit:
         raise UserError(
-            f"the client may open {limit} files, too few for {connections} connections: raise `ulimit -Hn`, "
+            f"The client may open {limit} files, too few for {connections} connections: raise `ulimit -Hn`, "
             "lower workload.concurrency, or raise client.workers"
         )
 

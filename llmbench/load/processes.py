@@ -12,7 +12,6 @@ from typing import Any
 from llmbench.errors import UserError
 from llmbench.load.shard import Shard
 from llmbench.load.worker import Command, News, Worker, WorkerLostError
-from llmbench.records import WorkerStats
 
 # multiprocessing would run the user's script again in each worker, and a fork would copy held locks.
 # The parent hears Ctrl-C too, and stops the workers in good order.
@@ -57,9 +56,8 @@ class WorkerProcess:
         self._pipe.close()
 
     def _reports(self) -> Iterator[list[News]]:
-        news: list[News] = []
-        while not (news and isinstance(news[-1], WorkerStats)):
-            yield (news := self._receive())
+        while True:
+            yield self._receive()
 
     def _send(self, *call: object) -> None:
         with suppress(OSError):  # the next receive reports a dead worker

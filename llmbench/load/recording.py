@@ -123,7 +123,7 @@ def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int
 
 
 def _first_chunk_tokens(reply: Reply, shown_tokens: int, hidden_tokens: int) -> int:
-    """Without the server's count it is the chunk's share of the text. Each later chunk has a token too."""
+    """If the server gives no count, the first chunk's share of the text is used. Each later chunk keeps a token."""
     most = max(shown_tokens - len(reply.chunk_ends) + 1, 1)
     if most == 1 or len(reply.chunk_ends) == 1:
         return most

@@ -27,7 +27,7 @@ class Bodies(Protocol):
 
 @dataclass(frozen=True)
 class Lane:
-    """Conversations that share one loop and one cap: a tenant's, or all of a plan that has no tenants."""
+    """The conversations of one tenant, or of a whole plan without tenants. They share one concurrency cap."""
 
     conversations: Sequence[Conversation]
     positions: Sequence[int]
@@ -36,7 +36,7 @@ class Lane:
     cap: int | None
     """The most slots at any time, over all workers. None for an open loop without a cap."""
     steps: Steps
-    """The slots that this process has without asking another."""
+    """The slots that this process owns over time. It must ask the main process for any others."""
     duration_s: float | None
 
     @classmethod
@@ -87,18 +87,18 @@ class Shard:
         *,
         sticky: bool = False,
     ) -> "Shard":
-        """A whole plan. `sticky` keeps each conversation on one of the targets."""
+        """Makes one shard of a whole plan. `sticky` keeps each conversation on one of the targets."""
         lanes = [Lane.of(part) for part in plan.by_tenant().values()]
         outline = msgspec.structs.replace(plan, conversations=(), corpus=None, tenants={})
         return cls(lanes, outline, targets, sticky, bodies, client, secrets)
 
     def replica(self, position: int, turn: int) -> int:
-        """It follows from the plan alone, so that the number of workers does not change it."""
+        """The index of a request's target. It follows from the plan alone, whatever the number of workers."""
         return (position + (0 if self.sticky else turn)) % len(self.targets)
 
 
 def usable_workers(whole: Shard, workers: int) -> int:
-    """No more than can be busy at once."""
+    """Limits the workers to the number of conversations that can be in flight at once."""
     return max(1, min(workers, sum(lane.most_at_once for lane in whole.lanes)))
 
 

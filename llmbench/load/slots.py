@@ -9,9 +9,9 @@ from typing import NamedTuple
 Order = tuple[float, int]
 """When a request is due, and its conversation's place in the plan. The lowest is served first."""
 Grant = Callable[[float], bool]
-"""Is told since when the slot has been free. Returns False if it no longer wants one."""
+"""Takes the time at which the slot became free. Returns False if the request no longer wants a slot."""
 Steps = Sequence[tuple[float, int]]
-"""Each moment from which there is another number of slots."""
+"""Pairs of a time and the number of slots from that time on."""
 
 
 class Slots:

@@ -25,7 +25,7 @@ ANCILLARY_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 MAX_CLOCK_READ_S = 50e-6
 IS_LINUX = HAS_KERNEL_STAMPS = sys.platform == "linux"
 IDLE_LIMIT_MEMORY_S = (
-    10.0  # a server that restarts closes idle connections too, and that says nothing lasting
+    10.0  # a restart closes idle connections too, so a limit that was seen is soon forgotten
 )
 
 Ancillary = list[tuple[int, int, bytes]]
@@ -89,11 +89,11 @@ class StampedSocket(socket.socket):
         self.factory = factory
         self.opened_s = time.monotonic()
         self.tape: Tape | None = None
-        """Of the request in flight."""
+        """The tape of the request in flight."""
         self.idle_since_s: float | None = None
         """When its last reply ended. None on a new connection."""
         self.unacknowledged_bytes = 0
-        """What the server had not received when it closed the connection in good order."""
+        """How many of our bytes the server had not received when it closed the connection in good order."""
         self.is_ending = False
         """The server has begun to close it. A TLS transport is slow to say so, and drops what is written."""
         self.on_close: Callable[[], None] | None = None
@@ -144,7 +144,9 @@ class StampedSocket(socket.socket):
             tape.note_read(self.factory.arrival_s(ancillary, tape.heard_s))
             if tape.on_read is not None:
                 tape.on_read()
-        elif tape is None and self.idle_since_s is not None:  # all that an idle connection hears is its end
+        elif (
+            tape is None and self.idle_since_s is not None
+        ):  # any read on an idle connection means it is closing
             self.factory.note_idle_close(self.idle_since_s)
             self.is_ending = True
         elif not received:

@@ -15,7 +15,7 @@ class TapeListener(Protocol):
 
 
 class Tape:
-    """It counts bytes of the decoded body, not of the wire, so it works under TLS and any framing."""
+    """Offsets count bytes of the decoded body, not of the wire, so they hold under TLS and any framing."""
 
     __slots__ = ("content", "data", "heard_s", "listener", "max_bytes", "on_read", "stamps_s", "starts")
 

@@ -1,4 +1,4 @@
-"""A driver on a thread of its own, behind the few calls that another process makes to it."""
+"""The object that the main process controls in each worker process or Ray actor. Its driver runs on a thread."""
 
 import queue
 import threading
@@ -25,7 +25,9 @@ class RemoteWorker(Protocol):
 
     def clock(self) -> float: ...
     def prepare(self, shard: Shard, shares_caps: bool) -> None: ...
-    def run(self, origin_s: float) -> Iterator[list[News]]: ...
+    def run(self, origin_s: float) -> Iterator[list[News]]:
+        """Read it no further than the `WorkerStats`, which come last."""
+
     def tell(self, command: Command, *arguments: object) -> None:
         """Does not wait for the worker."""
 

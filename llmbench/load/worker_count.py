@@ -9,7 +9,7 @@ from llmbench.load.host import free_cores, usable_cores
 from llmbench.load.shard import Lane, Shard
 from llmbench.plan import Synthetic, Turn
 
-# What a worker spends, from benchmarks/client_accuracy.py.
+# A worker's CPU time, as measured by benchmarks/client_accuracy.py.
 REQUEST_CPU_S = 1.2e-3
 OUTPUT_TOKEN_CPU_S = 16e-6
 PROMPT_TOKEN_CPU_S = 0.07e-6
@@ -27,14 +27,14 @@ def wanted_workers(shard: Shard) -> int:
 
 
 def local_workers(shard: Shard) -> int:
-    """A server on this machine keeps half of the cores, since it is idle now and soon won't be."""
+    """A server on this machine is left half of the cores. They look free now, but it needs them under load."""
     is_server_local = any(_is_loopback(target.url) for target in shard.targets)
     workers = min(wanted_workers(shard), usable_cores() // 2 if is_server_local else usable_cores())
     return 1 if workers <= 1 else max(1, min(workers, free_cores(CORE_WATCH_S)))
 
 
 def _cores_needed(lane: Lane) -> float:
-    """In the lane's busiest window of time."""
+    """The cores that the lane needs during its busiest `PEAK_WINDOW_S` seconds."""
     windows: defaultdict[int, float] = defaultdict(float)
     streaming_s = 0.0
     for conversation in lane.conversations:

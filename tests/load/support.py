@@ -1,5 +1,6 @@
 import json
 import ssl
+import threading
 import time
 
 import trustme
@@ -66,6 +67,24 @@ def certified():
 def singles(count=1, tokens=2, every_s=None):
     times = [None if every_s is None else index * every_s for index in range(count)]
     return [Conversation(str(index), (Turn("hi", tokens, at_s=at_s),)) for index, at_s in enumerate(times)]
+
+
+class Ticks:
+    """A `watch` that lets a script wait for the client to read, however busy the machine is."""
+
+    def __init__(self):
+        self._count, self._ticked = 0, threading.Condition()
+
+    def __call__(self, _load):
+        with self._ticked:
+            self._count += 1
+            self._ticked.notify_all()
+
+    def wait(self):
+        """Returns once the client's event loop has looked at its sockets several times."""
+        with self._ticked:
+            enough = self._count + 4
+            assert self._ticked.wait_for(lambda: self._count >= enough, 30)
 
 
 class Load:

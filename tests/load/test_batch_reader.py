@@ -144,12 +144,12 @@ def test_a_stream_that_breaks_in_its_middle_fails_alone(batches, tls, ending):
 @pytest.mark.slow
 def test_a_stream_that_falls_silent_times_out_and_one_that_flows_does_not(batches):
     def script(call):
-        for _ in range(14 if call.body["user"] == "0/0" else 3):
+        for _ in range(20 if call.body["user"] == "0/0" else 3):
             batches.send_alone(call, delta(content="a"))
-            time.sleep(0.1)
+            time.sleep(0.05)
         call.send(delta("stop") + DONE, last=True) if call.body["user"] == "0/0" else call.at(60)
 
-    load, _ = batches.load(script, singles(2), idle_timeout_s=1)
+    load, _ = batches.load(script, singles(2), idle_timeout_s=0.8)
     assert (load.statuses, load.by_id["1/0"].text) == (["ok", "timeout"], "aaa")
 
 

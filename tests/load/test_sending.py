@@ -69,6 +69,7 @@ def test_no_request_leaves_early_and_the_server_sees_them_all_at_once(serve):
         assert record.sent_s >= record.started_s >= record.ready_s == record.scheduled_s
 
 
+@pytest.mark.slow
 def test_the_connection_is_open_before_the_deadline_and_silent_until_then(monkeypatch):
     monkeypatch.setattr(http, "LEAD_S", 0.7)
     moments = []
@@ -137,7 +138,9 @@ def test_a_drain_ends_an_open_loop_that_is_waiting_for_its_next_arrival(serve):
 
 
 @pytest.mark.parametrize(
-    "limit", [{"cancel_after_tokens": 3}, {"cancel_after_s": 0.7}], ids=["tokens", "time"]
+    "limit",
+    [{"cancel_after_tokens": 3}, pytest.param({"cancel_after_s": 0.7}, marks=pytest.mark.slow)],
+    ids=["tokens", "time"],
 )
 def test_a_user_who_gives_up_hangs_up_and_keeps_what_had_come(serve, limit):
     hung_up = threading.Event()
@@ -189,6 +192,7 @@ def test_a_request_written_into_a_closed_connection_is_sent_again_and_counted(mo
 
 
 @linux_only
+@pytest.mark.slow
 @pytest.mark.parametrize("idle_s", [0.01, 0.05])
 def test_a_server_that_closes_idle_connections_fails_no_request_and_sees_none_twice(monkeypatch, idle_s):
     """The lock keeps a write from landing between the server's last look and its close, which is ambiguous."""
@@ -252,19 +256,19 @@ def test_a_request_that_the_server_read_and_dropped_is_never_sent_again(serve, r
 
 
 @linux_only
-@pytest.mark.parametrize("reads_after_s", [0, 0.5])
+@pytest.mark.parametrize("reads_after_s", [0, 0.2])
 def test_upload_time_tells_a_slow_link_from_a_slow_server(reads_after_s):
     def handle(_, connection, number):
         connection.recv(1, socket.MSG_PEEK)
         time.sleep(reads_after_s)
         while not connection.recv(1 << 20).endswith(b"}"):
             pass
-        time.sleep(0.5 - reads_after_s)
+        time.sleep(0.2 - reads_after_s)
         connection.sendall(WHOLE_REPLY)
 
     with RawServer(handle) as server:
         record = Load(server, [Conversation("0", (Turn("a" * 2_000_000, 1),))]).only
-    assert record.upload_ms >= 450 if reads_after_s else record.upload_ms <= record.ttft_ms - 450
+    assert record.upload_ms >= 150 if reads_after_s else record.upload_ms <= record.ttft_ms - 150
 
 
 @pytest.mark.parametrize("every_s", [None, 0], ids=["closed loop", "open loop"])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from llmbench.load import sockets
-from tests.load.support import Load, certified
+from tests.load.support import Load, Ticks, certified
 from tests.scripted import DONE, delta, usage
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
@@ -17,7 +17,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps n
 class Stall:
     """A script and a watch. The client's event loop is blocked from before the first token until well after."""
 
-    SECONDS = 0.2
+    SECONDS = 0.06
 
     def __init__(self, headers_first=False, before=lambda: None):
         self._headers_first, self._before = headers_first, before
@@ -56,7 +56,7 @@ def test_a_stalled_client_still_gets_the_true_times(serve, tls, headers_first):
     assert load.is_timed_by(load.only, load.only.ttft_ms, server.calls[0].writes[0])
     assert load.is_timed_by(load.only, load.only.e2el_ms, server.calls[0].writes[1])
     assert load.result.workers[0].clock == "kernel"
-    assert load.result.workers[0].max_loop_delay_ms >= 150
+    assert load.result.workers[0].max_loop_delay_ms >= 45
 
 
 def test_without_kernel_stamps_the_run_says_so_and_shows_the_stall(serve, monkeypatch):
@@ -64,9 +64,9 @@ def test_without_kernel_stamps_the_run_says_so_and_shows_the_stall(serve, monkey
     stall = Stall()
     load = Load(serve(stall.script), watch=stall.watch)
     assert load.result.workers[0].clock == "process"
-    assert load.result.workers[0].max_loop_delay_ms >= 150
+    assert load.result.workers[0].max_loop_delay_ms >= 45
     assert (load.only.status, load.only.text) == ("ok", "ab")
-    assert load.only.ttft_ms >= 200
+    assert load.only.ttft_ms >= 60
 
 
 def step_real_time(monkeypatch, step_s, in_stamps):
@@ -95,7 +95,7 @@ def test_stamps_stay_exact_after_the_real_time_clock_is_stepped(serve, monkeypat
 def test_a_stamp_from_before_a_step_gives_way_to_the_time_of_the_read(serve, monkeypatch, step_s):
     stall = Stall(before=lambda: step_real_time(monkeypatch, step_s, in_stamps=False))
     load = Load(serve(stall.script), watch=stall.watch)
-    assert 200 <= load.only.ttft_ms <= load.only.e2el_ms < 60_000
+    assert 60 <= load.only.ttft_ms <= load.only.e2el_ms < 60_000
     assert load.result.workers[0].clock == "process"
 
 
@@ -109,15 +109,17 @@ def test_chunks_that_share_a_read_are_counted(serve):
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("answers", [True, False])
 def test_reasoning_starts_the_clock_and_the_answer_has_its_own(serve, field, answers):
+    ticks = Ticks()
+
     def script(call):
         call.send(delta(role="assistant", content="") + b":\n\n")
         call.at(0.05)
         call.send(delta(**{field: "hm"}))
-        time.sleep(0.45)
+        ticks.wait()
         call.send(delta("stop", **{"content" if answers else field: "so"}) + usage(2) + DONE, last=True)
 
-    record = Load(serve(script)).only
-    assert 50 <= record.ttft_ms < record.e2el_ms >= 500
+    record = Load(serve(script), watch=ticks).only
+    assert 50 <= record.ttft_ms < record.e2el_ms
     assert record.first_answer_ms == (record.e2el_ms if answers else None)
     assert len(record.chunk_ms) == 2
 
@@ -155,9 +157,9 @@ def test_an_event_split_over_writes_takes_the_time_of_its_end(serve):
 
     def script(call):
         call.send(whole[: whole.index(b"\xe4") + 1])
-        call.at(0.2)
+        call.at(0.05)
         call.send(whole[whole.index(b"\xe4") + 1 :] + DONE, last=True)
 
     record = Load(serve(script)).only
     assert record.text == "中"
-    assert record.ttft_ms >= 200
+    assert record.ttft_ms >= 50

@@ -77,4 +77,5 @@ def test_a_core_shared_with_another_process_shows_as_waiting():
     finally:
         os.sched_setaffinity(0, cores)
     assert used.cpu_wait_s > 0.05
-    assert (used.host_cores, used.host_cpu_share > 0.8) == (1, True)
+    assert used.host_cores == 1
+    assert used.host_cpu_share * used.wall_s > used.cpu_s + 0.03  # the core was busy with more than us

@@ -43,14 +43,14 @@ def test_one_worker_and_two_send_the_same_requests_on_the_same_schedule(serve, t
 @pytest.mark.slow
 def test_workers_share_each_tenants_cap_and_one_origin(serve):
     """Request 0 holds a slot until all others are done, so worker 0's must use the slot that worker 1 began with."""
-    others_done = threading.Event()
+    others_done = threading.Semaphore(0)
 
     def script(call):
-        if call.body["user"] == "open:0/0":
-            others_done.wait(30)
+        for _ in range(7 if call.body["user"] == "open:0/0" else 0):
+            others_done.acquire(timeout=10)
         steady(0.02)(call)
-        if call.body["user"] == "open:7/0":
-            others_done.set()
+        if call.body["user"].startswith("open"):
+            others_done.release()
 
     chats = [Conversation(str(index), (Turn("a", 1), Turn("b", 1))) for index in range(9)]
     server = serve(script)
@@ -79,11 +79,13 @@ def test_a_lost_workers_records_are_kept_and_its_slots_go_to_the_others(serve):
         return call.at(60) if call.body["user"] in ("4/0", "6/0") else steady()(call)
 
     def kill_one(load):
-        if len(server.calls) == 7 and len(load.records) == 5 and not killed:
+        seen = {call.body["user"] for call in server.calls} & {"4/0", "6/0"}
+        seen |= {record.id for record in load.records} & {"0/0", "2/0"}
+        if len(seen) == 4 and not killed:
             killed.append(min(worker_processes(), key=lambda each: each.pid).kill())
 
     server = serve(script)
-    load = Load(server, singles(10, every_s=0.1), concurrency=2, workers=2, watch=kill_one)
+    load = Load(server, singles(10, every_s=0.02), concurrency=2, workers=2, watch=kill_one)
     assert "worker 0 was lost" in load.result.stop_reason
     assert "with 2 of its 5 requests recorded" in load.result.stop_reason
     assert sorted(int(record.conversation) for record in load.records) == [0, 1, 2, 3, 5, 7, 9]
