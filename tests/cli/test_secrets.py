@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from llmbench.redaction import mask_config, mask_override
-from tests.commands import attached, llmbench
+from tests.commands import attached, llmbench, new_mlflow_store
 from tests.scripted import steady
 
 SECRET = "s3cr3t-dummy-value"
@@ -31,6 +31,7 @@ def echoing(call):
 @pytest.mark.slow
 def test_keys_and_headers_reach_the_wire_of_every_job_and_nothing_else(serve, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    new_mlflow_store(tmp_path / "outputs")
     monkeypatch.setenv("MY_KEY", f"{SECRET}-key")
     server = serve(echoing)
     secrets = ["engine.api_key_env=MY_KEY", f"+client.headers.X-Team={SECRET}-header", "mlflow.enabled=true"]
@@ -41,8 +42,8 @@ def test_keys_and_headers_reach_the_wire_of_every_job_and_nothing_else(serve, tm
     assert (
         len(server.calls),
         "bad credentials" in result.err,
-        (tmp_path / "outputs/mlflow.db").exists(),
-    ) == (8, True, True)
+        len(list(tmp_path.glob("outputs/2*/*/*/mlflow.json"))),
+    ) == (8, True, 2)
     assert_nowhere(result, tmp_path)
     (first,) = tmp_path.glob("outputs/2*/*/0")
     assert "client.headers.X-Team" in llmbench("rerun", first).err
