@@ -12,13 +12,13 @@ defaults:
   - experiment: null
   - override hydra/help: llmbench
 
-seed: 0              # of the plan: prompts, arrivals, adapters and a random bias
-repeat: 0            # changes nothing; sweep it to measure the same plan again
-warmup: 1            # requests sent first, with other prompts, and left out of the results
+seed: 0              # seeds the prompts, the arrival times, the choice of adapters and a random bias
+repeat: 0            # a label that changes nothing; sweep it to measure the same plan several times
+warmup: 1            # how many requests are sent first, with other prompts, and left out of the results
 preflight: true      # check that each setting in use takes effect
 print_output: false  # print every prompt and answer
 
-slo:                 # limits for a good request; TTFT and end-to-end count from its scheduled time
+slo:                 # a request is good if it keeps these limits; TTFT and end-to-end count from its scheduled time
   ttft_ms: null
   tpot_ms: null
   e2el_ms: null
@@ -29,13 +29,13 @@ measure:
 
 client:
   workers: auto            # processes that send the load; auto chooses from the token rate and the free cores
-  ray_address: null        # run them on this Ray cluster
-  headers: {}              # +client.headers.NAME=VALUE; never saved or shown
+  ray_address: null        # run the workers on this Ray cluster
+  headers: {}              # add one with +client.headers.NAME=VALUE; values are never saved or shown
   ca_file: null            # PEM certificates to trust for https
-  connect_timeout_s: 10.0
+  connect_timeout_s: 10.0  # the time allowed for the connection and the TLS handshake
   idle_timeout_s: 120.0    # the longest silence in one request
-  total_timeout_s: 3600.0  # the longest request
-  max_failure_rate: 0.05   # past it, the exit status is 1
+  total_timeout_s: 3600.0  # the longest time for one request
+  max_failure_rate: 0.05   # if a larger share of requests fails, the exit status is 1
 
 mlflow:
   enabled: true

@@ -1,5 +1,5 @@
 # @package _global_
-# What do adapters under a Zipf mix cost against the base model?
+# How much slower is the server with 2 or 8 LoRA adapters than with none? A few adapters get most requests.
 defaults:
   - override /engine/lora: random
   - override /workload: poisson

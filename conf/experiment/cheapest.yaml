@@ -1,5 +1,5 @@
 # @package _global_
-# Which batch size serves 20 requests a second within the SLO for less?
+# Which batch size is the cheapest way to serve 20 requests a second within the SLO?
 defaults:
   - override /workload: poisson
   - override /search: rate

@@ -9,9 +9,9 @@ defaults:
 workload:
   category: [qa]
   output_len: 96
-  concurrency: 1  # a schema changes where answers end, and in a batch that would change the others' TPOT
+  concurrency: 1  # a schema changes the answers' lengths, which would change the batch size and so the TPOT
 verdict:
-  metrics: [median_tpot_ms]  # throughput and end-to-end latency follow the answers' lengths
+  metrics: [median_tpot_ms]  # throughput and end-to-end latency depend on the answers' lengths
   budget_s: 300
 
 hydra:

@@ -18,5 +18,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      repeat: range(5)  # only with verdict=none
+      repeat: range(5)  # used only with verdict=none, since a paired sweep chooses its own number of rounds
       sampling.frequency_penalty: 0,0.5

@@ -1,5 +1,5 @@
 # @package _global_
-# Which speculative method helps each Spec-Bench group? One question of each, at concurrency 1.
+# Which speculative method helps each Spec-Bench group? It sends one question of each group, one at a time.
 defaults:
   - override /workload: spec_bench
 
