@@ -50,15 +50,20 @@ class Metric:
         return f"{self.label} ({self.unit})" if self.unit not in ("", SHARE) else self.label
 
     @property
+    def label_in_sentence(self) -> str:
+        """The label "Median TTFT" becomes "median TTFT", and "GPU energy" stays as it is."""
+        return self.label[0].lower() + self.label[1:] if self.label[1:2].islower() else self.label
+
+    @property
     def own_key(self) -> str:
         """The key without its group."""
         return self.key.rpartition(".")[2]
 
-    def is_of(self, measurement: Measurement) -> bool:
+    def applies_to(self, measurement: Measurement) -> bool:
         return (self.in_groups or not measurement.group) and bool(self.applies(measurement))
 
     def read(self, summary: Mapping[str, Any]) -> Any:
-        """Its value in a saved summary, or None."""
+        """The metric's value in a saved summary, or None."""
         return self._holder(summary).get(self.own_key)
 
     def why_unknown(self, summary: Mapping[str, Any]) -> str | None:
@@ -122,6 +127,8 @@ def _cost_unknown(m: Measurement) -> str | None:
 def _slo_unknown(m: Measurement) -> str | None:
     if m.slo_met is not None:
         return None
+    if m.unmeasured_tenants:
+        return f"Tenant {m.unmeasured_tenants[0]} has an SLO, but none of its requests was measured."
     return BUFFERED if m.unjudged.any() else _unstreamed(m) or "No request could be judged against the SLO."
 
 
@@ -250,7 +257,7 @@ LATENCIES = dict(
         _latency("connect", "time to connect", in_groups=False),
     ]
 )
-"""Each is the pattern of six metrics, `{mean,std,median,p90,p95,p99}_NAME_ms`."""
+"""Each latency gives six metrics, `{mean,std,median,p90,p95,p99}_NAME_ms`."""
 
 
 def _latencies() -> Iterator[Metric]:

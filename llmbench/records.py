@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Status = Literal["ok", "error", "timeout", "empty", "cancelled", "gave_up"]
-"""`gave_up` is a planned user who stopped waiting, which is no failure. `cancelled` is a request that the run
-stopped or never sent, which is one."""
+"""`gave_up` means that a simulated user stopped waiting, as planned, and is not a failure. `cancelled` means
+that the run stopped the request or never sent it, and is a failure."""
 KNOWN_FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
 Metrics = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Acceptance(Struct, gc=False):
 
 
 class Record(Struct, gc=False):
-    """One measured request. What is missing is None, never 0."""
+    """One measured request. A value that is not known is None, never 0."""
 
     id: str
     status: Status
@@ -44,7 +44,7 @@ class Record(Struct, gc=False):
     round: int | None = None
     """The round of a paired comparison."""
     timed: bool = False
-    """The plan gave it a time of its own, so the server's speed did not decide when it was due."""
+    """The plan gave the request a time, so the server's speed did not decide when it was due."""
     worker: int = 0
     scheduled_s: float | None = None
     ready_s: float | None = None
@@ -137,13 +137,13 @@ class WorkerStats(Struct):
 
     host: str
     clock: Literal["kernel", "process"]
-    """Who stamped the received bytes."""
+    """Whether the kernel or the process gave the received bytes their times."""
     cpu_s: float
     wall_s: float
     p99_loop_delay_ms: float
     max_loop_delay_ms: float
     stopped: str | None = None
-    """Why it ended before its shard did."""
+    """Why the worker ended before it had sent all its requests."""
     clock_offset_s: float = 0.0
     clock_uncertainty_s: float = 0.0
     host_cores: int | None = None
@@ -209,7 +209,8 @@ class Provenance(Struct):
     checks: list[Check] = []
     """Warnings that were raised outside the analysis."""
     state: Literal["running", "finished", "killed", "aborted"] = "running"
-    """`killed` is by a signal, `aborted` by a lost server or worker. A saved `running` never got to end."""
+    """A signal makes a run `killed`, and a lost server or worker `aborted`. A run stays `running` if its process
+    died before it could save its end."""
     stop_reason: str | None = None
     workers: list[WorkerStats] = []
     counter_acceptance: Acceptance | None = None

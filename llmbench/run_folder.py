@@ -65,9 +65,9 @@ class RunFolder:
         return self.provenance_path.is_file() and self.requests_path.is_file()
 
     def read_config(self) -> dict[str, Any]:
-        """Resolved, with secrets masked."""
+        """The resolved config, with secrets masked."""
         try:
-            config: dict[str, Any] = yaml.safe_load(self.config_path.read_bytes())
+            config: dict[str, Any] = yaml.load(self.config_path.read_bytes(), yaml.CSafeLoader)
         except yaml.YAMLError as fault:
             raise UserError(f"{self.config_path} is damaged: {fault}") from None
         return config

@@ -27,7 +27,7 @@ class Prices:
         )
 
     def of_group(self, kind: str) -> "Prices":
-        """A group that shares its server with others has no hardware of its own to pay for."""
+        """An hourly price cannot be split among groups that use the server at the same time, such as tenants."""
         if kind == "replica":
             return replace(self, replicas=1)
         return self if kind == "stage" else replace(self, usd_per_hour=None, gpus=None)

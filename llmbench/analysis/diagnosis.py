@@ -5,10 +5,10 @@ from msgspec import Struct
 
 from llmbench.analysis.causes import CAUSES
 from llmbench.analysis.measurement import Measurement
-from llmbench.analysis.scene import Scene
+from llmbench.analysis.miss_context import MissContext
 from llmbench.analysis.table import Mask
 
-CLEAR_SHARE = 2 / 3  # of the missed requests, for one cause to be named
+CLEAR_SHARE = 2 / 3  # a cause is named if it explains this share of the missed requests
 NOTABLE_SHARE = 0.2
 THROUGHOUT_SHARE = 0.7
 UNCLEAR = "unclear"
@@ -18,7 +18,7 @@ class SloMiss(Struct, kw_only=True):
     tenant: str | None
     """In a mix, the tenant that fell furthest short."""
     limit: str
-    """`ttft`, `tpot` or `e2el`, whichever most requests passed, or `failures`."""
+    """`ttft`, `tpot` or `e2el`, whichever most requests exceeded, or `failures`."""
     start_s: float | None
     end_s: float | None
     """The missed requests, but for a few strays, were scheduled between these times."""
@@ -34,14 +34,18 @@ def explain_miss(whole: Measurement) -> SloMiss | None:
     missing = {name: each for name, each in whole.groups("tenant").items() if each.slo_met is False}
     tenant = max(missing, key=lambda name: missing[name].bad.mean(), default=None)
     m = whole if tenant is None else missing[tenant]
-    reasons = {name: m.over_limit(name) for name in m.run.judgement.over} | {"failures": m.requests.failed}
+    reasons = {name: m.over_limit(name) for name in m.run.judgement.over}
+    # A search stops a probe because it is overloaded, so the stopped requests are an effect and not the cause.
+    reasons["failures"] = m.requests.failed & ~m.requests.stopped
+    if not np.any([*reasons.values()]):
+        reasons["failures"] = m.requests.failed
     counts = {name: int(rows.sum()) for name, rows in reasons.items()}
     # A late first token makes the end late too, so the earlier limit is preferred when they are about equal.
     limit = next(name for name, count in counts.items() if count >= 0.8 * max(counts.values()))
     missed = np.zeros(len(m.run.table), bool)
     missed[m.requests.row_numbers[reasons[limit]]] = True
     start_s, end_s, when = _when(m, m.bad)
-    cause, evidence = _likely_cause(Scene(m.run, limit, missed))
+    cause, evidence = _likely_cause(MissContext(m.run, limit, missed))
     return SloMiss(
         tenant=tenant, limit=limit, start_s=start_s, end_s=end_s, when=when, cause=cause, evidence=evidence
     )
@@ -66,19 +70,19 @@ def _when(m: Measurement, missed: Mask) -> tuple[float | None, float | None, str
     return start_s, end_s, when if len(near_s) == missed.sum() else f"mostly {when}"
 
 
-def _likely_cause(scene: Scene) -> tuple[str, str]:
+def _likely_cause(miss: MissContext) -> tuple[str, str]:
     """Each missed request goes to the first cause that explains it."""
-    unexplained, total, found = scene.missed.copy(), int(scene.missed.sum()), {}
+    unexplained, total, found = miss.missed.copy(), int(miss.missed.sum()), {}
     for name, cause in CAUSES.items():
-        if (explained := unexplained & cause.explains(scene)).sum() >= NOTABLE_SHARE * total:
+        if (explained := unexplained & cause.explains(miss)).sum() >= NOTABLE_SHARE * total:
             found[name] = explained
         if not (unexplained := unexplained & ~explained).any():
             break
     shares = {name: rows.sum() / total for name, rows in found.items()}
     for name, share in shares.items():
         if share >= CLEAR_SHARE or (share >= 0.5 and len(shares) == 1):
-            return name, CAUSES[name].evidence(scene, found[name])
+            return name, CAUSES[name].evidence(miss, found[name])
     if not found:
-        return UNCLEAR, scene.what_is_known()
+        return UNCLEAR, miss.what_is_known()
     parts = [f"{share:.0%} point to {CAUSES[name].label}" for name, share in shares.items()]
     return UNCLEAR, f"Of the requests that missed, {' and '.join(parts)}."

@@ -20,9 +20,9 @@ class Delivery:
     """How each reply of a run reached the client."""
 
     buffered: Mask
-    """It was held back on its way, so its chunks' times are not the model's."""
+    """The reply was held back on its way, so its chunks' times are not the model's."""
     first_tokens: Floats
-    """How many of its visible tokens arrived at the moment of TTFT."""
+    """How many of the reply's visible tokens arrived at the moment of TTFT."""
 
 
 def find_delivery(table: RequestTable, workers: Sequence[WorkerStats]) -> Delivery:
@@ -39,9 +39,8 @@ def find_delivery(table: RequestTable, workers: Sequence[WorkerStats]) -> Delive
 
     # A client that reads late sees bursts too. That is its own fault, which `client_limit` reports.
     delay_ms = 2 * max((worker.p99_loop_delay_ms for worker in workers), default=0)
-    if (
-        np.count_nonzero(at_once | (table["first_burst_chunks"] > 1)) < 0.9 * streams
-    ):  # one stall may explain them
+    # Unless nearly every reply came in bursts, the client's one longest stall may explain them.
+    if np.count_nonzero(at_once | (table["first_burst_chunks"] > 1)) < 0.9 * streams:
         delay_ms = max([delay_ms, *(worker.max_loop_delay_ms for worker in workers)])
     was_held = table.ok & (ttft_ms >= MIN_BUFFERED_WAIT_MS) & ((ttft_ms > delay_ms) | (chunks == 1))
 
@@ -63,7 +62,7 @@ def visible_tokens(table: RequestTable) -> Floats:
 
 
 def latencies_ms(table: RequestTable, delivery: Delivery) -> dict[str, Floats]:
-    """By their names in the summary."""
+    """Each latency of each request, under its name in `metrics.LATENCIES`."""
     waited_ms = (table["sent_s"] - table["scheduled_s"]) * 1000
     decoding_ms = np.where(delivery.buffered, np.nan, table["e2el_ms"] - table["ttft_ms"])
     of_completed = {

@@ -66,9 +66,9 @@ class Measurement:
 
     run: Run
     requests: RequestTable
-    """The measured requests. Counts, latencies and the SLO are theirs."""
+    """The measured requests. Counts, latencies and the SLO are computed from them."""
     traffic: RequestTable
-    """The requests whose output may have arrived in the windows, measured or not. Rates are theirs."""
+    """The requests whose output may have arrived in the windows, measured or not. Throughputs count them."""
     shares: Floats
     """For every record of the run, the share of its output that arrived in the windows."""
     windows: dict[int | None, Window]
@@ -84,7 +84,7 @@ class Measurement:
         if metric.group and not self.group:
             group = self.groups(metric.group[0]).get(metric.group[1])
             return group and group.value(metric)
-        return metric.compute(self) if metric.is_of(self) and not metric.unknown(self) else None
+        return metric.compute(self) if metric.applies_to(self) and not metric.unknown(self) else None
 
     @property
     def rounds(self) -> list[int]:
@@ -133,7 +133,7 @@ class Measurement:
 
     @property
     def is_whole_run(self) -> bool:
-        """Only then do figures apply that were taken once for the run, such as the client's CPU time."""
+        """Figures that are taken once for a run, such as the client's CPU time, apply only to the whole run."""
         return self.has_all_rounds and not self.group
 
     def count(self, status: str) -> int:
@@ -203,7 +203,7 @@ class Measurement:
         return int((np.arange(1, len(sent_s) + 1) - np.searchsorted(ended_s, sent_s, "right")).max(initial=0))
 
     def latency_ms(self, name: str) -> Floats:
-        """For each request, with NaN where it has none. The names are those of `metrics.LATENCIES` but `itl`."""
+        """Each request's latency, or NaN. `name` is any key of `metrics.LATENCIES` except `itl`."""
         return self.run.latencies_ms[name][self.requests.rows]
 
     def statistics_ms(self, name: str) -> dict[str, float]:
@@ -262,13 +262,24 @@ class Measurement:
     def has_slo(self) -> bool:
         return self.slos.is_set
 
+    @property
+    def unmeasured_tenants(self) -> list[str]:
+        """The tenants that have an SLO, but no measured request by which to judge it."""
+        tenants = self.slos.tenants if self.is_whole_run else {}
+        return [
+            name
+            for name, slo in tenants.items()
+            if slo.limits_ms and not self.requests.has("tenant", name).any()
+        ]
+
     @cached_property
     def slo_met(self) -> bool | None:
         """In a mix, every tenant must meet its own SLO. None means that the records cannot tell."""
         if not len(self.requests):
             return None if self.group else False
         tenants = dict(self.requests.split("tenant")) if self.slos.tenants else {}
-        judgement, outcomes = self.run.judgement, set()
+        judgement = self.run.judgement
+        outcomes: set[bool | None] = {None} if self.unmeasured_tenants else set()
         for tenant, table in (tenants or {None: self.requests}).items():
             if (slo := self.slos.for_tenant(tenant)).limits_ms:
                 masks = (judgement.good, judgement.bad, judgement.unjudged)
@@ -278,7 +289,7 @@ class Measurement:
 
     @cached_property
     def recovery(self) -> Recovery | None:
-        """Of a stage that follows an overload. For a whole run, the slowest of its stages' recoveries."""
+        """The recovery in a stage that follows an overload. For a whole run, the slowest of those."""
         if self.group:
             kind, index = self.group
             return recovery_in(self.run, index) if kind == "stage" and self.run.stages else None

@@ -16,11 +16,11 @@ class Judgement:
 
     good: Mask
     bad: Mask
-    """It failed, or passed a limit."""
+    """The request failed, or exceeded a limit."""
     unjudged: Mask
-    """It kept the limits that could be checked, and another limit could not be."""
+    """The request kept the limits that could be checked, but had another limit that could not be."""
     over: dict[str, Mask]
-    """For each limit, the requests that passed it."""
+    """For each limit, the requests that exceeded it."""
     limits_ms: dict[str, Floats]
     """NaN where a request has no such limit."""
 
@@ -40,19 +40,19 @@ def judge(table: RequestTable, latencies_ms: dict[str, Floats], buffered: Mask, 
     values_ms["ttft"] = np.where(gave_up, np.fmin(first_token_ms, waited_ms), values_ms["ttft"])
     values_ms["e2el"] = np.where(gave_up, waited_ms, values_ms["e2el"])
     has_limit = {name: np.isfinite(limit_ms) for name, limit_ms in limits_ms.items()}
-    left_content = gave_up & np.isfinite(first_token_ms) & ~has_limit["e2el"] & ~has_limit["tpot"]
+    left_satisfied = gave_up & np.isfinite(first_token_ms) & ~has_limit["e2el"] & ~has_limit["tpot"]
 
     over = {name: values_ms[name] > limit_ms for name, limit_ms in limits_ms.items()}
     # A buffered reply's first token was ready some time before it arrived, so the model may have been in time.
     # The user was not served in time either way, so a late one is still bad.
     bad = (table.failed & has_slo) | np.any([*over.values()], axis=0)
     unjudged = buffered & has_limit["tpot"] & ~bad
-    good = (table.ok | left_content) & np.any([*has_limit.values()], axis=0) & ~bad & ~unjudged
+    good = (table.ok | left_satisfied) & np.any([*has_limit.values()], axis=0) & ~bad & ~unjudged
     return Judgement(good, bad, unjudged, over, limits_ms)
 
 
 def is_met(good: int, bad: int, unjudged: int, slo: SloConfig) -> bool | None:
-    """None when the answer depends on requests that could not be judged, or when none was."""
+    """None when the answer depends on requests that could not be judged, or when no request was judged."""
     if not (judged := good + bad + unjudged):
         return None
     if good / judged >= slo.attainment:

@@ -44,7 +44,7 @@ class Speculation:
 
 
 def speculation_of(table: RequestTable, counters: Acceptance | None = None) -> Speculation | None:
-    """Of the completed requests. None when they report no draft and no `counters` stand in."""
+    """Sums the completed requests' counts. None if they report no draft and no `counters` are given."""
 
     def total(column: str) -> int | None:
         values = table[column][table.ok]

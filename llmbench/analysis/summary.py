@@ -69,7 +69,7 @@ def summarise(measurement: Measurement, provenance: Provenance) -> Metrics:
 
 
 def _all_metrics(measurement: Measurement) -> Metrics:
-    metrics = [metric for metric in METRICS.values() if metric.is_of(measurement)]
+    metrics = [metric for metric in METRICS.values() if metric.applies_to(measurement)]
     unknown = {metric.key: reason for metric in metrics if (reason := metric.unknown(measurement))}
     found = {metric.key: None if metric.key in unknown else metric.compute(measurement) for metric in metrics}
     if measurement.speculation:

@@ -79,6 +79,16 @@ class RequestTable:
     def failed(self) -> Mask:
         return ~self.has("status", "ok", "gave_up")
 
+    @cached_property
+    def stopped(self) -> Mask:
+        """The failed requests that were in flight when llmbench ended the run, as a search ends a probe."""
+        return self.has("status", "cancelled") & np.isfinite(self["ended_s"])
+
+    @property
+    def commonest_error(self) -> str:
+        """The most frequent error of the whole run, which must have had a failure."""
+        return self.columns.errors.most_common(1)[0][0]
+
     def count_by(self, label: str) -> Counter[Any]:
         values = list(self.columns.labels[label].code_of_value)
         codes, counts = np.unique(self._codes(label), return_counts=True)
@@ -107,7 +117,7 @@ class RequestTable:
 
     @cached_property
     def gaps_us(self) -> Tally:
-        """Of the completed requests. The table must have been selected by labels, so that it holds whole cells."""
+        """The completed requests' chunk gaps. Select the table by labels only, so that it holds whole cells."""
         parts = [part for cell in self._ok_cells if (part := self.columns.gaps_us.get(cell))]
         return Tally(*map(np.concatenate, zip(*parts, strict=True)))
 

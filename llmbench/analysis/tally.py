@@ -23,9 +23,8 @@ class Tally:
     def add(self, values: Integers) -> None:
         self._pending.append(values)
         self._pending_size += len(values)
-        if self._pending_size > max(
-            MIN_MERGE, 2 * len(self._counted[0])
-        ):  # so merging costs less than sorting
+        # Values wait until there are so many that merging them costs less than sorting them.
+        if self._pending_size > max(MIN_MERGE, 2 * len(self._counted[0])):
             self.counted()
 
     def counted(self) -> tuple[Integers, Integers]:

@@ -42,8 +42,8 @@ def test_default_buffering_is_flagged_and_meets_no_tpot_limit_and_proxy_bufferin
     settings = ["engine=openai", "warmup=0", "preflight=false", "mlflow.enabled=false", "slo.tpot_ms=60000"]
     settings += [
         "workload=spec_bench",
-        "workload.num_prompts=2",
-        "workload.concurrency=2",
+        "workload.category=qa",
+        "workload.num_prompts=1",
         "workload.output_len=16",
     ]
     with running_server("--model", REAL_MODEL) as (upstream, _), nginx(tmp_path, upstream) as urls:

@@ -13,14 +13,14 @@ from tests.scripted import DONE, event, steady, usage
 
 pytestmark = pytest.mark.slow
 
-ONE_BY_ONE = ["workload=poisson", "workload.rate=null", "workload.concurrency=1", "workload.num_prompts=2"]
+ONE_REQUEST = ["workload=poisson", "workload.rate=null", "workload.concurrency=1", "workload.num_prompts=1"]
 LINK_BYTES_PER_S = 1e6 / 4
 
 
 @pytest.fixture
 def run(serve, tmp_path):
     return lambda script, *settings: llmbench(
-        *attached(serve(script)), *ONE_BY_ONE, *settings, folder=tmp_path
+        *attached(serve(script)), *ONE_REQUEST, *settings, folder=tmp_path
     )
 
 
@@ -61,7 +61,7 @@ def test_a_cut_prompt_and_an_ignored_output_limit_are_both_named(run):
 
     checks = run(script, "workload.input_len=6000", "workload.output_len=16").checks
     assert "2,048 tokens where at least 6,000 were sent" in checks["prompt_truncated"]
-    assert "400 tokens came where 32 were allowed" in checks["output_limit_ignored"]
+    assert "200 tokens came where 16 were allowed" in checks["output_limit_ignored"]
 
 
 @contextmanager
@@ -96,6 +96,6 @@ def test_a_slow_link_is_flagged_and_blamed_for_the_missed_slo(serve, tmp_path):
         "mlflow.enabled=false",
     ]
     with slow_link(serve(steady(0.03, 0.005)).server_port) as url:
-        result = llmbench("engine=vllm", f"engine.url={url}", *ONE_BY_ONE, *settings, folder=tmp_path)
+        result = llmbench("engine=vllm", f"engine.url={url}", *ONE_REQUEST, *settings, folder=tmp_path)
     assert "slow_upload" in result.checks, result.err
     assert result.summary["slo_miss"]["cause"] == "network"

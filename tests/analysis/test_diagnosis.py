@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from llmbench.config.slo import SloConfig
 from llmbench.records import Record, Sample
-from tests.analysis.made_records import served, summary_of
+from tests.analysis.made_records import checks_of, served, summary_of
 from tests.commands import attached, llmbench
-from tests.queueing import Model, Queueing, Simulation, merged, poisson
+from tests.queueing import Batcher, Model, Queueing, Simulation, merged, poisson
 from tests.scripted import steady
 
 ROOMY = {"slots": 256}
@@ -76,11 +76,24 @@ def test_a_miss_says_when_it_happened():
     assert simulate({}, poisson(20, 20), {"ttft_ms": 500})["slo_miss"]["when"] == "throughout the run"
 
 
-def test_another_tenants_long_prompts_are_named_for_the_tenant_that_they_hold_up():
-    chat = poisson(3, 100, labels={"tenant": "chat"})
-    batch = poisson(0.3, 100, seed=1, input_len=8000, labels={"tenant": "batch"})
+def chat_beside_batch(model, chat_rate, batch_rate):
+    chat = poisson(chat_rate, 100, labels={"tenant": "chat"})
+    batch = poisson(batch_rate, 100, seed=1, input_len=8000, labels={"tenant": "batch"})
     config = {"workload": {"tenants": {"chat": {"slo": {"ttft_ms": 300}}, "batch": {}}}}
-    miss = simulate(ROOMY, merged(chat, batch), {}, config=config)["slo_miss"]
+    return simulate(model, merged(chat, batch), {}, config=config)["slo_miss"]
+
+
+def test_a_queue_for_slots_is_not_blamed_on_a_few_long_prompts():
+    assert chat_beside_batch({}, 10, 0.1)["cause"] == "queue"
+
+
+@pytest.mark.parametrize(("batch_rate", "reports_queue"), [(0.3, False), (0.3, True), (0.8, False)])
+def test_another_tenants_long_prompts_are_named_for_the_tenant_that_they_hold_up(
+    batch_rate, reports_queue, monkeypatch
+):
+    if reports_queue:  # as a real server does for the requests that arrive during a prefill
+        monkeypatch.setattr(Batcher, "gauges", lambda _: {"queued": 2})
+    miss = chat_beside_batch(ROOMY, 3, batch_rate)
     assert (miss["tenant"], miss["cause"]) == ("chat", "long_prompts")
     assert "another request's far longer prompt" in miss["evidence"]
 
@@ -116,22 +129,34 @@ def test_failures_are_a_cause_even_when_nothing_was_sent():
         assert (miss["limit"], miss["cause"]) == ("failures", "failures")
 
 
+def test_the_requests_that_a_search_stopped_are_not_the_cause_of_an_overload():
+    records = list(Simulation(Model()).open_loop(poisson(30, 10)))
+    stopped = {"status": "cancelled", "error": "the run was stopped", "ttft_ms": None, "ended_s": 10}
+    summary = summary_of(
+        [each if each.ended_s < 10 else replace(each, **stopped) for each in records], SloConfig(500)
+    )
+    assert summary["failed"] > 2 * summary["slo_missed_ttft"]
+    assert (summary["slo_miss"]["limit"], summary["slo_miss"]["cause"]) == ("ttft", "queue")
+    assert f"llmbench itself cancelled {summary['failed']} of them" in checks_of(summary)["failures"]
+
+
 def run_against(server, tmp_path, *settings):
     return llmbench(
         *attached(server), "workload=poisson", "workload.input_len=32", *settings, folder=tmp_path
     )
 
 
+# Each fault is large enough to stay the cause if the machine freezes for 0.3 s.
 OVER_HTTP = {
-    "queue": (Model(slots=2, step_s=0.02), "rate=30 num_prompts=36 output_len=8", "slo.ttft_ms=700"),
+    "queue": (Model(slots=1, step_s=0.02), "rate=100 num_prompts=12 output_len=7", "slo.ttft_ms=700"),
     "kv_cache": (
         Model(slots=64, step_s=0.01, kv_tokens=200),
-        "rate=30 num_prompts=30 output_len=30",
+        "rate=100 num_prompts=16 output_len=30",
         "slo.ttft_ms=700",
     ),
     "long_prompts": (
-        Model(slots=64, step_s=0.01),
-        "rate=null concurrency=1 num_prompts=3 input_len=9000 output_len=2",
+        Model(step_s=0.01),
+        "rate=null concurrency=1 num_prompts=1 input_len=9000 output_len=2",
         "slo.ttft_ms=500",
     ),
     "batch_size": (
@@ -139,7 +164,7 @@ OVER_HTTP = {
         "rate=14 num_prompts=24 output_len=8",
         "slo.tpot_ms=130",
     ),
-    "client": (Model(step_s=0.02), "rate=50 concurrency=1 num_prompts=14 output_len=6", "slo.ttft_ms=700"),
+    "client": (Model(step_s=0.02), "rate=100 concurrency=1 num_prompts=8 output_len=6", "slo.ttft_ms=400"),
 }
 
 

@@ -129,6 +129,16 @@ def test_a_task_lasts_until_its_last_parallel_step_ends_and_a_failed_one_has_no_
     assert "mean_task_ms" not in summary_of([served(0, [100])])
 
 
+def test_each_tenant_has_the_times_of_its_own_tasks():
+    records = [
+        served(turn * took_s, [1000 * took_s], turn=turn, conversation=f"{tenant}:0", tenant=tenant)
+        for tenant, took_s in (("agent", 5), ("chat", 1))
+        for turn in (0, 1)
+    ]
+    tenants = summary_of(records)["groups"]["tenant"]
+    assert [each["mean_task_ms"] for each in tenants.values()] == [10_000, 2000]
+
+
 def test_skipping_gives_the_throughput_of_a_long_run():
     model, lengths = Model(slots=16), {"output_len": (10, 150)}
     truth = summary_of(queueing.closed_loop(model, 16, 600, **lengths))["output_throughput"]
@@ -255,7 +265,12 @@ def test_each_tenant_is_held_to_its_own_slo_however_few_its_requests():
     assert [groups[name].get("slo_met") for name in tenants] == [False, True, None]
     assert summary["request_goodput"] * summary["duration"] == pytest.approx(99)
     assert summary["slo_miss"]["tenant"] == "chat"
-    assert summary_of(records[:98] + records[99:], config=config)["slo_met"] is True
+    assert (
+        summary_of([*records[:98], records[99], served(0, [50], tenant="chat")], config=config)["slo_met"]
+        is True
+    )
+    without_chat = summary_of(records[:98], config=config)
+    assert (without_chat["slo_met"], "Tenant chat" in without_chat["unknown"]["slo_met"]) == (None, True)
 
 
 def whole_reply(at_s, e2el_ms, **fields):

@@ -39,13 +39,19 @@ def client_limit(m: Measurement, provenance: Provenance) -> str | None:
 
 
 def _signs_of_a_slow_client(m: Measurement) -> list[str]:
-    """Only the client's own delays count. Connecting is left out, since a slow server lengthens it."""
+    """Only the client's own delays count.
+
+    Connecting is left out, since a slow server lengthens it. Merged chunks count only if the event loop was
+    late, since otherwise the server sent them together.
+    """
     signs = []
     late_ms = (m.requests["started_s"] - m.requests["ready_s"]) * 1000
     if np.isfinite(late_ms).any():
         for name, lag_ms in zip(("median", "p99"), np.nanpercentile(late_ms, [50, 99]), strict=True):
             if _is_material(lag_ms / (1 if name == "median" else 4), m, name):
-                signs.append(f"requests left {lag_ms:.0f} ms late at the {name}")
+                signs.append(
+                    f"{'half' if name == 'median' else '1%'} of the requests were sent {lag_ms:.0f} ms late or more"
+                )
                 break
     delay_ms, merged, cpu_share = (
         m.value(METRICS[key]) or 0
@@ -54,9 +60,7 @@ def _signs_of_a_slow_client(m: Measurement) -> list[str]:
     if _is_material(delay_ms, m):
         if any(worker.clock != "kernel" for worker in m.run.workers):
             signs.append(f"replies were timed up to {delay_ms:.0f} ms late")
-        elif (
-            merged > MATERIAL_SHARE and not m.is_buffered
-        ):  # with a prompt event loop, the server sent them so
+        elif merged > MATERIAL_SHARE and not m.is_buffered:
             signs.append(f"{merged:.0%} of chunks were read late, together with the next, which blurs ITL")
     if cpu_share > BUSY_CPU_SHARE and (m.duration_s or 0) > 1:
         signs.append(f"a worker used {cpu_share:.0%} of a core")
@@ -64,7 +68,7 @@ def _signs_of_a_slow_client(m: Measurement) -> list[str]:
 
 
 def _is_starved(worker: WorkerStats) -> bool:
-    """Whether other processes kept it from a core for long, with no core free for a further worker."""
+    """Whether the worker waited long for a core, on a host that has no free core for another worker."""
     has_no_free_core = worker.host_cpu_share is None or worker.host_cpu_share > 0.8
     return has_no_free_core and (worker.cpu_wait_s or 0) > 0.2 * worker.cpu_s
 
@@ -78,9 +82,10 @@ def concurrency_cap(m: Measurement, _: Provenance) -> str | None:
     for whose, part in _open_loops(m):
         if _is_material(wait_ms := part.statistics_ms("cap_wait").get("p90", 0), part):
             return (
-                f"Requests{whose} waited in the client for a free slot or an earlier turn ({wait_ms:,.0f} ms at p90), "
-                "so the server got less load than planned. The SLO and the latencies from schedule include the wait. "
-                "If workload.concurrency is set, raise it."
+                f"A tenth of the requests{whose} waited {wait_ms:,.0f} ms or more before the client could send them, "
+                "so the server got less load than planned. The SLO and the latencies from schedule include that wait. "
+                "Either workload.concurrency caps the requests in flight, and you can raise it or set it to null, "
+                "or a turn was due before the previous turn's reply had ended."
             )
     return None
 

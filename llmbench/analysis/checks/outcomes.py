@@ -21,14 +21,15 @@ def failures(m: Measurement, _: Provenance) -> str | None:
     table = m.run.table
     if not (failed := int(table.failed.sum())):
         return None
-    skipped = failed - int(m.requests.failed.sum())
-    uncounted = (
-        f" {skipped:,} of them were outside the measured time, and are in no count." if skipped else ""
-    )
-    return (
-        f"{failed:,} of {len(table):,} requests failed, and the latencies leave them out.{uncounted} "
-        f"The commonest error was: {table.columns.errors.most_common(1)[0][0]}"
-    )
+    skipped, stopped = failed - int(m.requests.failed.sum()), int(table.stopped.sum())
+    sentences = [
+        f"{failed:,} of {len(table):,} requests failed, and the latencies leave them out.",
+        skipped
+        and f"{skipped:,} of them were outside the measured time, so the summary does not count them.",
+        stopped and f"llmbench itself cancelled {stopped:,} of them when it stopped the run.",
+        stopped < failed and f"The commonest error was: {table.commonest_error}",
+    ]
+    return " ".join(filter(None, sentences))
 
 
 def rate_limited(m: Measurement, _: Provenance) -> str | None:

@@ -33,7 +33,7 @@ def busy_host(m: Measurement, _: Provenance) -> str | None:
     if other_cores < BUSY_OTHER_CORES or busy_share < BUSY_HOST_SHARE:
         return None
     remedy = (
-        "The variants met that alike, but the comparison takes longer to decide."
+        "All the variants were slowed alike, but the comparison takes longer to decide."
         if m.run.blocks
         else "Stop the other work, or compare variants with verdict=paired."
     )
@@ -47,7 +47,7 @@ def counter_reset(m: Measurement, _: Provenance) -> str | None:
     if not (fallen := [name for name in RUNNING_TOTALS if m.telemetry.has_reset(name)]):
         return None
     return (
-        "These running totals fell during the run, so the figures that rest on them are left out: "
+        "These counters went down during the run, so the metrics that are computed from them are left out: "
         f"{', '.join(fallen)}. The server restarted, or a load balancer answered /metrics from different "
         "replicas. For replicas, list each one's address in engine.url."
     )
@@ -66,10 +66,11 @@ def speculation_on_synthetic(m: Measurement, provenance: Provenance) -> str | No
 def speculation_statistics(m: Measurement, provenance: Provenance) -> str | None:
     if m.speculation is None:
         speculates = provenance.engine.get("speculates") and m.count("ok")
-        return "The server speculates, but reported no draft for any request." if speculates else None
+        message = "The server uses speculative decoding, but reported no drafts, so acceptance is unknown."
+        return message if speculates else None
     if np.isnan(m.requests["draft_tokens"]).all():
         return (
-            "The server reports no acceptance for each request, so the figures are differences of its counters. They "
+            "The server does not report acceptance per request, so the figures come from its /metrics counters. They "
             "include any other client's traffic, and cannot be given for each category."
         )
     if m.speculation.counts.drafts is None:

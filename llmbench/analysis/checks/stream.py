@@ -36,14 +36,13 @@ def buffering(m: Measurement, _: Provenance) -> str | None:
 
 
 def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
-    """A server that sends several tokens in every chunk is healthy. One that holds back only the first is not."""
+    """A server that sends several tokens in every chunk is healthy, so only a larger first chunk is flagged."""
     requests, tpot_ms, later_tpot_ms = m.requests, m.latency_ms("tpot"), m.latency_ms("decode_tpot")
     first_tokens = m.run.delivery.first_tokens[requests.rows]
     later_burst_tokens = (visible_tokens(requests) - first_tokens) / np.maximum(requests["bursts"] - 1, 1)
     large = first_tokens >= np.clip(2 * later_burst_tokens, *LARGE_FIRST_CHUNK_TOKENS)
-    large |= (
-        (requests["bursts"] == 2) & (first_tokens >= 4) & (later_burst_tokens >= 12)
-    )  # reasoning, then answer
+    # A server may send all the reasoning in one chunk, and then all the answer in another.
+    large |= (requests["bursts"] == 2) & (first_tokens >= 4) & (later_burst_tokens >= 12)
     # Many tokens early make TPOT too low. In a long reply they hardly do, but TTFT still holds their time.
     large &= (later_tpot_ms > (1 + MATERIAL_TPOT_SHARE) * tpot_ms) | (
         (first_tokens - 1) * later_tpot_ms > 0.25 * requests["ttft_ms"]
@@ -59,7 +58,7 @@ def large_first_chunk(m: Measurement, _: Provenance) -> str | None:
 
 
 def early_first_chunk(m: Measurement, _: Provenance) -> str | None:
-    """Waiting for others' prefills also delays a second chunk, but not that of nearly every reply."""
+    """Another request's prefill can delay a second chunk too, so nearly every reply must show the pause."""
     requests = m.requests.select(m.requests.ok & (m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
     first_gap_ms = requests["second_chunk_ms"] - requests["ttft_ms"]
     later_gap_ms = (requests["last_chunk_ms"] - requests["second_chunk_ms"]) / (requests["chunks"] - 2)

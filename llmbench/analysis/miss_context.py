@@ -1,4 +1,4 @@
-"""What each request of a run met on its way, from which the cause of a missed SLO is judged."""
+"""Where each request's time went and how busy the server was: the facts from which `causes` are judged."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,16 +17,18 @@ SAMPLE_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True)
-class Scene:
-    """Arrays cover every record, since other tenants load the server too."""
+class MissContext:
+    """Each array has a value for every record of the run, since other tenants load the server too."""
 
     run: Run
     limit: str
+    """`ttft`, `tpot`, `e2el` or `failures`."""
     missed: Mask
+    """The requests that exceeded that limit."""
 
     @cached_property
     def first_s(self) -> Floats:
-        """When its reply began. A user who left before that waited until they left."""
+        """When the reply began, or when the request ended if it never did."""
         table = self.run.table
         return np.fmin(table["sent_s"] + table["ttft_ms"] / 1000, table["ended_s"])
 
@@ -46,7 +48,7 @@ class Scene:
 
     @cached_property
     def server_ms(self) -> Floats:
-        """From its arrival at the server to the start of its reply: queueing and prefill."""
+        """From the request's arrival at the server to the start of its reply: queueing and prefill."""
         waited_ms = 1000 * (self.first_s - self.run.table["sent_s"]) - self.transit_ms
         return np.where(self.run.table.failed, np.nan, np.maximum(waited_ms, 0))
 
@@ -60,14 +62,14 @@ class Scene:
 
     @cached_property
     def ahead(self) -> Floats:
-        """How many requests were in flight when it was sent."""
+        """How many requests were in flight when this request was sent."""
         sent_s, ended_s = self.run.table["sent_s"], self.run.table["ended_s"]
         place = np.argsort(np.argsort(sent_s, kind="stable"))
         return place - count_until(ended_s[np.isfinite(sent_s)], sent_s)
 
     @cached_property
     def batch(self) -> Floats:
-        """The mean number of streaming requests while it streamed, itself included."""
+        """The mean number of streaming requests while this request streamed, itself included."""
         ok, first_s, ended_s = self.run.table.ok, self.first_s, self.run.table["ended_s"]
         first, last = (
             time_since(first_s[ok], at_s) - time_since(ended_s[ok], at_s) for at_s in (first_s, ended_s)
@@ -76,7 +78,7 @@ class Scene:
 
     @cached_property
     def telemetry(self) -> Telemetry:
-        """While the missed requests were in flight."""
+        """The server's samples from the time when the missed requests were in flight."""
         start_s, end_s = self.run.table["scheduled_s"][self.missed], self.run.table["ended_s"][self.missed]
         return Telemetry(self.run.series, [Window(np.nanmin(start_s), np.nanmax(end_s) + SAMPLE_INTERVAL_S)])
 
@@ -96,7 +98,7 @@ class Scene:
 
     @cached_property
     def excess_ms(self) -> Floats:
-        """How far past its limit it was."""
+        """By how much the request exceeded the limit."""
         if self.limit not in JUDGED_LATENCY:
             return np.full(len(self.missed), np.nan)
         return self.run.latencies_ms[JUDGED_LATENCY[self.limit]] - self.run.judgement.limits_ms[self.limit]
@@ -116,12 +118,12 @@ class Scene:
         return ~self.started_late & (self.tpot_ms > SLOWER_DECODING * least(self.tpot_ms))
 
     def is_due_to(self, part_ms: Floats) -> Mask:
-        """Whether a part of the wait was most of it, or was large and made the difference."""
+        """Whether `part_ms` was over half of the wait, or over a quarter and enough to exceed the limit."""
         share = part_ms / np.maximum(1000 * (self.first_s - self.run.table["scheduled_s"]), 1e-9)
         return self.started_late & ((share > 0.5) | ((share > 0.25) & (part_ms > self.excess_ms)))
 
     def what_is_known(self) -> str:
-        """For a miss that no cause explains."""
+        """The evidence to give when no cause explains the miss."""
         alone = self.missed & (self.ahead == 0) & ~(self.batch > 1.5)
         if alone.sum() >= 3:
             return (
