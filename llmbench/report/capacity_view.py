@@ -1,4 +1,4 @@
-"""What is said of a capacity search, while it runs, in the terminal and in its report."""
+"""The sentences, table and chart of a capacity search, for the terminal and for its report."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from llmbench.study.probe_plan import ProbePlan
 if TYPE_CHECKING:
     from llmbench.report.charts import Chart
 
-WIDE_INTERVAL = 2  # the ratio of its ends
+WIDE_INTERVAL = 2  # an interval is wide if its upper end is over this many times its lower end
 
 
 def print_capacity(result: Capacity) -> None:
@@ -44,7 +44,9 @@ def progress_line(result: Capacity) -> str:
     if result.capacity_low or result.capacity_high:
         so_far = f" The capacity so far: {span(result.capacity_low, result.capacity_high, load_figure)}."
     outcome = (
-        "The queue kept growing" if probe.queue_growing else f"{percent(probe.attainment)} within the SLO"
+        "The queue kept growing"
+        if probe.queue_growing
+        else f"{percent(probe.attainment)} of requests were within the SLO"
     )
     return f"{outcome} ({probe.requests:,} sent).{so_far}"
 
@@ -84,8 +86,20 @@ def probes_grid(result: Capacity) -> Grid:
         ]
         for place, probe in enumerate(result.probes)
     ]
-    header = ["probe", result.search, "offered", "seconds", "requests", "within SLO", "SLO", "notes"]
-    note = "A scout is a short first look. Probe 1 is saved in the folder 0, and so on."
+    header = [
+        "probe",
+        LOAD_UNITS[_unit(result.search, result.probes)],
+        "offered",
+        "seconds",
+        "requests",
+        "within SLO",
+        "SLO",
+        "notes",
+    ]
+    note = (
+        "Offered is the load that the probe's arrivals really came to. A scout is a short probe that finds the "
+        "order of magnitude. Probe 1 is saved in the folder 0, and so on."
+    )
     return Grid("Probes", header, rows, note)
 
 
@@ -135,7 +149,7 @@ def _finding(result: Capacity) -> str:
         return f"The capacity is at least {load(low)}. The search found no upper bound."
     if not _is_known(result):
         ends = f"between {load_figure(low)} and {load(high)}" if low else f"at most {load(high)}"
-        return f"The capacity is {ends}. The probes do not yet tell more exactly."
+        return f"The capacity is {ends}. A search with a larger search.budget_s would narrow that down."
     interval = f" (95% interval {span(low, high, load_figure)})" if low < high else ""
     doubt = " The client fell behind, so the server may sustain more." if "client_limit" in caveats else ""
     return f"Capacity: {load(capacity)}{interval} is the highest load that the server sustains within the SLO.{doubt}"
@@ -186,7 +200,7 @@ def _cost(result: Capacity) -> str:
         for verb, parts in (("serves", done * _is_known(result)), ("costs", costs))
         if parts
     ]
-    return f"At its capacity it {', and '.join(clauses)}." if clauses else ""
+    return f"At its capacity, the server {', and '.join(clauses)}." if clauses else ""
 
 
 def _charts(result: Capacity) -> "list[Chart]":
@@ -194,9 +208,16 @@ def _charts(result: Capacity) -> "list[Chart]":
 
     found: list[Chart] = []
     x_label = f"Load ({LOAD_UNITS[_unit(result.search, result.probes)]})"
-    with charts.chart(found, "Attainment at each probe", x_label, "Within the SLO (%)", wide=True) as axes:
+    with charts.chart(
+        found,
+        "Requests within the SLO at each probe",
+        x_label,
+        "Within the SLO (%)",
+        width="medium",
+        height_in=3,
+    ) as axes:
         places = [(each.load, 100 * (each.attainment or 0)) for each in result.probes]
-        styles = {True: ("o", charts.BLUE, "met"), False: ("X", charts.RED, "missed, or the queue grew")}
+        styles = {True: ("o", charts.BLUE, "met"), False: ("X", charts.RED, "missed")}
         for job, (probe, place) in enumerate(zip(result.probes, places, strict=True)):
             marker, colour, legend = styles[probe.passed]
             is_first = all(each.passed != probe.passed for each in result.probes[:job])
@@ -204,9 +225,9 @@ def _charts(result: Capacity) -> "list[Chart]":
             axes.plot(*place, marker, color=colour, markersize=size, label=legend, url=f"{job}/report.html")
         if result.capacity_low and result.capacity_high:
             ends = result.capacity_low, result.capacity_high
-            axes.axvspan(*ends, color=charts.BLUE, alpha=0.12, label="the capacity's interval")
+            axes.axvspan(*ends, color=charts.BLUE, alpha=0.12, label="capacity")
         if not result.tenant_slos:
-            axes.axhline(100 * result.slo.attainment, color=charts.GREY, linestyle=":", label="needed")
+            axes.axhline(100 * result.slo.attainment, color=charts.GREY, linestyle=":", label="required")
         axes.set_ylim(-5, 105)
         charts.scale_to_fit(axes, "x", [load for load, _ in places])
     return found

@@ -6,18 +6,14 @@ from pathlib import Path
 from llmbench.analysis.capacity import Capacity
 from llmbench.analysis.choice import Choice
 from llmbench.report.choice_view import choice_answer, choice_grid
-from llmbench.report.export import csv_cell, markdown_blocks, markdown_text
+from llmbench.report.export import csv_cell, write_markdown_study
 
 NOT_FIGURES = ("format", "slo", "tenant_slos", "probes", "caveats")
 
 
 def write_markdown(path: Path, choice: Choice) -> None:
-    blocks = [
-        *map(markdown_text, choice_answer(choice)),
-        *(f"> **Warning** {markdown_text(f'({each.name}) {each.message}')}" for each in choice.warnings),
-        *markdown_blocks(choice_grid(choice)),
-    ]
-    path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
+    title = f"{len(choice.candidates)} capacity searches"
+    write_markdown_study(path, title, choice_answer(choice), choice.warnings, [choice_grid(choice)])
 
 
 def write_csv(path: Path, choice: Choice) -> None:

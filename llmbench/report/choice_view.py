@@ -1,4 +1,4 @@
-"""What is said of a choice among several capacity searches."""
+"""The sentences, table and charts that rank several capacity searches."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -98,7 +98,9 @@ def choice_grid(choice: Choice) -> Grid:
         ]
         for each in choice.candidates
     ]
-    note = "The best is first. In brackets are 95% intervals, and a dash means that no load was shown to meet the SLO."
+    note = "The best is first. The figures in brackets are 95% intervals."
+    if any(ABSENT in row for row in rows):
+        note += " A dash means that the search found no capacity, or had no price."
     return Grid("Capacity and cost", header, rows, note)
 
 
@@ -115,7 +117,7 @@ def _charts(choice: Choice) -> "list[Chart]":
         x_label = "req/s" if name == "request_rate" else "USD"
         with charts.chart(found, title, x_label, "", height_in=charts.rows_height_in(len(rows))) as axes:
             labels, values, lows, highs = zip(*rows, strict=True)
-            axes.barh(range(len(rows)), values, 0.6)
+            axes.barh(range(len(rows)), values, charts.BAR_HEIGHT)
             axes.hlines(range(len(rows)), lows, highs, color="black")
             charts.name_rows(axes, labels)
     return found

@@ -1,4 +1,4 @@
-"""What is said of a comparison, in every medium alike: first the answer, then how it was reached, then tables."""
+"""The sentences and tables of a comparison, which the terminal, HTML and Markdown all use."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,13 +8,16 @@ from llmbench.analysis.comparison import Comparison, Estimate
 from llmbench.analysis.gate import GateStatus, gate_status, gated_changes
 from llmbench.analysis.variants import OPTION_KEYS
 from llmbench.metrics import find_metric
-from llmbench.report.grid import ABSENT, Grid, number, percent
+from llmbench.report.grid import ABSENT, Grid, counted, number, percent
 
 MAX_SENTENCES = 6
 METHODS = {
     "interleaved": "The repeats took turns, so they are compared in pairs.",
     "nights": "The intervals come from how much the earlier results differ from each other.",
 }
+COLUMNS_NOTE = (
+    "The verdict says whether a metric changed at all, and the decision whether by more than the margin."
+)
 GATE_WORDS = {
     GateStatus.PASSED: "The gate passed: every metric is shown to be no worse than its margin.",
     GateStatus.REGRESSION: "The gate failed: there is a regression.",
@@ -29,7 +32,7 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
     if len(comparison.variants) == 1:
         return [
             *lines,
-            "The runs share one config, so there is nothing to compare it with.",
+            "All the runs have the same config, so there is nothing to compare.",
             *comparison.uncompared,
         ]
     changes = gated_changes(comparison)
@@ -44,37 +47,38 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
     return list(dict.fromkeys([*lines, *failing, *comparison.uncompared]))
 
 
-def method(comparison: Comparison) -> list[str]:
-    """What the answer rests on, and what would settle it."""
-    changes = comparison.comparisons
-    if rounds := comparison.rounds:
+def method(comparison: Comparison) -> str:
+    """What the answer rests on, how to read the table, and what would settle an undecided answer."""
+    changes, rounds = comparison.comparisons, comparison.rounds
+    is_undecided = any(each.decision == "undecided" for each in gated_changes(comparison))
+    has_intervals = any(change.verdict != "needs_repeats" for change in changes)
+    if rounds:
         lines = [
-            f"This rests on {rounds.count:,} paired rounds and {rounds.load_s:,.0f} s of load. The intervals allow "
-            "for having looked at the result along the way."
+            f"This rests on {counted(rounds.count, 'paired round')} and {rounds.load_s:,.0f} s of load. The intervals "
+            "stay valid although llmbench checked the result as it went."
         ]
-        if rounds.launches:
-            launches = "one launch" if rounds.launches == 1 else f"{rounds.launches} launches"
-            unseen = ", so it leaves out how much launches of one config differ" * (rounds.launches == 1)
-            lines.append(f"It rests on {launches} of each engine{unseen}.")
-        if any(each.decision == "undecided" for each in gated_changes(comparison)):
+        if rounds.launches == 1:
             lines.append(
-                f"To go on, give the same command with hydra.sweep.dir set to this folder. Its budget is "
-                f"verdict.budget_s={rounds.budget_s:g}, and can be raised."
+                "It used one launch of each engine, so the intervals leave out how much launches differ."
             )
-        return lines
-    lines = [
-        METHODS[design] for design in dict.fromkeys(each.design for each in changes) if design in METHODS
-    ]
-    if any(change.verdict != "needs_repeats" for change in changes):
-        together = f" for all {len(changes)} comparisons together" if len(changes) > 1 else ""
-        lines.append(f"The intervals hold at 95%{together}.")
-    if any(each.decision == "undecided" for each in gated_changes(comparison)):
-        lines.append("A sweep with verdict=paired cancels the machine's drift, and runs until it can decide.")
-    return lines
+        elif rounds.launches:
+            lines.append(f"It used {rounds.launches} launches of each engine.")
+        advice = (
+            "To measure more, repeat the command with hydra.sweep.dir set to this folder and, if the budget is "
+            f"spent, with verdict.budget_s above {rounds.budget_s:g}."
+        )
+    else:
+        lines = [METHODS[each] for each in dict.fromkeys(each.design for each in changes) if each in METHODS]
+        if has_intervals and len(changes) > 1:
+            lines.append(
+                f"The {len(changes)} intervals are widened so that all of them hold together at 95%."
+            )
+        advice = "A sweep with verdict=paired cancels the machine's drift, and runs until it can decide."
+    return " ".join([*lines, *[COLUMNS_NOTE] * has_intervals, *[advice] * is_undecided])
 
 
 def progress_line(comparison: Comparison) -> str:
-    """Of a paired sweep while it runs. It follows the undecided change that has the widest interval."""
+    """The line that a paired sweep prints as it runs. It shows the undecided change with the widest interval."""
     changes, rounds = gated_changes(comparison), comparison.rounds
     lead = f"Round {rounds.count}, {rounds.load_s:.0f} of {rounds.budget_s:g} s" if rounds else "Round 1"
     if not changes:
@@ -128,13 +132,15 @@ def _sentence(change: Change) -> str:
     variant, baseline, margin = change.variant, change.baseline_variant, f"{change.margin_pct:g}%"
     if change.fails_more:
         return f"{variant} is a regression from {baseline}: {change.reason}"
-    label = find_metric(change.metric).label
-    name = label[0].lower() + label[1:] if label[1:2].islower() else label
+    name = find_metric(change.metric).label_in_sentence
     if change.change_pct is None:
         figures = f"{name} goes from 0 to {number(change.value)}" if change.value else f"{name} stays at 0"
     else:
         figures = f"{name} changes by {signed(change.change_pct)}"
-        figures += "" if change.low_pct is None else f" (95% interval: {_interval(change)})"
+        if _is_unbounded(change):
+            figures += ", but the runs vary too much to give an interval"
+        elif change.low_pct is not None:
+            figures += f" (95% interval: {_interval(change)})"
     if change.decision == "equivalent":
         return f"{variant} is equivalent to {baseline}: {figures}, which is within the {margin} margin."
     if change.decision != "undecided":
@@ -160,9 +166,15 @@ def _way_out(change: Change) -> str:
 def _interval(change: Change) -> str:
     if change.low_pct is None:
         return ABSENT
-    if change.high_pct is not None:
-        return f"{signed(change.low_pct)} to {signed(change.high_pct)}"
-    return "too noisy to bound" if change.low_pct <= 0 else f"at least {signed(change.low_pct)}"
+    if change.high_pct is None:
+        return "too noisy to tell" if _is_unbounded(change) else f"at least {signed(change.low_pct)}"
+    if change.low_pct <= -100 < change.high_pct:  # no metric can fall further, so this is no bound
+        return f"at most {signed(change.high_pct)}"
+    return f"{signed(change.low_pct)} to {signed(change.high_pct)}"
+
+
+def _is_unbounded(change: Change) -> bool:
+    return change.low_pct is not None and change.low_pct <= 0 and change.high_pct is None
 
 
 def _row(change: Change) -> list[str]:
@@ -193,10 +205,10 @@ def _speedup_grids(comparison: Comparison) -> Iterator[Grid]:
                 figures | {"overall": (each.overall, each.overall_interval)}
             ).items()
         ]
-        notes = ["A speed-up is the ratio of the mean speeds of the questions."]
+        notes = ["A speed-up is the variant's mean speed per question, divided by the baseline's."]
         if any(row[2] == "unknown" for row in rows):
             notes.append(
-                "One without an interval may be noise: it needs more repeats, or more paired rounds."
+                "A speed-up without an interval may be noise: it needs more repeats, or more paired rounds."
             )
         if each.acceptance_length is not None:
             notes.append(f"The acceptance length is {number(each.acceptance_length)}.")

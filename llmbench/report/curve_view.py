@@ -1,5 +1,6 @@
-"""What is said and drawn of a sweep over the load."""
+"""The sentences, tables and charts of a sweep over the load."""
 
+import math
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,10 +8,12 @@ from urllib.parse import quote
 
 from llmbench.analysis.comparison import Comparison
 from llmbench.analysis.curves import Curve, Curves
+from llmbench.analysis.slo import JUDGED_LATENCY
 from llmbench.metrics import LIMITS, METRICS, PERCENTILES, SHARE
 from llmbench.records import Check
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
 from llmbench.report.run_answer import slo_in_words
+from llmbench.report.run_view import has_follow_ups
 from llmbench.report.study_page import LOAD_UNITS, link_to_report, load_in_words, print_study, write_study
 
 if TYPE_CHECKING:
@@ -18,17 +21,13 @@ if TYPE_CHECKING:
 
     from llmbench.report.charts import Chart
 
-JUDGED = {
-    "ttft": "scheduled_ttft",
-    "tpot": "tpot",
-    "e2el": "scheduled_e2el",
-}  # what each SLO limit applies to
 OUTCOMES = {True: "met", False: "missed", None: ABSENT}
 KNEE_NOTE = (
     "A ring marks the knee, past which latency rises faster than throughput. Each point links to its run."
 )
 TRADEOFF_NOTE = (
-    "More load moves a point up and to the left. A line that lies further up and to the right is better."
+    "The numbers are the loads. More load moves a point up and to the left, and a line that lies further up and "
+    "to the right is better."
 )
 
 
@@ -51,11 +50,9 @@ def write_curve_report(path: Path, curves: Curves, comparison: Comparison) -> No
 
 
 def curves_answer(curves: Curves) -> list[str]:
-    answer = []
+    answer, unit = [], _unit(curves)
     for line in curves.lines:
-        sentences = " ".join(
-            filter(None, [_slo_sentence(line, curves.load_name), _knee_sentence(line, curves.load_name)])
-        )
+        sentences = " ".join(filter(None, [_slo_sentence(line, unit), _knee_sentence(line, unit)]))
         answer.append(
             f"With {line.label}, {sentences[0].lower()}{sentences[1:]}" if line.label else sentences
         )
@@ -68,11 +65,17 @@ def curves_answer(curves: Curves) -> list[str]:
     return answer
 
 
+def _unit(curves: Curves) -> str:
+    """A key of `LOAD_UNITS`."""
+    has_turns = any(has_follow_ups(summary) for point in curves.points for summary in point.summaries)
+    return "conversation_rate" if curves.load_name == "rate" and has_turns else curves.load_name
+
+
 def _slo_sentence(line: Curve, name: str) -> str:
     met, missed = ([each.load for each in line.points if each.holds is outcome] for outcome in (True, False))
     if met and missed and max(met) > min(missed):
         met_at, missed_at = (listed([f"{load:g}" for load in loads]) for loads in (met, missed))
-        return f"The SLO is met at {name} {met_at}, but missed at {missed_at}."
+        return f"The SLO is met at {met_at} {LOAD_UNITS[name]}, but missed at {missed_at}."
     if met and missed:
         return f"The SLO is met up to {load_in_words(met[-1], name)}, and missed from {load_in_words(missed[0], name)}."
     if met:
@@ -95,16 +98,17 @@ def _knee_sentence(line: Curve, name: str) -> str:
 
 def _warnings(curves: Curves, comparison: Comparison) -> list[Check]:
     """A growing queue is what the curve is there to show, so the table notes it instead."""
-    raised: dict[str, list[str]] = {}
+    raised: dict[str, dict[str, str]] = {}
     for line in curves.lines:
         for point in line.points:
+            place = f"{line.label} {curves.load_name}={point.load:g}".strip()
             for name in point.checks.keys() - {"queue_growing"}:
-                raised.setdefault(name, []).append(f"{line.label} {curves.load_name}={point.load:g}".strip())
-    messages = {name: message for point in curves.points for name, message in point.checks.items()}
-    own = [
-        Check(name, f"Raised at {listed(places)}. {messages[name]}")
-        for name, places in sorted(raised.items())
-    ]
+                raised.setdefault(name, {})[place] = point.checks[name]
+    own = []
+    for name, messages in sorted(raised.items()):
+        first, *others = messages
+        also = f" The same warning applies at {listed(others)}." if others else ""
+        own.append(Check(name, f"At {first}: {messages[first].rstrip('.')}.{also}"))
     return own + [each for each in comparison.warnings if each.name == "lost_jobs"]
 
 
@@ -112,7 +116,7 @@ def _latency_keys(curves: Curves) -> dict[str, str]:
     """For each limit, the metric at the percentile that is nearest to what the SLO asks for."""
     wanted = 100 * curves.slo.attainment if curves.slo else 95
     statistic = min(PERCENTILES, key=lambda name: abs(PERCENTILES[name] - wanted))
-    keys = {name: f"{statistic}_{judged}_ms" for name, judged in JUDGED.items()}
+    keys = {name: f"{statistic}_{judged}_ms" for name, judged in JUDGED_LATENCY.items()}
     return {name: key for name, key in keys.items() if _is_known(curves, key)}
 
 
@@ -142,7 +146,7 @@ def _grid(curves: Curves, line: Curve, page: Path | None = None) -> Grid:
         remarks[f"{percent(point.mean('failure_rate'))} failed"] = bool(point.mean("failure_rate"))
         notes = ", ".join(text for text, applies in remarks.items() if applies)
         rows.append([f"{point.load:g}", *figures, *[OUTCOMES[point.holds]] * has_slo, notes])
-    header = [curves.load_name, *columns.values(), *["SLO"] * has_slo, "notes"]
+    header = [LOAD_UNITS[_unit(curves)], *columns.values(), *["SLO"] * has_slo, "notes"]
     note = (
         "Each figure is the mean over the repeats." if any(len(each.runs) > 1 for each in line.points) else ""
     )
@@ -154,7 +158,7 @@ def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
     from llmbench.report import charts
 
     found: list[Chart] = []
-    x_label, limits_ms = f"Load ({LOAD_UNITS[curves.load_name]})", curves.slo.limits_ms if curves.slo else {}
+    x_label, limits_ms = f"Load ({LOAD_UNITS[_unit(curves)]})", curves.slo.limits_ms if curves.slo else {}
     shown = {
         key: (_latency_title(name, key), limits_ms.get(name)) for name, key in _latency_keys(curves).items()
     }
@@ -167,8 +171,7 @@ def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
                 axes.axhline(limit_ms, color=charts.RED, linestyle=":", label="SLO limit")
             charts.scale_to_fit(axes, "x", [each.load for each in curves.points])
             charts.scale_to_fit(axes, "y", [*values, *filter(None, [limit_ms])])
-            if axes.get_yscale() == "linear":
-                axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+            charts.start_at_zero(axes, "y")
     return found
 
 
@@ -183,10 +186,10 @@ def _tradeoff_charts(curves: Curves, page: Path) -> "list[Chart]":
         title = f"Tokens a second per user against tokens a second per {whose}"
         title += "" if has_gpus else " (set engine.gpus to have it per GPU)"
         with charts.chart(
-            found, title, "tok/s per user", f"tok/s per {whose}", wide=True, height_in=3.5
+            found, title, "tok/s per user", f"tok/s per {whose}", width="medium", height_in=3.2
         ) as axes:
             _draw_lines(axes, curves, page, per_user, total)
-            axes.set(xlim=(0, 1.05 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
+            charts.start_at_zero(axes, "xy")
     return found
 
 
@@ -209,6 +212,17 @@ def _draw_lines(axes: "Axes", curves: Curves, page: Path, x_key: str | None, y_k
             axes.plot(
                 x, y, marker, color=colour, markersize=6, url=quote(link_to_report(point.runs[0], page))
             )
-            if x_key:
-                axes.annotate(f"{point.load:g}", (x, y), (7, 5), textcoords="offset points", color=colour)
+        if x_key:
+            _name_points(axes, [(f"{point.load:g}", x, y) for point, x, y in known], colour)
     return heights
+
+
+def _name_points(axes: "Axes", points: list[tuple[str, float, float]], colour: str) -> None:
+    """Past the knee the points coincide, so a point that is close to the last named one gets no name."""
+    last = None
+    for name, x, y in points:
+        if last is None or not all(
+            math.isclose(*pair, rel_tol=0.12) for pair in zip(last, (x, y), strict=True)
+        ):
+            axes.annotate(name, (x, y), (7, 5), textcoords="offset points", color=colour)
+            last = x, y

@@ -1,4 +1,4 @@
-"""A comparison as Markdown and as CSV, with text kept as text."""
+"""A comparison as Markdown and as CSV. Text is escaped, so that it is never read as markup or as a formula."""
 
 import csv
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmbench.analysis.changes import Change
 from llmbench.analysis.comparison import Comparison
+from llmbench.records import Check
 from llmbench.report import comparison_view
 from llmbench.report.grid import Grid, one_line
 
@@ -16,12 +17,19 @@ WARNINGS_COLUMN = 9  # newer fields come after it, so that no column ever moves
 
 def write_markdown(path: Path, comparison: Comparison, *, as_gate: bool = False) -> None:
     grids = [*comparison_view.comparison_grids(comparison), comparison_view.means_grid(comparison)]
+    answer, method = comparison_view.answer(comparison, as_gate=as_gate), comparison_view.method(comparison)
+    write_markdown_study(path, comparison.subject, answer, comparison.warnings, grids, method)
+
+
+def write_markdown_study(
+    path: Path, title: str, answer: list[str], warnings: list[Check], grids: list[Grid], method: str = ""
+) -> None:
     blocks = [
-        f"## {markdown_text(comparison.subject)}",
-        *map(markdown_text, comparison_view.answer(comparison, as_gate=as_gate)),
-        *(f"> **Warning** {markdown_text(f'({each.name}) {each.message}')}" for each in comparison.warnings),
-        *(block for grid in grids for block in markdown_blocks(grid)),
-        markdown_text(" ".join(comparison_view.method(comparison))),
+        f"## {markdown_text(title)}",
+        *map(markdown_text, answer),
+        *(f"> **Warning** {markdown_text(f'({each.name}) {each.message}')}" for each in warnings),
+        *(block for grid in grids for block in _table_blocks(grid)),
+        markdown_text(method),
     ]
     path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
 
@@ -38,7 +46,7 @@ def write_csv(path: Path, comparison: Comparison) -> None:
             writer.writerow(csv_cell(getattr(change, name, warnings)) for name in columns)
 
 
-def markdown_blocks(grid: Grid) -> list[str]:
+def _table_blocks(grid: Grid) -> list[str]:
     header, *rows = [[markdown_text(cell) for cell in row] for row in (grid.header, *grid.rows)]
     rule = [":--", *["--:"] * (len(header) - 1)]
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))

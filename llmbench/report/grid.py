@@ -18,14 +18,14 @@ class Grid:
     title: str
     header: list[str]
     rows: list[list[str]]
-    """Each starts with a name, and goes on with figures."""
+    """Each row starts with a name, and goes on with figures."""
     note: str = ""
     links: Sequence[str] = ()
     """For each row, a relative address that its name leads to in HTML. An empty one gives no link."""
 
 
 def plain(text: str) -> str:
-    """Spells out whatever a terminal would obey instead of show. Newlines and tabs stay."""
+    """Escapes control characters, so that a terminal shows them and does not obey them. Newlines and tabs stay."""
     return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -59,9 +59,8 @@ def figure(metric: Metric, summary: Mapping[str, Any]) -> str:
         return "yes" if value else "no"
     if metric.unit == SHARE:
         return percent(value)
-    is_count = (
-        not metric.unit and value is not None and value == int(value)
-    )  # Prometheus gives counts as floats
+    # Prometheus gives counts as floats.
+    is_count = not metric.unit and value is not None and value == int(value)
     return number(int(value) if is_count and not metric.key.startswith("spec_") else value)
 
 
@@ -74,6 +73,11 @@ def marked_figure(metric: Metric, summary: Mapping[str, Any]) -> str:
     return figure(metric, summary) + (
         "" if has_enough_samples(PERCENTILES[statistic], samples) else FEW_SAMPLES
     )
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 request" and "1,200 requests"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def listed(items: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """`report.html`: one file with no script and no link outside itself."""
 
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,13 @@ from llmbench.report import run_charts, run_view
 from llmbench.report.grid import marked_figure, number, plain
 from llmbench.report.run_answer import answer
 
-SHOWN_REQUESTS = 20  # of each: the first, the slowest and the failed
+SHOWN_REQUESTS = 20  # this many of the first requests, of the slowest and of the failed ones
 MAX_TEXT_CHARS = 3000
 MAX_HEADLINES = 6
 HEADLINES = (
     *("output_throughput", "inputs_per_s", "slo_attainment", "usd_per_million_output_tokens"),
-    *(
-        "median_ttft_ms",
-        "median_tpot_ms",
-        "median_e2el_ms",
-        "median_task_ms",
-        "request_throughput",
-        "failure_rate",
-    ),
+    *("median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "median_task_ms"),
+    *("request_throughput", "failure_rate"),
 )
 
 
@@ -61,7 +56,7 @@ def write_run_report(analysis: Analysis) -> None:
 
 
 def _headlines(summary: Metrics) -> list[tuple[str, str, str]]:
-    """The label, value and unit of the first few that the run has."""
+    """The label, value and unit of the first few headline metrics that the run has."""
     metrics = [METRICS[key] for key in HEADLINES if summary.get(key) is not None][:MAX_HEADLINES]
     return [(each.label, marked_figure(each, summary), each.unit.replace(SHARE, "")) for each in metrics]
 
@@ -94,6 +89,12 @@ def _as_text(value: object) -> object:
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
+    path.write_text(_templates().get_template(template).render(content), encoding="utf-8")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    """Kept for the process, so that a sweep compiles each template once and not once for each job."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("llmbench.report"),
         autoescape=True,
@@ -103,4 +104,4 @@ def write_page(path: Path, template: str, **content: Any) -> None:
         lstrip_blocks=True,
     )
     environment.filters["number"] = number
-    path.write_text(environment.get_template(template).render(content), encoding="utf-8")
+    return environment

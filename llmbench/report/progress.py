@@ -1,4 +1,4 @@
-"""What is said while a command runs: a live line on a terminal, and plain lines when piped."""
+"""Messages while a command runs: a live line on a terminal, and plain lines when piped."""
 
 import sys
 import threading
@@ -14,7 +14,7 @@ from rich.text import Text
 
 from llmbench.metrics import find_metric
 from llmbench.records import Metrics, Record
-from llmbench.report.grid import number, plain
+from llmbench.report.grid import number, percent, plain
 
 LIVE_EVERY_S = 0.5
 PIPED_EVERY_S = 5.0
@@ -54,7 +54,7 @@ class Progress:
 
 @contextmanager
 def show_progress(planned: int | None) -> Iterator[Progress]:
-    """One formatted string at a time, since this thread shares the interpreter with the load."""
+    """Writes a plain string, without rich, because this thread shares the interpreter with the load."""
     progress, ended, is_live = Progress(planned), threading.Event(), sys.stderr.isatty()
 
     def show() -> None:
@@ -81,14 +81,14 @@ def say(message: str, *, is_warning: bool = False) -> None:
 
 
 def say_brief(summary: Metrics) -> None:
-    """A job of a sweep, whose full report is in its folder."""
+    """Prints one line for a job of a sweep. The job's full report is in its folder."""
     metrics = (find_metric(key) for key in BRIEF_METRICS)
     figures = [
         f"{each.label}: {number(value)} {each.unit}" for each in metrics if (value := each.read(summary))
     ]
     line = ". ".join([f"{summary['completed']:,} completed, {summary['failed']:,} failed", *figures[:3]])
     attainment = summary.get("slo_attainment")
-    say(line if attainment is None else f"{line}. Within the SLO: {attainment:.1%}")
+    say(line if attainment is None else f"{line}. Within the SLO: {percent(attainment)}")
     for check in summary["checks"]:
         say(f"({check['name']}) {check['message']}", is_warning=True)
 

@@ -1,11 +1,12 @@
 """The sentences that open a run's report: the SLO's outcome and its cause, then speed, then cost."""
 
 from llmbench.analysis.causes import CAUSES
+from llmbench.analysis.measurement import Measurement
 from llmbench.analysis.summary import Analysis
 from llmbench.config.slo import SloConfig
 from llmbench.metrics import LIMITS, METRICS
 from llmbench.records import Metrics
-from llmbench.report.grid import figure, listed, number, percent
+from llmbench.report.grid import counted, figure, listed, number, percent
 
 
 def answer(analysis: Analysis) -> list[str]:
@@ -21,36 +22,55 @@ def answer(analysis: Analysis) -> list[str]:
 
 
 def slo_in_words(slo: SloConfig) -> str:
-    limits = [f"{LIMITS[name]} {limit_ms:,.10g} ms" for name, limit_ms in slo.limits_ms.items()]
-    return f"{100 * slo.attainment:.10g}% of requests within {listed(limits)}"
+    return f"{_required_share(slo)} of requests within {_limits_in_words(slo)}"
+
+
+def _required_share(slo: SloConfig) -> str:
+    return f"{100 * slo.attainment:.10g}%"
+
+
+def _limits_in_words(slo: SloConfig) -> str:
+    return listed([f"{limit_ms:,.10g} ms {LIMITS[name]}" for name, limit_ms in slo.limits_ms.items()])
 
 
 def _slo(analysis: Analysis) -> list[str]:
-    summary, slos = analysis.summary, analysis.measurement.slos
-    if not slos.is_set or not len(analysis.measurement.requests):
+    summary, whole = analysis.summary, analysis.measurement
+    if not whole.has_slo or not len(whole.requests):
         return []
-    if summary["slo_met"] is None:
+    if (is_met := summary["slo_met"]) is None:
         return [f"The SLO cannot be judged. {summary['unknown']['slo_met']}"]
-    outcome = "met" if summary["slo_met"] else "missed"
-    tenants = {name: group for name, group in summary["groups"]["tenant"].items() if "slo_met" in group}
-    if not tenants:
-        headline = f"The SLO was {outcome}{_share_within(summary, slos.run.attainment, ': ')}."
-    else:
-        named = [
-            name + _share_within(group, slos.for_tenant(name).attainment, " (", ")")
-            for name, group in tenants.items()
-            if group["slo_met"] == summary["slo_met"]
-        ]
-        headline = f"The SLO was {outcome} for {'tenant' if len(named) == 1 else 'tenants'} {listed(named)}."
-    return [headline, _why_missed(analysis)] if summary["slo_miss"] else [headline]
+    outcome = "met" if is_met else "missed"
+    tenants = {
+        name: each for name, each in whole.groups("tenant").items() if each.has_slo and whole.slos.tenants
+    }
+    sentences = [
+        f"The SLO was {outcome} for tenant {name}: {_attainment(each)}."
+        for name, each in tenants.items()
+        if each.slo_met == is_met
+    ] or [f"The SLO was {outcome}: {_attainment(whole)}."]
+    if is_met:
+        if any(check["name"] == "queue_growing" for check in summary["checks"]):
+            sentences.append("But the queue was still growing, so a longer run at this load may miss it.")
+        return [" ".join(sentences)]
+    if not (miss := summary["slo_miss"]):
+        return [" ".join(sentences)]
+    whose = f" for {miss['tenant']}" if len(sentences) > 1 else ""
+    cause = CAUSES.get(miss["cause"])
+    sentences.append(
+        f"The likely cause{whose} is {cause.label}." if cause else f"No single cause stands out{whose}."
+    )
+    met = [name for name, each in tenants.items() if each.slo_met]
+    return [" ".join(sentences), _why_missed(analysis), *[f"The SLO was met for {listed(met)}."] * bool(met)]
 
 
-def _share_within(metrics: Metrics, needed: float, before: str, after: str = "") -> str:
-    if metrics["slo_attainment"] is None:
-        return ""
+def _attainment(measured: Measurement) -> str:
+    """Counts come first, since a share of 94.96% would be rounded to the 95% that it misses."""
+    slo, good, bad = measured.slos.run, int(measured.good.sum()), int(measured.bad.sum())
+    judged = good + bad + int(measured.unjudged.sum())
+    count, verb = (bad, "were not") if judged > good + bad and not measured.slo_met else (good, "were")
     return (
-        f"{before}{percent(metrics['slo_attainment'])} of requests were within it, and {percent(needed)} must "
-        f"be{after}"
+        f"{count:,} of {judged:,} requests ({percent(count / judged)}) {verb} within {_limits_in_words(slo)}, "
+        f"and {_required_share(slo)} must be"
     )
 
 
@@ -60,18 +80,13 @@ def _why_missed(analysis: Analysis) -> str:
     metrics = summary if tenant is None else summary["groups"]["tenant"][tenant]
     limits_ms = analysis.measurement.slos.for_tenant(tenant).limits_ms
     counts = {name: metrics.get(f"slo_missed_{name}") for name in limits_ms} | {"failures": metrics["failed"]}
-    what = {name: f"exceeded the {LIMITS[name]} limit of {ms:,.10g} ms" for name, ms in limits_ms.items()}
-    what["failures"] = "failed"
+    what = {name: f"exceeded the {LIMITS[name]} limit" for name in limits_ms}
+    what["failures"] = "did not complete" if metrics["failed_cancelled"] else "failed"
     requests = ("request" if counts[limit] == 1 else "requests") + (f" of {tenant}" if tenant else "")
+    when = miss["when"][0].upper() + miss["when"][1:]
     others = [f"{count:,} {what[name]}" for name, count in counts.items() if count and name != limit]
-    facts = listed([f"{number(counts[limit])} {requests} {what[limit]}", *others])
-    cause = CAUSES.get(miss["cause"])
-    verdict = (
-        f"The likely cause is {cause.label}." if cause else "The evidence does not single out one cause."
-    )
-    if limit == "failures":
-        verdict = "A failed request misses every limit."
-    return f"{miss['when'][0].upper()}{miss['when'][1:]}, {facts}. {verdict} {miss['evidence']}"
+    also = f" Also, {listed(others)}." if others else ""
+    return f"{when}, {number(counts[limit])} {requests} {what[limit]}. {miss['evidence'].rstrip('.')}.{also}"
 
 
 def _speed(analysis: Analysis) -> str:
@@ -93,10 +108,13 @@ def _speed(analysis: Analysis) -> str:
     latencies = _phrases(summary, median_ttft_ms=ttft, median_tpot_ms="a median TPOT of {} ms") or _phrases(
         summary, median_e2el_ms="a median latency of {} ms"
     )
-    failed = f" {percent(summary['failure_rate'])} of requests failed." if summary["failed"] else ""
+    requests = analysis.measurement.requests
+    stopped, others = int(requests.stopped.sum()), int((requests.failed & ~requests.stopped).sum())
+    failed = f" {percent(others / len(requests))} of requests failed." if others else ""
+    failed += f" llmbench cancelled {counted(stopped, 'request')} when it stopped the run." if stopped else ""
     if not rates:
         return f"Requests had {listed(latencies)}.{failed}"
-    return f"The server delivered {listed(rates)}, with {listed(latencies)}.{failed}"
+    return f"The server delivered {listed(rates)}{f', with {listed(latencies)}' * bool(latencies)}.{failed}"
 
 
 def _recorded(summary: Metrics) -> str:
@@ -113,8 +131,8 @@ def _recovery(summary: Metrics) -> str:
     if "time_to_recover_s" not in summary:
         return ""
     if summary["time_to_recover_s"] is None:
-        return "It had not recovered from an overload when the load rose again or the run ended."
-    return f"After an overload, it took {number(summary['time_to_recover_s'])} s to recover."
+        return "The server had not recovered from an overload when the load rose again or the run ended."
+    return f"After an overload, the server took {number(summary['time_to_recover_s'])} s to recover."
 
 
 def _cost(summary: Metrics) -> str:

@@ -91,7 +91,9 @@ def timeline_charts(analysis: Analysis) -> list[Chart]:
         if len(rows) == len(order)
         else f"{len(rows)} of {len(order):,} requests, evenly spaced"
     )
-    with chart(found, title, time_label, "Request, in order of schedule", wide=True, height_in=3.4) as axes:
+    with chart(
+        found, title, time_label, "Request, in order of schedule", width="wide", height_in=3.4
+    ) as axes:
         width = float(np.clip(140 / len(rows), 1, 6))
         for name, colour, starts, ends, shown in phases:
             if shown.any():
@@ -125,7 +127,8 @@ def time_charts(analysis: Analysis) -> list[Chart]:
                         times_s / unit_s, factor * values, style, marker=marker, color=colour, label=legend
                     )
             _mark_time(axes, analysis, unit_s)
-            axes.set(xlim=(0, None), ylim=(0, 1.05 * axes.get_ylim()[1]))
+            axes.set_xlim(0, None)
+            charts.start_at_zero(axes, "y")
     return found
 
 
@@ -166,7 +169,7 @@ def group_charts(summary: Metrics) -> list[Chart]:
             if any(values := [metric.read(group) or 0 for group in groups.values()]):
                 height_in = charts.rows_height_in(len(groups))
                 with chart(found, f"{metric.label} by {kind}", metric.title, "", height_in=height_in) as axes:
-                    axes.barh(range(len(groups)), values, height=0.6)
+                    axes.barh(range(len(groups)), values, charts.BAR_HEIGHT)
                     charts.name_rows(axes, list(groups))
     return found
 

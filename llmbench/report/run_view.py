@@ -11,11 +11,13 @@ from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, numbe
 
 MAX_GROUP_ROWS = 64
 FEW_SAMPLES_NOTE = f"{FEW_SAMPLES} Too few samples for this percentile."
-STAGE_NOTE = (
-    "Tok/s counts what arrived during a stage. The other columns are of the requests scheduled in it."
-)
+GROUP_NOTES = {
+    "stage": "Throughput is what the server delivered during the stage. The other columns describe the requests "
+    "that were scheduled in it.",
+    "turn": "Turn 0 is the first request of a conversation.",
+}
 LATENCY_NAMES = {name: each.label[0].upper() + each.label[1:] for name, each in LATENCIES.items()}
-# Each latency has a row where it is known. One that names another has a row only where the two differ.
+# Each known latency has a row. A latency that is mapped to another has a row only if the two differ.
 LATENCY_ROWS = {
     "ttft": None,
     "recorded_ttft": None,
@@ -101,7 +103,6 @@ GROUP_COLUMNS = {
     "valid_share": "valid",
     "slo_attainment": "within SLO",
     "slo_met": "SLO met",
-    "time_to_recover_s": "recovery (s)",
 }
 OPTIONAL_COLUMNS = ("gave_up",)
 SHOWN_ONLY_BY = {
@@ -181,6 +182,11 @@ def _footnote(rows: list[list[str]]) -> str:
     return FEW_SAMPLES_NOTE if any(cell.endswith(FEW_SAMPLES) for row in rows for cell in row[1:]) else ""
 
 
+def has_follow_ups(summary: Metrics) -> bool:
+    """Whether a conversation has several requests. `workload.rate` counts conversations, not requests."""
+    return any(turn != "0" for turn in summary["groups"].get("turn", ()))
+
+
 def shown_groups(summary: Metrics, kind: str, limit: int = MAX_GROUP_ROWS) -> dict[str, Metrics]:
     """The largest groups of one kind, in their own order. Empty where one group is the whole run."""
 
@@ -195,22 +201,28 @@ def shown_groups(summary: Metrics, kind: str, limit: int = MAX_GROUP_ROWS) -> di
 
 
 def group_grids(analysis: Analysis) -> Iterator[Grid]:
-    summary = analysis.summary
+    """The table of endpoints is left out if it would repeat another, as when each tenant has its own endpoint."""
+    summary, seen = analysis.summary, []
     for kind, all_groups in summary["groups"].items():
-        if not (groups := shown_groups(summary, kind)):
+        groups = shown_groups(summary, kind)
+        figures = {(each["completed"], each["failed"], each["mean_e2el_ms"]) for each in groups.values()}
+        if not groups or (kind == "endpoint" and figures in seen):
             continue
+        seen.append(figures)
         keys = [key for key in GROUP_COLUMNS if _has_column(key, kind, list(groups.values()))]
         rows = [
             [name, *(marked_figure(METRICS[key], group) for key in keys)] for name, group in groups.items()
         ]
         if kind == "stage":
-            described = {stage.name: _stage_in_words(stage) for stage in analysis.provenance.stages}
+            unit = "conversations/s" if has_follow_ups(summary) else "req/s"
+            described = {stage.name: _stage_in_words(stage, unit) for stage in analysis.provenance.stages}
             rows = [[described.get(name, name), *cells] for name, *cells in rows]
         left_out = len(all_groups) - len(rows)
         urls = analysis.provenance.engine.get("replicas", ()) if kind == "replica" else ()
         note = _joined(
             _footnote(rows),
-            kind == "stage" and STAGE_NOTE,
+            GROUP_NOTES.get(kind),
+            *(_recovery_in_words(name, group) for name, group in groups.items()),
             *(f"Replica {index} is {url}." for index, url in enumerate(urls) if str(index) in groups),
             left_out and f"summary.json has {left_out:,} more, all smaller.",
             separator=" ",
@@ -218,10 +230,20 @@ def group_grids(analysis: Analysis) -> Iterator[Grid]:
         yield Grid(f"By {kind} (latencies in ms)", [kind, *(GROUP_COLUMNS[key] for key in keys)], rows, note)
 
 
-def _stage_in_words(stage: Stage) -> str:
+def _stage_in_words(stage: Stage, rate_unit: str) -> str:
+    """A mix whose tenants have different stages has no one load for a stage, so only its start is given."""
     loads = (stage.concurrency, stage.to_concurrency) if stage.rate is None else (stage.rate, stage.to_rate)
     load = " to ".join(f"{each:g}" for each in loads if each is not None)
-    return f"{stage.name}: {load} {'users' if stage.rate is None else 'req/s'} from {stage.start_s:g} s"
+    unit = rate_unit if stage.rate is not None else "user" if load == "1" else "users"
+    return f"{stage.name}: {f'{load} {unit} ' * bool(load)}from {stage.start_s:g} s"
+
+
+def _recovery_in_words(stage: str, metrics: Metrics) -> str:
+    if "time_to_recover_s" not in metrics:
+        return ""
+    if (after_s := metrics["time_to_recover_s"]) is None:
+        return f"In stage {stage}, the server did not recover from the overload."
+    return f"The server recovered from the overload {number(after_s)} s after stage {stage} began."
 
 
 def _has_column(key: str, kind: str, groups: list[Metrics]) -> bool:

@@ -1,4 +1,4 @@
-"""The layout that a search, a choice among searches and a load curve share: the answer, its doubts, the detail."""
+"""The layout of every sweep and search: first the answer, then the warnings, then the detail."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -7,22 +7,30 @@ from typing import TYPE_CHECKING
 
 from llmbench.records import Check
 from llmbench.report import terminal
-from llmbench.report.grid import Grid
+from llmbench.report.grid import Grid, one_line
 
 if TYPE_CHECKING:
     from llmbench.report.charts import Chart
 
-LOAD_UNITS = {"rate": "req/s", "concurrency": "concurrent users", "speedup": "× the recorded pace"}
-LOAD_UNITS["conversation_rate"] = "conversations/s"
+LOAD_UNITS = {
+    "rate": "req/s",
+    "concurrency": "concurrent users",
+    "speedup": "× the recorded pace",
+    "conversation_rate": "conversations/s",
+}
 Section = tuple[str, list[Grid], "list[Chart]", str]
 """A heading, its tables, its charts, and a note on how to read them."""
 
 
-def print_study(answer: list[str], warnings: Iterable[Check], grids: Iterable[Grid]) -> None:
+def print_study(
+    answer: list[str], warnings: Iterable[Check], grids: Iterable[Grid], method: str = ""
+) -> None:
     console = terminal.open_console()
     terminal.print_answer(console, answer)
     terminal.print_warnings(console, [f"({each.name}) {each.message}" for each in warnings])
     terminal.print_grids(console, grids)
+    if method:
+        console.print("\n" + one_line(method), soft_wrap=not console.is_terminal)
 
 
 def write_study(
@@ -32,11 +40,20 @@ def write_study(
     answer: list[str],
     warnings: list[Check],
     sections: Sequence[Section],
+    method: str = "",
 ) -> None:
+    """`subject` says what was measured, and `method` what the answer rests on."""
     from llmbench.report.html import write_page
 
     write_page(
-        path, "study.html", title=title, subject=subject, answer=answer, warnings=warnings, sections=sections
+        path,
+        "study.html",
+        title=title,
+        subject=subject,
+        answer=answer,
+        warnings=warnings,
+        sections=sections,
+        method=method,
     )
 
 

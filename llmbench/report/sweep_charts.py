@@ -11,7 +11,7 @@ from llmbench.report.charts import Chart, chart
 from llmbench.report.comparison_view import shown_metrics
 
 AXIS_UNITS = {
-    "workload.rate": " (req/s)",
+    "workload.rate": " (arrivals/s)",
     "workload.input_len": " (tokens)",
     "workload.output_len": " (tokens)",
 }
@@ -20,24 +20,28 @@ AXIS_UNITS = {
 def change_charts(comparison: Comparison) -> list[Chart]:
     """Each deciding metric's changes with their intervals, over a band that shows the margin."""
     found: list[Chart] = []
-    axes_of = {variant.label: variant.axes for variant in comparison.variants}
     for metric in map(find_metric, comparison.deciding):
         changes = [
             each for each in comparison.comparisons if each.metric == metric.key and each.high_pct is not None
         ]
         if not changes:
             continue
-        title, height_in = f"Change in {metric.label}", charts.rows_height_in(len(changes))
+        title, height_in = f"Change in {metric.label_in_sentence}", charts.rows_height_in(len(changes))
         with chart(found, title, "Change from the baseline (%)", "", height_in=height_in) as axes:
             margin_pct = changes[0].margin_pct or 0
-            axes.axvspan(-margin_pct, margin_pct, color=charts.GREY, alpha=0.2, linewidth=0, label="margin")
+            axes.axvspan(
+                -margin_pct,
+                margin_pct,
+                color=charts.GREY,
+                alpha=0.2,
+                linewidth=0,
+                label=f"±{margin_pct:g}% margin",
+            )
             for row, each in enumerate(changes):
                 colour = charts.RED if each.decision == "regression" else charts.BLUE
                 axes.plot([each.low_pct or 0, each.high_pct or 0], [row, row], "|-", color=colour)
                 axes.plot([each.change_pct or 0], [row], "o", color=colour)
-            charts.name_rows(
-                axes, [" ".join(axes_of[each.variant].values()) or each.variant for each in changes]
-            )
+            charts.name_rows(axes, [each.variant for each in changes])
     return found
 
 
@@ -51,16 +55,16 @@ def metric_charts(comparison: Comparison) -> list[Chart]:
         if axis is None:
             with chart(found, title, name, "", height_in=charts.rows_height_in(len(variants))) as axes:
                 means, errors = _estimates(variants, metric)
-                axes.barh(range(len(variants)), means, 0.6, xerr=errors)
-                charts.name_rows(axes, [" ".join(each.axes.values()) or each.label for each in variants])
-                axes.set(xlim=(0, None), ylabel=charts.label(", ".join(_short_names(variants[0]))))
+                axes.barh(range(len(variants)), means, charts.BAR_HEIGHT, xerr=errors)
+                charts.name_rows(axes, [each.label for each in variants])
+                axes.set_xlim(0, None)
             continue
         with chart(found, title, axis + AXIS_UNITS.get(axis, ""), name) as axes:
             for (legend, line), marker in zip(_lines(variants, axis).items(), cycle(charts.MARKERS)):
                 places = [float(variant.axes[axis]) for variant in line]
                 axes.errorbar(places, *_estimates(line, metric), marker=marker, label=charts.label(legend))
             charts.scale_to_fit(axes, "x", [float(variant.axes[axis]) for variant in variants])
-            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+            charts.start_at_zero(axes, "y")
     return found
 
 
@@ -74,12 +78,15 @@ def tradeoff_charts(comparison: Comparison) -> list[Chart]:
         ):
             continue
         title, name = f"{find_metric(metric).label} against throughput", find_metric(metric).title
-        with chart(found, title, find_metric("output_throughput").title, name, wide=True) as axes:
+        with chart(
+            found, title, find_metric("output_throughput").title, name, width="medium", height_in=3
+        ) as axes:
             for variant, marker in zip(variants, cycle(charts.MARKERS)):
                 x, x_error = _estimates([variant], "output_throughput")
                 y, y_error = _estimates([variant], metric)
                 axes.errorbar(x, y, y_error, x_error, marker, markersize=7, label=charts.label(variant.label))
             charts.scale_to_fit(axes, "y", [variant.metrics[metric].mean for variant in variants])
+            charts.start_at_zero(axes, "xy")
     return found
 
 
@@ -93,7 +100,7 @@ def _short_names(variant: Variant) -> dict[str, str]:
 
 
 def _numeric_axis(variants: list[Variant]) -> str | None:
-    """The one with the most values, if it has over two."""
+    """The swept number that has the most values, if it has more than two."""
     values = {axis: {variant.axes[axis] for variant in variants} for axis in variants[0].axes}
     numeric = [axis for axis, each in values.items() if len(each) > 2 and all(map(_is_number, each))]
     return max(numeric, key=lambda axis: len(values[axis]), default=None)
@@ -107,7 +114,7 @@ def _is_number(text: str) -> bool:
 
 
 def _lines(variants: list[Variant], axis: str) -> dict[str, list[Variant]]:
-    """One for each setting of the other axes."""
+    """The variants of each line, with one line for each setting of the other swept keys."""
     lines: dict[str, list[Variant]] = {}
     for variant in sorted(variants, key=lambda each: float(each.axes[axis])):
         others = [f"{name}={variant.axes[key]}" for name, key in _short_names(variant).items() if key != axis]

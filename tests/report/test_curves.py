@@ -6,7 +6,7 @@ from llmbench.analysis.comparison import compare
 from llmbench.analysis.curves import find_curves
 from llmbench.report.curve_view import curves_answer, print_curves, write_curve_report
 from tests.queueing import Model, closed_loop
-from tests.report.saved_runs import HOSTILE, at_pace, save_run
+from tests.report.saved_runs import HOSTILE, at_pace, record, save_run
 
 USERS = (1, 2, 4, 8, 16)
 
@@ -63,6 +63,25 @@ def test_a_sweep_over_anything_but_a_number_for_the_load_is_no_curve(tmp_path, v
     ((key, each),) = values.items()
     runs = [save_run(tmp_path / str(job), at_pace(1), {key: value}).folder for job, value in enumerate(each)]
     assert find_curves(compare(runs)) is None
+
+
+def curve_output(tmp_path, capsys, records):
+    settings = [{"workload.rate": rate, "slo.tpot_ms": 15} for rate in (1, 2)]
+    comparison = compare(
+        [save_run(tmp_path / str(job), records, each).folder for job, each in enumerate(settings)]
+    )
+    print_curves(find_curves(comparison), comparison)
+    return capsys.readouterr().out
+
+
+def test_the_rate_of_conversations_is_not_called_a_rate_of_requests(tmp_path, capsys):
+    assert "met up to 2 conversations/s" in curve_output(tmp_path, capsys, [record(0), record(1, turn=1)])
+
+
+def test_the_curve_shows_the_tpot_that_the_slo_judges(tmp_path, capsys):
+    records = [record(0, tpot_ms=20, output_tokens=41, first_chunk_tokens=31)]  # vLLM's formula gives 5 ms
+    cells = curve_output(tmp_path, capsys, records).split()
+    assert ("20.0" in cells, "5.00" in cells, "missed" in cells) == (True, False, True)
 
 
 def test_a_curve_that_never_bends_claims_no_knee(tmp_path):

@@ -15,9 +15,30 @@ from tests.commands import blank_charts
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
 
+# Text that leaves its chart or touches other text, and a page that is wider than the window.
+LAYOUT_FAULTS = """() => {
+    const faults = document.documentElement.scrollWidth > innerWidth ? ["the page is too wide"] : [];
+    for (const chart of document.querySelectorAll("figure > svg")) {
+        const frame = chart.getBoundingClientRect();
+        const texts = [...chart.querySelectorAll("text")].map(each => [each.textContent, each.getBoundingClientRect()]);
+        texts.forEach(([text, a], place) => {
+            if (a.left < frame.left - 1 || a.right > frame.right + 1 || a.top < frame.top - 2) faults.push(text);
+            for (const [other, b] of texts.slice(place + 1))
+                if (a.left < b.right + 1 && b.left < a.right + 1 && a.top < b.bottom - 2 && b.top < a.bottom - 2)
+                    faults.push(`${text} touches ${other}`);
+        });
+    }
+    return faults;
+}"""
+CHARTS = """figures => figures.map(each => [
+    each.firstChild.textContent,
+    each.lastElementChild.textContent,
+    each.lastElementChild.getBoundingClientRect().height > 60 && !!each.querySelector('svg [style*="#0072b2"]'),
+])"""
+
 
 def chart_texts(path):
-    """Opens a report, and gives each drawn chart's text by its caption. It must load and run nothing."""
+    """Opens a report, and gives each chart's text by its caption. It must load and run nothing, and be legible."""
     with browser_page() as page:
         faults, requests = [], []
         page.on("pageerror", lambda error: faults.append(error))
@@ -27,12 +48,12 @@ def chart_texts(path):
         assert (faults, requests) == ([], [path.as_uri()])
         assert page.locator("script, img").count() == 0
         assert plain(HOSTILE) in page.text_content("body")
-        charts = {}
-        for figure in page.locator("figure").all():
-            assert figure.locator("svg").bounding_box()["height"] > 100
-            assert figure.locator('svg [style*="#0072b2"]').count()  # the first colour: data, not just axes
-            charts[figure.locator("figcaption").text_content()] = figure.locator("svg").text_content()
-        return charts
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 900})
+            assert page.evaluate(LAYOUT_FAULTS) == []
+        charts = page.locator("figure").evaluate_all(CHARTS)
+    assert all(shows_data for _, _, shows_data in charts)  # the first colour is drawn, and not just the axes
+    return {caption: text for caption, text, _ in charts}
 
 
 @pytest.mark.slow
@@ -43,8 +64,8 @@ def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
     analysis = save_run(
         tmp_path,
         [
-            record(0, category="日本語", acceptance=Acceptance(8, 3, 4, [2, 1])),
-            record(1, 200, **texts),
+            record(0, 80_000, 50_000, category="日本語", acceptance=Acceptance(8, 3, 4, [2, 1])),
+            record(1, 200, 60_000, **texts),
             failure(2, HOSTILE),
         ],
         {"sampling.stop": HOSTILE, "slo.ttft_ms": 150},
@@ -79,7 +100,7 @@ def test_a_sweep_report_draws_each_metric_along_the_swept_number(tmp_path):
     ]
     write_comparison_report(tmp_path / "report.html", compare(save_sweep(tmp_path, jobs)))
     charts = chart_texts(tmp_path / "report.html")
-    assert "workload.rate (req/s)" in charts["Output throughput"]
+    assert "workload.rate (arrivals/s)" in charts["Output throughput"]
     assert "stop=a" in charts["Median end-to-end"]
     assert "Output throughput (tok/s)" in charts["Median TPOT against throughput"]
     assert '<td class="worse">' in (tmp_path / "report.html").read_text()

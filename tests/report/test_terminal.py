@@ -3,7 +3,7 @@ import re
 import pytest
 
 from llmbench.analysis.comparison import compare
-from llmbench.records import Acceptance, Check, PreflightFinding, Sample
+from llmbench.records import Acceptance, Check, PreflightFinding, Sample, Stage
 from llmbench.report.comparison_report import print_comparison
 from llmbench.report.grid import number, percent
 from llmbench.report.terminal import (
@@ -56,8 +56,34 @@ def test_queueing_in_the_client_and_the_missed_limit_are_shown(printed):
     records = [record(0), record(1, scheduled_s=0.0)]
     output = " ".join(printed(records, {"slo.ttft_ms": 200, "slo.tpot_ms": 50}).split())
     assert "TTFT from schedule 350 350" in output
-    assert output.startswith("The SLO was missed: 50.0% of requests were within it, and 95.0% must be.")
-    assert "1 request exceeded the TTFT limit of 200 ms. The likely cause is the client." in output
+    assert output.startswith(
+        "The SLO was missed: 1 of 2 requests (50.0%) were within 200 ms TTFT and 50 ms TPOT, and 95% must be. "
+        "The likely cause is the client."
+    )
+    assert "1 request exceeded the TTFT limit. They waited a median of 500 ms in the client" in output
+
+
+def test_an_slo_that_was_met_while_the_queue_grew_says_so_in_its_first_line(printed):
+    records = [record(index, 50 + 100 * index) for index in range(30)]
+    first_line = printed(records, {"slo.ttft_ms": 5000, "slo.attainment": 0.9999}, open_loop=True).split(
+        "\n"
+    )[1]
+    assert first_line.startswith("The SLO was met: 30 of 30 requests")
+    assert "99.99% must be. But the queue was still growing" in first_line
+
+
+@pytest.mark.parametrize(
+    ("load", "turns", "words"),
+    [
+        ({"rate": 2, "to_rate": 8}, 1, "up: 2 to 8 req/s from 1 s"),
+        ({"rate": 2}, 2, "up: 2 conversations/s from 1 s"),
+        ({"concurrency": 4}, 2, "up: 4 users from 1 s"),
+        ({}, 1, "up: from 1 s"),
+    ],
+)
+def test_a_stage_is_named_with_its_load_in_the_right_unit(printed, load, turns, words):
+    records = [record(index, stage=index // 2, turn=index % turns) for index in range(4)]
+    assert words in printed(records, stages=[Stage("a", 0, 1, **load), Stage("up", 1, 2, **load)])
 
 
 def test_the_data_the_preflight_the_cache_and_the_energy_are_stated(printed):
@@ -85,8 +111,15 @@ def test_the_answer_comes_first_then_the_warnings_and_then_the_detail(printed):
 
 def test_a_mix_names_the_tenant_that_missed(printed):
     tenants = {"chat": {"slo": {"ttft_ms": 50}}, "batch": {"slo": {"e2el_ms": 900}}}
-    output = printed([record(0, tenant="chat"), record(1, tenant="batch")], {"workload.tenants": tenants})
-    assert output.strip().startswith("The SLO was missed for tenant chat (0.0% of requests were within it")
+    output = printed(
+        [record(0, tenant="chat", endpoint="chat"), record(1, tenant="batch", endpoint="completions")],
+        {"workload.tenants": tenants},
+    )
+    assert output.strip().startswith(
+        "The SLO was missed for tenant chat: 0 of 1 requests (0.0%) were within 50 ms"
+    )
+    assert "The SLO was met for batch." in output
+    assert "By endpoint" not in output  # its rows would repeat the tenants'
     assert (row(output, "chat")[-1], row(output, "batch")[-1]) == ("no", "yes")
 
 
@@ -146,6 +179,23 @@ def test_figures_keep_three_digits_and_never_round_to_none_or_all():
         *("-", "7", "0", "0.0123", "1.23", "12.3", "1,235")
     ]
     assert [percent(each) for each in (0, 0.0001, 0.9999, 1)] == ["0.0%", "<0.1%", ">99.9%", "100.0%"]
+
+
+@pytest.mark.parametrize(
+    ("low_pct", "high_pct", "words"),
+    [
+        (-100, None, "vary too much to give an interval"),
+        (-100, 80, "at most +80.0%"),
+        (9, None, "at least +9.0%"),
+    ],
+)
+def test_an_interval_without_a_bound_is_put_in_words(tmp_path, capsys, low_pct, high_pct, words):
+    comparison = compare(save_sweep(tmp_path, [({"seed": 0}, 1), ({"seed": 1}, 2)]))
+    for change in comparison.comparisons:
+        change.low_pct, change.high_pct = low_pct, high_pct
+    print_comparison(comparison)
+    output = capsys.readouterr().out
+    assert (words in output.split("\n")[1], "-100.0%" in output) == (True, False)
 
 
 def test_a_comparison_shows_each_change_and_how_to_get_a_verdict(tmp_path, capsys):
