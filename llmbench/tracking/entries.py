@@ -10,12 +10,15 @@ from llmbench.analysis.series import over_time
 from llmbench.analysis.summary import Analysis
 from llmbench.analysis.variants import flatten
 from llmbench.metrics import METRICS
+from llmbench.report.export import markdown_text
+from llmbench.report.run_answer import answer
 from llmbench.report.run_view import command_line
 
-MAX_NAME_CHARS = 120  # of one part; MLflow takes 250 for the whole
+MAX_NAME_CHARS = 120  # for each part of a name; MLflow allows 250 for the whole name
 MAX_VALUE_CHARS = 5000
 MAX_GROUPS = 100  # of one kind
 SERIES_POINTS = 300
+DESCRIPTION_TAG = "mlflow.note.content"  # MLflow's UI shows it as the run's description, in Markdown
 
 
 def params(analysis: Analysis) -> dict[str, str]:
@@ -55,13 +58,18 @@ def tags(analysis: Analysis) -> dict[str, str]:
         "version": provenance.versions,
         "hardware": provenance.hardware,
     }
-    return {safe_name(key): str(value)[:MAX_VALUE_CHARS] for key, value in flatten(found) if value}
+    named = {safe_name(key): str(value) for key, value in flatten(found) if value}
+    named[DESCRIPTION_TAG] = "\n\n".join(map(markdown_text, answer(analysis)))
+    return {name: text[:MAX_VALUE_CHARS] for name, text in named.items()}
 
 
 def status(analysis: Analysis) -> str:
+    """A search cuts an overloaded probe short on purpose, so the requests that it stopped fail no run."""
     if analysis.provenance.state in ("killed", "running"):
         return "KILLED"
-    too_many_failed = (analysis.summary["failure_rate"] or 0) > analysis.config["client"]["max_failure_rate"]
+    requests = analysis.measurement.requests
+    failure_rate = (requests.failed & ~requests.stopped).sum() / max(len(requests), 1)
+    too_many_failed = failure_rate > analysis.config["client"]["max_failure_rate"]
     return "FAILED" if too_many_failed or analysis.provenance.state == "aborted" else "FINISHED"
 
 
@@ -74,6 +82,9 @@ def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
 
 
 def safe_name(name: str) -> str:
-    """One refused name would lose its whole batch. A changed name ends in a digest, so that no two merge."""
+    """Replaces the characters that MLflow refuses, since one bad name would lose a whole batch of entries.
+
+    A name that was changed ends in a digest of the original, so that "c++" and "c##" stay different.
+    """
     safe = re.sub(r"[^\w .-]|^\.", "_", name)[:MAX_NAME_CHARS]
     return safe if safe == name else f"{safe}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -119,9 +120,19 @@ def log_folder(
     sweep = SweepFolder(path)
     if not sweep.jobs() or not (parent := open_parent(path, config, name or path.name)):
         return None
+    probe_names = _probe_names(sweep)
     for job in sweep.jobs():
-        log_folder(job.path, config, sweep.job_name(job.path), parent.run_id)
+        log_folder(
+            job.path, config, sweep.job_name(job.path) or probe_names.get(job.path.name), parent.run_id
+        )
     return close_parent(path, config, "FINISHED")
+
+
+def _probe_names(search: SweepFolder) -> dict[str, str]:
+    """Each probe's folder and the name that the search itself would log it under. Empty for any other sweep."""
+    saved = read_json(search.capacity_path, dict[str, Any]) if search.capacity_path.is_file() else {}
+    probes = enumerate(saved.get("probes", []))
+    return {str(number): f"workload.{saved['search']}={probe['load']}" for number, probe in probes}
 
 
 def fetch_runs(run_id: str, config: MlflowConfig, into: Path) -> list[RunFolder]:
@@ -217,6 +228,6 @@ def _note(store: Store, path: Path, run_id: str) -> None:
 
 
 def _noted_run(store: Store, client: Client, path: Path, experiment_id: str) -> StoredRun | None:
-    """It is also None if the run has been deleted since, or if the store has been replaced."""
+    """The run that the folder was logged as. None if there is none, it was deleted, or the store was replaced."""
     run_id = _notes(path).get(store.name)
     return next(client.search_runs(experiment_id, f"run_id = '{run_id}'"), None) if run_id else None

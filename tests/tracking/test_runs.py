@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from llmbench.config.run import MlflowConfig
 from llmbench.errors import UserError
@@ -15,22 +16,30 @@ from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.tracking import close_parent, entries, fetch_runs, log_folder, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient
 from llmbench.tracking.store import Store
+from tests.commands import new_mlflow_store
 from tests.report.saved_runs import HOSTILE, at_pace, failure, record, save_run
 
 pytestmark = pytest.mark.slow
 
-LOG_IN_A_PROCESS = """
-import sys
+# Importing MLflow takes seconds, so one process imports it, by logging to a ready store, and then forks.
+LOG_IN_TWO_PROCESSES = """
+import multiprocessing, sys
 from pathlib import Path
 from llmbench import tracking
 from llmbench.analysis.summary import analyse
 from llmbench.config.run import MlflowConfig
 from llmbench.run_folder import RunFolder
+
+def log(folder, uri=None):
+    logged = tracking.log_run(analyse(RunFolder(Path(folder))), MlflowConfig(tracking_uri=uri))
+    return f"{logged.experiment_id} {logged.run_id}"
+
 assert "mlflow" not in sys.modules
-logged = tracking.log_run(analyse(RunFolder(Path(sys.argv[1]))), MlflowConfig())
+log("a", sys.argv[1])
 from mlflow.telemetry import get_telemetry_client
 assert get_telemetry_client() is None
-print(logged.experiment_id, logged.run_id)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(*pool.map(log, "ab", 1), sep="\\n")
 """
 
 
@@ -65,6 +74,7 @@ def test_a_run_reads_back_through_mlflows_client(tmp_path, config, client):
     assert [(each.step, each.value) for each in history] == [(0, 3), (500, 1)]
     assert (tags["check.warm_cache"], tags["plan_hash"]) == ("The cache was warm.", "cd" * 32)
     assert tags["command"].startswith("python -m llmbench sampling.frequency_penalty=0.5")
+    assert tags["mlflow.note.content"].startswith("The server delivered 73.3 output tokens/s")
     (data,) = run.inputs.dataset_inputs
     assert (data.dataset.name, data.dataset.digest) == ("questions", "ab" * 16)
     assert {"requests.jsonl", "summary.json"} <= {each.path for each in client.list_artifacts(logged.run_id)}
@@ -86,6 +96,12 @@ def test_a_run_reads_back_through_mlflows_client(tmp_path, config, client):
 def test_the_status_says_how_the_run_ended(tmp_path, state, failures, status):
     records = at_pace(1, 19) + [failure(19)] * failures
     assert entries.status(save_run(tmp_path, records, state=state)) == status
+
+
+def test_a_probe_that_the_search_cut_short_has_not_failed(tmp_path):
+    stopped = [replace(failure(index, "the run was stopped"), status="cancelled") for index in range(4, 9)]
+    assert entries.status(save_run(tmp_path, at_pace(1) + stopped)) == "FINISHED"
+    assert entries.status(save_run(tmp_path, [*at_pace(1), *stopped, failure(9)])) == "FAILED"
 
 
 def test_logging_twice_makes_one_run_unless_the_folder_holds_a_new_one(tmp_path, config, client):
@@ -150,9 +166,8 @@ def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, c
         search = SweepFolder(sweep.job(number).path)
         search.create(Listing(["workload.rate"]))
         save_run(search.job(0).path, at_pace(1), {"seed": number})
-        search.capacity_path.write_text(
-            json.dumps({"format": 1, "capacity": 10 + number, "capacity_high": None})
-        )
+        found = {"capacity": 10 + number, "capacity_high": None, "search": "rate", "probes": [{"load": 2.5}]}
+        search.capacity_path.write_text(json.dumps({"format": 1} | found))
     choice = {"best": "seed=1", "is_clear": False, "candidates": [{"result": {"capacity": 11}}]}
     sweep.choice_path.write_text(json.dumps(choice))
     logged = log_folder(sweep.path, config, "study")
@@ -166,7 +181,8 @@ def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, c
     }
     fetched = fetch_runs(logged.run_id, config, tmp_path)
     assert [run.path for run in fetched] == [tmp_path / logged.run_id / job / "0" for job in "01"]
-    assert len(client.search_runs([logged.experiment_id])) == 5
+    names = sorted(run.info.run_name for run in client.search_runs([logged.experiment_id]))
+    assert names == ["seed=0", "seed=1", "study", "workload.rate=2.5", "workload.rate=2.5"]
 
 
 @pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "azureml://place/workspace"])
@@ -236,15 +252,12 @@ def test_a_database_that_cannot_be_opened_is_a_warning(tmp_path, capsys):
 def test_two_runs_share_a_new_store_with_telemetry_off(tmp_path):
     # MLflow turns its telemetry off by itself under CI and pytest, so these processes see neither.
     environment = {"PATH": os.environ["PATH"], "PYTHONPATH": str(Path(__file__).parents[2])}
-    commands = [
-        [sys.executable, "-c", LOG_IN_A_PROCESS, save_run(tmp_path / name, at_pace(1)).folder.path]
-        for name in "ab"
-    ]
-    processes = [
-        subprocess.Popen(each, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) for each in commands
-    ]
-    first, second = (process.communicate()[0].split() for process in processes)
-    assert [process.returncode for process in processes] == [0, 0]
+    for name in "ab":
+        save_run(tmp_path / name, at_pace(1))
+    command = [sys.executable, "-c", LOG_IN_TWO_PROCESSES, new_mlflow_store(tmp_path / "ready")]
+    first, second = map(
+        bytes.split, subprocess.check_output(command, cwd=tmp_path, env=environment).splitlines()
+    )
     assert first[0] == second[0]
     assert first[1] != second[1]
     assert not (tmp_path / "mlruns").exists()
