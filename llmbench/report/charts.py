@@ -126,7 +126,7 @@ def _longest_tick(axis: Axis) -> int:
     return max((len(_tick_text(each)) for each in axis.get_majorticklocs() if low <= each <= high), default=0)
 
 
-def _tick_text(value: float, _position: int = 0) -> str:
+def _tick_text(value: float, _position: float = 0) -> str:
     return f"{round(value, 12) + 0:,.10g}"  # rounding and adding 0 turn -1e-17 into 0
 
 

@@ -29,7 +29,7 @@ def failures(m: Measurement, _: Provenance) -> str | None:
         stopped and f"llmbench itself cancelled {stopped:,} of them when it stopped the run.",
         stopped < failed and f"The commonest error was: {table.commonest_error}",
     ]
-    return " ".join(filter(None, sentences))
+    return " ".join(each for each in sentences if each)
 
 
 def rate_limited(m: Measurement, _: Provenance) -> str | None:
