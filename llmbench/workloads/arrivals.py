@@ -180,6 +180,10 @@ def schedule_recorded(
 
     if isinstance(workload, TraceConfig) and workload.shuffle:
         raise UserError("workload.shuffle is for rows without times. Set workload.keep_times=false as well")
+    if getattr(workload, "shuffle", False):
+        notes.append(
+            "workload.shuffle has no effect on rows with times, unless workload.keep_times is false."
+        )
     if workload.num_prompts is not None and workload.num_prompts > 0:
         rows, at_s = rows[: workload.num_prompts], at_s[: workload.num_prompts]
     at_s -= at_s[0]

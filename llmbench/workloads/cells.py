@@ -21,7 +21,10 @@ from llmbench.workloads.arrivals import Floats, Integers
 from llmbench.workloads.columns import UNIT_IN_NAME
 from llmbench.workloads.files import Row, RowFile
 
-NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[1-9]\d{0,2}([,\s'’]\d{3})+(\.\d*)?)")
+NUMBER = re.compile(
+    r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"  # 1234.5 or 1.2e3
+    r"|[1-9]\d{0,2}([,\s'’])\d{3}(?:\1\d{3})*(?:\.\d*)?)"  # 1,234.5 or 1 234.5
+)
 SWAP_MARKS = str.maketrans(".,", ",.")
 DAY_AND_MONTH = re.compile(r"(?<![\d./-])(\d{1,2})([./-])(\d{1,2})\2\d{2,4}")
 MINUTES_AND_SECONDS = re.compile(r"(?<=\d):([0-5]\d)(?::([0-6]\d(?:[.,]\d+)?))?")

@@ -106,8 +106,7 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
     think_s = row.number("think_s", 0, MAX_SPAN_S) or 0.0
     ttft_ms, e2el_ms = (row.number(role, 0, MAX_SPAN_S * 1000) for role in ("ttft_ms", "e2el_ms"))
     # A tool's result answers one recorded call, so a live answer can't stand in for the recorded one.
-    parts = (part for call in calls for part in (call.prompt, call.answer) if isinstance(part, list))
-    keeps_answers = workload.answers == "recorded" or uses_tools([each for part in parts for each in part])
+    is_agent = any(call.has_tools for call in calls)
     has_latency = len(calls) == 1 and (ttft_ms, e2el_ms) != (None, None)
     latencies = Recorded(ttft_ms=ttft_ms, e2el_ms=e2el_ms) if has_latency else None
     turns = []
@@ -125,7 +124,7 @@ def _turns(shape: Turn, calls: list[Call], row: DatasetRow, workload: DatasetCon
                 shape,
                 prompt=call.prompt,
                 think_s=pause_s,
-                answer=call.answer if keeps_answers else None,
+                answer=call.answer if is_agent or workload.answers == "recorded" else None,
                 recorded=replace(latencies or Recorded(), text=text) if text else latencies,
             )
         )

@@ -34,6 +34,8 @@ class Call:
     answer: str | list[Message] | None = None
     delay_s: float | None = None
     """The recorded pause before the call, while tools ran or the user thought."""
+    has_tools: bool = False
+    """Whether its transcript has tool calls."""
 
 
 def read_messages(field: str, value: Any) -> list[Message]:
@@ -47,7 +49,8 @@ def read_messages(field: str, value: Any) -> list[Message]:
             messages.append(_message(item, position))
         except ValueError as error:
             raise FieldError(field, f"message {position + 1} {error}") from None
-    _name_tool_results(messages)
+    if any("tool_calls" in message for message in messages):
+        _name_tool_results(messages)
     return messages
 
 
@@ -150,7 +153,8 @@ def one_call(messages: list[Message]) -> list[Call]:
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
-    return [Call(sendable(messages[:end]), sendable(messages[end:]) or None)] if end else []
+    prompt, answer = sendable(messages[:end]), sendable(messages[end:])
+    return [Call(prompt, answer or None, has_tools=uses_tools(messages))] if end else []
 
 
 def chat_calls(messages: list[Message]) -> list[Call]:
@@ -183,9 +187,8 @@ def agent_calls(messages: list[Message]) -> list[Call]:
         while end < len(messages) and messages[end]["role"] == "assistant":
             end += 1
         prompt = messages[start:asked]
-        calls.append(
-            Call(sendable(prompt), sendable(messages[asked:end]) or None, _delay_s(last_answer, prompt))
-        )
+        answer = sendable(messages[asked:end]) or None
+        calls.append(Call(sendable(prompt), answer, _delay_s(last_answer, prompt), has_tools=True))
         last_answer, start = messages[end - 1], end
     return [call for call in calls if call.prompt]
 

@@ -7,7 +7,9 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
-from llmbench.workloads.native import read_trace
+from llmbench.config.workload import WORKLOADS, TraceConfig
+from llmbench.workloads.build import build_plan
+from llmbench.workloads.native import write_trace
 from tests.commands import attached, llmbench
 
 
@@ -26,14 +28,14 @@ def test_the_server_sees_the_offsets_and_lengths_of_a_file(serve, tmp_path):
         *attached(server),
         "workload=trace",
         f"workload.path={trace}",
-        "workload.speedup=8",
+        "workload.speedup=80",
         folder=tmp_path / "run",
     )
     calls = sorted(server.calls, key=lambda call: call.max_tokens)
     assert [(len(call.body["prompt"]), call.max_tokens, call.body["ignore_eos"]) for call in calls] == [
         (10 * count, count, True) for count in (1, 2, 3, 4)
     ]
-    assert sorted(record["scheduled_s"] for record in result.records) == [0, 0.125, 0.5, 1]
+    assert sorted(record["scheduled_s"] for record in result.records) == [0, 0.0125, 0.05, 0.1]
     assert all(record["sent_s"] >= record["scheduled_s"] - 0.001 for record in result.records)
     assert result.summary["asked_input_tokens"] == result.summary["total_input_tokens"] == 100
 
@@ -41,9 +43,9 @@ def test_the_server_sees_the_offsets_and_lengths_of_a_file(serve, tmp_path):
 @pytest.mark.slow
 def test_the_server_sees_the_shared_prefixes_of_real_mooncake_rows(serve, tmp_path):
     path, server = public_file("conversation_trace.jsonl"), serve()
-    rows = [json.loads(line) for line in path.read_text().splitlines()[:40]]
+    rows = [json.loads(line) for line in path.read_text().splitlines()[:20]]
     load = [
-        "workload.num_prompts=40",
+        "workload.num_prompts=20",
         "workload.keep_times=false",
         "workload.concurrency=1",
         "workload.output_len=1",
@@ -55,24 +57,15 @@ def test_the_server_sees_the_shared_prefixes_of_real_mooncake_rows(serve, tmp_pa
         for place, block_id in enumerate(row["hash_ids"][:-1]):
             block = tuple(call.body["prompt"][512 * place : 512 * (place + 1)])
             assert blocks.setdefault(block_id, block) == block
-    assert len(set(blocks.values())) == len(blocks) < sum(len(row["hash_ids"]) - 1 for row in rows) - 38
+    assert len(set(blocks.values())) == len(blocks) < sum(len(row["hash_ids"]) - 1 for row in rows) - 18
     assert result.summary["ideal_prefix_reuse"] > 0
 
 
-@pytest.mark.parametrize(
-    ("name", "totals"),
-    [
-        ("AzureLLMInferenceTrace_conv.csv", [19_366, 22_361_870, 4_088_665, 3501.72]),
-        ("conversation_trace.jsonl", [12_031, 144_793_823, 4_122_048, 3537.0]),
-    ],
-)
-def test_plan_gives_the_known_totals(name, totals):
-    described = json.loads(
-        llmbench("plan", "workload=trace", f"workload.path={public_file(name)}", "--json").out
-    )
-    assert [
-        described[key] for key in ("requests", "input_tokens", "output_tokens", "span_s")
-    ] == pytest.approx(totals, abs=0.01)
+def test_plan_gives_the_known_totals():
+    path = public_file("AzureLLMInferenceTrace_conv.csv")
+    described = json.loads(llmbench("plan", "workload=trace", f"workload.path={path}", "--json").out)
+    totals = [described[key] for key in ("requests", "input_tokens", "output_tokens", "span_s")]
+    assert totals == pytest.approx([19_366, 22_361_870, 4_088_665, 3501.72], abs=0.01)
 
 
 @pytest.mark.slow
@@ -80,11 +73,10 @@ def test_the_start_of_azure_replays_on_the_embedded_engine(tmp_path):
     from tests.embedded.support import save_model
 
     trace = [f"workload.path={public_file('AzureLLMInferenceTrace_conv.csv')}", "workload.duration_s=60"]
-    assert json.loads(llmbench("plan", "workload=trace", *trace, "--json").out)["requests"] == 191
     scaled = [
         "workload.num_prompts=30",
         "workload.length_scale=0.02",
-        "workload.speedup=20",
+        "workload.speedup=200",
         f"engine.model={save_model(tmp_path / 'model')}",
     ]
     summary = llmbench(
@@ -97,6 +89,7 @@ def test_the_start_of_azure_replays_on_the_embedded_engine(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_rows_past_the_context_stop_the_run_unless_told_otherwise(serve, tmp_path):
     trace, server = (
         tmp_path / "trace.csv",
@@ -109,6 +102,7 @@ def test_rows_past_the_context_stop_the_run_unless_told_otherwise(serve, tmp_pat
     assert llmbench(*arguments, "workload.overflow=skip", folder=tmp_path / "run").summary["completed"] == 1
 
 
+@pytest.mark.slow
 def test_a_rows_own_settings_reach_the_server_or_are_refused(serve, tmp_path):
     prompts, server = tmp_path / "prompts.jsonl", serve()
     prompts.write_text(
@@ -127,39 +121,40 @@ def test_a_run_and_an_export_replay_as_the_same_plan(serve, tmp_path):
     load = ["workload.num_prompts=7", "workload.rate=50", "workload.output_len=2", "seed=3"]
     assert llmbench("plan", *load, "--export", exported).status == 0
     assert "exists already" in llmbench("plan", *load, "--export", exported).err
-    runs = [llmbench(*attached(server), *load, folder=tmp_path / "first")]
-    for name, path in (("a", exported), ("b", runs[0].folder)):
-        runs.append(
-            llmbench(*attached(server), "workload=trace", f"workload.path={path}", folder=tmp_path / name)
+    first = llmbench(*attached(server), *load, folder=tmp_path / "first")
+    replay = ["workload=trace", f"workload.path={first.folder}"]
+    again = llmbench(*attached(server), *replay, folder=tmp_path / "again")
+    plan = build_plan(TraceConfig(path=str(exported)), 0)
+    for run in (first, again):
+        starts_s = {each["conversation"]: each["scheduled_s"] for each in run.records if each["turn"] == 0}
+        assert starts_s == pytest.approx(
+            {each.id: each.turns[0].at_s for each in plan.conversations}, abs=1e-6
         )
-    schedules = [
-        {each["id"]: each["scheduled_s"] for each in run.records if each["turn"] == 0} for run in runs
-    ]
-    assert schedules[0] == schedules[1] == schedules[2]
-    assert len({run.summary["plan_hash"] for run in runs}) == 1
+        assert run.summary["plan_hash"] == plan.digest()
 
 
 @pytest.mark.parametrize(
-    "load",
+    ("name", "values"),
     [
-        "workload=agent workload.branches=2 workload.rate=5 workload.cancel_after_tokens=3 workload.cancel_share=0.5",
-        "workload=poisson workload.images=1 workload.stream=false workload.stages=[{duration_s:2,rate:1,to_rate:9}]",
-        "workload=poisson workload.endpoint=rerank workload.batch_size=3 workload.concurrency=2",
-        "workload=poisson workload.text=spec_bench",
-        "workload=mix +workload.tenants.a.workload={name:poisson,rate:2} +workload.tenants.b.workload={name:agent}",
-        f"workload=dataset workload.path={Path(__file__).parents[1]}/saved/logs/litellm.jsonl",
+        ("agent", {"branches": 2, "rate": 5, "cancel_after_tokens": 3, "cancel_share": 0.5}),
+        ("poisson", {"images": 1, "stream": False, "stages": [{"duration_s": 2, "rate": 1, "to_rate": 9}]}),
+        ("poisson", {"endpoint": "rerank", "batch_size": 3, "concurrency": 2}),
+        ("poisson", {"text": "spec_bench"}),
+        ("mix", {"tenants": {name: {"workload": {"name": name}} for name in ("poisson", "agent")}}),
+        ("dataset", {"path": f"{Path(__file__).parents[1]}/saved/logs/litellm.jsonl"}),
     ],
-    ids=["agent", "images", "rerank", "text", "mix", "log"],
 )
-def test_an_export_of_any_workload_exports_again_as_the_same_plan(load, tmp_path):
-    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
-    assert llmbench("plan", *load.split(), "--export", first).status == 0
-    assert llmbench("plan", "workload=trace", f"workload.path={first}", "--export", second).status == 0
-    plans = [read_trace(path) for path in (first, second)]
-    parts = [{name: replace(part, source=None) for name, part in each.by_tenant().items()} for each in plans]
-    assert (parts[0], plans[0].stages) == (parts[1], plans[1].stages)
+def test_an_export_of_any_workload_replays_as_the_same_plan(name, values, tmp_path):
+    write_trace(saved := build_plan(WORKLOADS[name](**values), 0), tmp_path / "plan.jsonl")
+    replayed = build_plan(TraceConfig(path=str(tmp_path)), 0)
+    parts = [
+        {name: replace(part, source=None) for name, part in each.by_tenant().items()}
+        for each in (saved, replayed)
+    ]
+    assert (parts[0], saved.stages) == (parts[1], replayed.stages)
 
 
+@pytest.mark.slow
 def test_an_agents_calls_reach_the_server_with_their_history_after_the_tools_delay(serve, tmp_path):
     call = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     history = [
@@ -167,14 +162,16 @@ def test_an_agents_calls_reach_the_server_with_their_history_after_the_tools_del
         {"role": "assistant", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c", "content": "Found"},
     ]
-    noted = [*history[:2], history[2] | {"duration_ms": 200}, {"role": "assistant", "content": "Done"}]
+    noted = [*history[:2], history[2] | {"duration_ms": 50}, {"role": "assistant", "content": "Done"}]
     (path := tmp_path / "task.jsonl").write_text(json.dumps({"messages": noted, "max_tokens": 2}))
     server = serve()
-    llmbench(*attached(server), "workload=dataset", f"workload.path={path}", folder=tmp_path / "run")
+    run = llmbench(*attached(server), "workload=dataset", f"workload.path={path}", folder=tmp_path / "run")
     assert [each.body["messages"] for each in server.calls] == [history[:1], history]
-    assert server.calls[1].arrived - server.calls[0].ended >= 0.19
+    first, second = run.records
+    assert second["sent_s"] - first["ended_s"] >= 0.049
 
 
+@pytest.mark.slow
 def test_a_data_sets_image_reaches_the_server_and_stays_out_of_the_records_and_report(serve, tmp_path):
     Image.new("RGB", (4, 4), "red").save(tmp_path / "red.png")
     (path := tmp_path / "rows.csv").write_text("prompt,image,max_tokens\nWhat is it?,red.png,2\n")

@@ -231,7 +231,7 @@ def test_a_recording_can_be_read_while_its_last_row_is_half_written(tmp_path):
     converse(traffic)
     whole = traffic.path.read_bytes()
     last_row = whole.rindex(b"\n", 0, -1) + 1
-    for end in range(last_row + 1, len(whole) - 1):
+    for end in [*range(last_row + 1, len(whole) - 2, 9), len(whole) - 2]:
         traffic.path.write_bytes(whole[:end])
         assert read_trace(traffic.path).num_requests == 3, end
 

@@ -174,6 +174,7 @@ def test_prompts_of_one_session_are_a_conversation_whose_times_compress_together
         [("other", 1)],
     ]
     assert not plan_of(path, keep_times=False).is_open_loop
+    assert "shuffle has no effect" in " ".join(plan_of(path, shuffle=True).source.notes)
 
 
 def test_an_openai_batch_file_keeps_its_endpoint_and_body(write):

@@ -8,10 +8,9 @@ import pytest
 from llmbench.config.compose import CommandLine, compose
 from llmbench.errors import UserError
 from llmbench.runner.preparation import JobPlanner
-from llmbench.workloads.build import build_plan
-from llmbench.workloads.native import read_trace
+from llmbench.workloads.spec_bench import SAMPLE_PATH
 from tests.commands import attached, llmbench
-from tests.scripted import steady
+from tests.scripted import Scripted, steady
 
 pytestmark = pytest.mark.slow
 
@@ -34,11 +33,21 @@ workload:
 """
 
 
-@pytest.fixture
-def mix(tmp_path):
-    (tmp_path / "conf" / "experiment").mkdir(parents=True)
-    (tmp_path / "conf" / "experiment" / "shop.yaml").write_text(MIX)
-    return ["--config-dir", tmp_path / "conf", "experiment=shop"]
+@pytest.fixture(scope="module")
+def mix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("conf")
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / "shop.yaml").write_text(MIX)
+    questions = f"+workload.tenants.chat.workload.path={SAMPLE_PATH}"
+    return ["--config-dir", folder, "experiment=shop", "sampling.top_p=0.9", questions]
+
+
+@pytest.fixture(scope="module")
+def on_one_worker(mix, tmp_path_factory):
+    with Scripted(same_answer) as server:
+        run = llmbench(*mix, *attached(server), "client.workers=1", folder=tmp_path_factory.mktemp("run"))
+    assert run.status == 0, run.err
+    return server, run
 
 
 def sent(server):
@@ -51,10 +60,8 @@ def same_answer(call):
     steady(gap_s=0.002)(call)
 
 
-def test_each_tenant_has_its_own_sampling_model_headers_and_slo(serve, mix, tmp_path):
-    server = serve(same_answer)
-    run = llmbench(*mix, *attached(server), "sampling.top_p=0.9", folder=tmp_path / "run")
-    assert run.status == 0, run.err
+def test_each_tenant_has_its_own_sampling_model_headers_and_slo(on_one_worker):
+    server, run = on_one_worker
     kinds = Counter(
         (
             *(call.path, call.body["model"], call.body["temperature"], call.body["top_p"]),
@@ -78,46 +85,48 @@ def test_each_tenant_has_its_own_sampling_model_headers_and_slo(serve, mix, tmp_
     assert b"chat-secret-value" not in saved + (run.out + run.err).encode()
 
 
-def test_several_workers_and_an_exported_plan_send_what_one_worker_does(serve, mix, tmp_path):
-    exported = tmp_path / "mix.jsonl"
-    assert llmbench("plan", *mix, "--export", exported).status == 0
-    config = compose(CommandLine(["experiment=shop"], config_dir=str(mix[1]))).jobs[0].config
-    planned = build_plan(config.workload, config.seed)
-    assert read_trace(exported) == planned
+def test_several_workers_send_what_one_worker_does(serve, mix, on_one_worker, tmp_path):
+    server = serve(same_answer)
+    run = llmbench(*mix, *attached(server), "client.workers=2", folder=tmp_path)
+    assert {each["worker"] for each in run.records} == {0, 1}
+    assert sent(server) == sent(on_one_worker[0])
+    assert run.summary["plan_hash"] == on_one_worker[1].summary["plan_hash"]
 
-    servers, runs = [serve(same_answer) for _ in range(3)], []
-    replay = ["workload=trace", f"workload.path={exported}"]
-    for server, arguments in zip(
-        servers, ([*mix, "client.workers=1"], [*mix, "client.workers=2"], replay), strict=True
-    ):
-        runs.append(llmbench(*arguments, *attached(server), folder=tmp_path / str(len(runs))))
-        assert runs[-1].status == 0, runs[-1].err
-    assert {each["worker"] for each in runs[1].records} == {0, 1}
-    assert sent(servers[0]) == sent(servers[1])
-    prompts = [
+
+def test_an_exported_mix_sends_the_same_prompts(serve, mix, on_one_worker, tmp_path):
+    exported, server = tmp_path / "mix.jsonl", serve(same_answer)
+    assert llmbench("plan", *mix, "--export", exported).status == 0
+    run = llmbench(*attached(server), "workload=trace", f"workload.path={exported}", folder=tmp_path / "run")
+    replayed, original = (
         sorted(str(call.body.get("messages") or call.body["prompt"]) for call in each.calls)
-        for each in servers
-    ]
-    assert prompts[2] == prompts[0]
-    assert {run.summary["plan_hash"] for run in runs} == {planned.digest()}
+        for each in (server, on_one_worker[0])
+    )
+    assert replayed == original
+    assert run.summary["plan_hash"] == on_one_worker[1].summary["plan_hash"]
 
 
 def test_an_agents_branches_run_side_by_side_and_its_task_time_covers_the_pauses(serve, tmp_path):
     agent = ["workload=agent", "workload.num_prompts=1", "workload.steps=3", "workload.branches=2"]
     server = serve(steady(gap_s=0.002))
-    run = llmbench(*attached(server), *agent, "workload.output_len=3", folder=tmp_path / "run")
+    run = llmbench(
+        *attached(server),
+        *agent,
+        "workload.output_len=3",
+        "workload.tool_delay_s=0.05",
+        folder=tmp_path / "run",
+    )
     first, left, right, join = sorted(run.records, key=lambda each: each["turn"])
-    assert left["scheduled_s"] == right["scheduled_s"] == pytest.approx(first["ended_s"] + 0.2, abs=1e-4)
-    assert join["scheduled_s"] == pytest.approx(max(left["ended_s"], right["ended_s"]) + 0.2, abs=1e-4)
+    assert left["scheduled_s"] == right["scheduled_s"] == pytest.approx(first["ended_s"] + 0.05, abs=1e-4)
+    assert join["scheduled_s"] == pytest.approx(max(left["ended_s"], right["ended_s"]) + 0.05, abs=1e-4)
     assert server.calls[-1].body["messages"][2] == {"role": "assistant", "content": " w0 w0 end"}
-    assert run.summary["median_task_ms"] >= 400
+    assert run.summary["median_task_ms"] >= 100
     assert run.summary["ideal_prefix_reuse"] == pytest.approx(
         (592 + 592 + 704 - 13 * 4) / (576 + 675 * 2 + 774)
     )
 
 
 def test_stages_are_reported_in_order_each_with_its_own_rate(serve, tmp_path):
-    stages = "[{duration_s:0.4,rate:10,name:quiet},{duration_s:0.2,rate:50,name:busy}]"
+    stages = "[{duration_s:0.1,rate:40,name:quiet},{duration_s:0.05,rate:200,name:busy}]"
     arguments = [
         "workload=poisson",
         f"workload.stages={stages}",
@@ -127,7 +136,8 @@ def test_stages_are_reported_in_order_each_with_its_own_rate(serve, tmp_path):
     run = llmbench(*attached(serve()), *arguments, folder=tmp_path / "run")
     groups = run.summary["groups"]["stage"]
     assert [(name, each["completed"]) for name, each in groups.items()] == [("quiet", 4), ("busy", 10)]
-    assert [each["offered_request_rate"] for each in groups.values()] == pytest.approx([10, 50])
+    assert [each["offered_request_rate"] for each in groups.values()] == pytest.approx([40, 200])
+    assert run.json("provenance.json")["synthetic"] is True
 
 
 def test_a_ttft_limit_on_replies_that_are_not_streamed_is_refused(serve, tmp_path):
@@ -140,19 +150,27 @@ def test_a_ttft_limit_on_replies_that_are_not_streamed_is_refused(serve, tmp_pat
 def test_a_tenants_model_is_checked_against_what_the_server_has(serve, tmp_path):
     cards = [{"id": "small", "owned_by": "sglang"}, {"id": "sql", "parent": "small"}]
     server = serve(pages={"/v1/models": {"data": cards}})
-    mix = ["workload=mix", "+workload.tenants.a.workload={name:poisson,num_prompts:1}", *attached(server)]
+    mix = [
+        "workload=mix",
+        "+workload.tenants.a.workload={name:poisson,num_prompts:1,output_len:1}",
+        *attached(server),
+    ]
     assert "sql is an adapter" in llmbench(*mix, "+workload.tenants.a.model=sql", folder=tmp_path / "0").err
     run = llmbench(*mix, "+workload.tenants.a.model=large", folder=tmp_path / "1")
     assert "may ignore the name large" in run.checks["unlisted_model"]
     assert server.calls[-1].body["model"] == "large"
 
 
-def test_only_random_tokens_are_marked_as_synthetic(serve, tmp_path):
-    poisson = [*attached(serve()), "workload=poisson", "workload.num_prompts=1"]
-    runs = [
-        llmbench(*poisson, f"workload.text={text}", folder=tmp_path / text) for text in ("null", "spec_bench")
+def test_real_text_is_not_marked_as_synthetic(serve, tmp_path):
+    poisson = [
+        "workload=poisson",
+        "workload.num_prompts=1",
+        "workload.output_len=1",
+        "workload.text=spec_bench",
     ]
-    assert [run.json("provenance.json")["synthetic"] for run in runs] == [True, False]
+    assert (
+        llmbench(*attached(serve()), *poisson, folder=tmp_path).json("provenance.json")["synthetic"] is False
+    )
 
 
 def test_a_required_tool_call_needs_tools_from_the_run_or_from_its_rows(write):
