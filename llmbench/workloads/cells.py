@@ -107,6 +107,7 @@ def _number(text: str) -> float:
 def seconds(column: Column, workload: RecordingConfig, format_unit: str | None = None) -> tuple[Floats, str]:
     """Each row's seconds after the earliest row, and the unit in which the file gave its times."""
     first = str(column.values[0]).strip()
+    ticks: Any
     if isinstance(column.values, np.ndarray) and column.values.dtype.kind in "mM":
         ticks, unit, label = column.values.view(np.int64), np.datetime_data(column.values.dtype)[0], DATES
     elif NUMBER.fullmatch(first) or NUMBER.fullmatch(first.translate(SWAP_MARKS)):
