@@ -63,8 +63,8 @@ def read_usage(usage: Usage, reply: Reply) -> None:
 
     through_cache = (cached or 0) + (usage.cache_creation_input_tokens or 0)
     is_anthropic = usage.prompt_tokens is None and usage.input_tokens_details is None and surplus is None
-    surplus_is_cache = through_cache == surplus != reasoning
-    if prompt is not None and (is_anthropic or through_cache > prompt or surplus_is_cache):
+    surplus_has_cache = surplus != reasoning and surplus in (through_cache, through_cache + (reasoning or 0))
+    if prompt is not None and (is_anthropic or through_cache > prompt or surplus_has_cache):
         prompt += through_cache
         surplus = surplus and max(surplus - through_cache, 0)
 

@@ -35,6 +35,9 @@ PENALTY_EXTREMES = {
     "presence_penalty": (-2, 2),
     "repetition_penalty": (0.05, 2),
 }
+FULL_LENGTH: Options = {
+    "exact": True
+}  # most probes start from these options, and so share their plain replies
 TOKEN = re.compile(r"\w+|[^\w ]")  # roughly
 JSON_START = re.compile(r'\s*([{\["\d-]|true|false|null)')
 TRUNCATED_TOKENS = 8
@@ -89,9 +92,8 @@ def _find_change(
 
 def _probe_penalty(prober: Prober, key: str) -> Finding:
     low, high = PENALTY_EXTREMES[key]
-    if finding := _find_change(
-        prober, [{"values": {key: each}} for each in (low, high)], {"exact": True}, ROUNDS
-    ):
+    variants = [{"values": {key: each}} for each in (low, high)]
+    if finding := _find_change(prober, variants, FULL_LENGTH, ROUNDS):
         return finding
     replies = [prober.ask(text, max_tokens, exact=True) for text, max_tokens in LONG_ROUNDS]
     tokens = sum(each.output_tokens or len(each.chunk_ends) for each in replies if each.output)
@@ -116,7 +118,7 @@ def _has_close_choice(prober: Prober) -> bool:
         pairs = zip(TOKEN.findall(plain), TOKEN.findall(penalized), strict=False)
         shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         if penalized != plain and len(set(shared)) == len(shared):
-            return _find_change(prober, [variant], {"exact": True}, ((text, max_tokens),)) == CHANGED
+            return _find_change(prober, [variant], FULL_LENGTH, ((text, max_tokens),)) == CHANGED
     return False
 
 
@@ -176,8 +178,9 @@ def _probe_truncation(prober: Prober, key: str) -> Finding:
 
 
 def _probe_extra_args(prober: Prober, key: str) -> Finding:
-    base = {"values": {"extra_body": prober.sampling.extra_body}}  # SGLang's processor travels there
-    variants = [{"values": base["values"] | {key: prober.sampling.extra_args}}]
+    extra_body = prober.sampling.extra_body  # SGLang's logits processor is sent in it
+    base = FULL_LENGTH | ({"values": {"extra_body": extra_body}} if extra_body else {})
+    variants = [{"values": {"extra_body": extra_body, key: prober.sampling.extra_args}}]
     return (
         _find_change(prober, variants, base, ROUNDS[:1])
         or _find_change(prober, variants, {**base, "endpoint": "completions"}, ((COUNTING, 24),))
@@ -232,7 +235,7 @@ def _answer(prober: Prober, values: dict[str, Any]) -> Reply:
 
 
 def probe_adapter(prober: Prober, adapter: str) -> Finding:
-    if finding := _find_change(prober, [{"adapter": adapter}], {}, ROUNDS[:-1]):
+    if finding := _find_change(prober, [{"adapter": adapter}], FULL_LENGTH, ROUNDS[:-1]):
         return finding
     if adapter not in prober.engine.adapters and not refusal_of(prober, adapter="llmbench-no-such-adapter"):
         return "ignored", "the server does not list it, takes any name, and answers as the base model does"

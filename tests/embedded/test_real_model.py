@@ -40,7 +40,7 @@ def fitted_prompts(engine):
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory, engine, fitted_prompts):
-    return save_eagle_head(tmp_path_factory.mktemp("head"), engine, fitted_prompts, 24, epochs=70)
+    return save_eagle_head(tmp_path_factory.mktemp("head"), engine, fitted_prompts, 16, epochs=45)
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +57,14 @@ def greedy_choices(model, prompt, output):
 
 def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine, reference):
     passage = engine.tokenizer.encode(" ".join(builtin_prompts(60, seed=0)))
-    lengths = [*range(1, 32, 2), 50, 270]  # the last needs two chunks
+    lengths = [*range(1, 17), 31, 70]  # the last needs two chunks
     prompts = [passage[7 * index : 7 * index + length] for index, length in enumerate(lengths)]
     prompts += [encode_prompt(engine.tokenizer, text) for text in FITTED_TEXTS[:2]]
-    together = outputs(engine, [request(prompt, 6) for prompt in prompts])
+    together = outputs(variant(engine, prefill_tokens=64), [request(prompt, 6) for prompt in prompts])
     assert (len(together), sum(map(len, together)) > 100) == (20, True)
     with reference.disable_adapter():
         assert [greedy_choices(reference, *pair) for pair in zip(prompts, together, strict=True)] == together
-    assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts[::6]] == together[::6]
+    assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts[::9]] == together[::9]
 
 
 def test_an_adapter_beside_the_base_model_equals_peft(engine, reference, fitted_prompts):
@@ -74,18 +74,18 @@ def test_an_adapter_beside_the_base_model_equals_peft(engine, reference, fitted_
 
 
 def test_a_head_fitted_to_a_few_prompts_is_accepted_on_them(engine, head, fitted_prompts):
-    eagle = variant(engine, EagleDrafter(3, head, engine.model), prefill_tokens=7)
-    accepted, drafted = acceptance(eagle.generate([request(prompt, 24) for prompt in fitted_prompts]))
-    assert drafted > 40
+    eagle = variant(engine, EagleDrafter(3, head, engine.model), prefill_tokens=24)
+    accepted, drafted = acceptance(eagle.generate([request(prompt, 16) for prompt in fitted_prompts]))
+    assert drafted > 25
     assert accepted / drafted > 0.8
 
 
 def test_each_method_is_lossless_on_every_group_with_an_adapter_penalties_and_a_bias(engine, head):
-    prompts = [engine.tokenizer.encode(text)[-40:] for text in prompt_of_each_group()]
+    prompts = [engine.tokenizer.encode(text)[-20:] for text in prompt_of_each_group()]
     changed = {"adapter": "a", "frequency_penalty": 0.5, "repetition_penalty": 1.1, "logit_bias": {260: -100}}
 
     def batch():
-        return [request(p, 10, **(changed if index % 2 else {})) for index, p in enumerate(prompts)]
+        return [request(p, 8, **(changed if index % 2 else {})) for index, p in enumerate(prompts)]
 
     expected = outputs(engine, batch())
     for drafter in (

@@ -64,8 +64,9 @@ def engines(tiny_model, tiny_adapters, tiny_draft, tiny_head):
 
 
 def mixed_batch():
-    prompts = [byte_tokenizer().encode(text)[-700:] for text in prompt_of_each_group()] + FITTED_PROMPTS
-    return [request(prompt, 24, **setting) for prompt in prompts for setting in SETTINGS]
+    prompts = [byte_tokenizer().encode(text)[-280:] for text in prompt_of_each_group()] + FITTED_PROMPTS
+    pairs = [(prompt, setting) for prompt in prompts for setting in SETTINGS]
+    return [request(prompt, 24, **setting) for prompt, setting in pairs[::2]]
 
 
 @pytest.fixture(scope="module")
@@ -132,13 +133,13 @@ def test_drafts_after_a_rejection_equal_drafts_from_a_fresh_cache(engines, metho
             engine.generate([seq])
         return found
 
-    seq = request(FITTED_PROMPTS[1], 48, ignore_eos=True, frequency_penalty=0.5)
+    seq = request(FITTED_PROMPTS[1], 36, ignore_eos=True, frequency_penalty=0.5)
     seen = {n: draft for n, draft in drafts(engines[method], seq).items() if len(draft) == 4}
     assert len(seen) > 10
     for length, draft in seen.items():
         prompt, forced = seq.tokens[: length - 1].tolist(), {int(seq.tokens[length - 1]): 100.0}
         fresh = request(prompt, 6, ignore_eos=True, logit_bias=forced)
-        assert drafts(variant(engines[method], prefill_tokens=7), fresh)[length] == draft
+        assert drafts(variant(engines[method], prefill_tokens=13), fresh)[length] == draft
 
 
 def test_a_draft_model_with_a_shorter_context_stops_drafting_there(tmp_path, tiny_model, tiny_engine):

@@ -77,6 +77,18 @@ def test_cached_tokens_are_read():
     assert captured("llamacpp-b9222/chat-stream-immediate-eos").cached_tokens == 33
 
 
+@pytest.mark.parametrize(("uncached", "cached"), [(10, 100), (100, 10)])
+def test_cached_and_reasoning_tokens_that_are_both_counted_apart_are_both_added(uncached, cached):
+    counts = usage(50, uncached, cached_tokens=cached, reasoning_tokens=20, total_tokens=180)
+    reply = decode_reply(delta("stop", content="a") + counts + DONE)
+    assert (reply.prompt_tokens, reply.output_tokens) == (110, 70)
+
+
+def test_a_running_count_after_the_first_chunk_is_not_that_chunks_count():
+    reply = decode_reply(delta(content="a") + usage(9) + delta("stop", content="b") + usage(10) + DONE)
+    assert (reply.first_chunk_tokens, reply.output_tokens) == (None, 10)
+
+
 @pytest.mark.parametrize("content", [None, ""])
 def test_a_role_event_is_not_output(content):
     role = delta(role="assistant", content=content)

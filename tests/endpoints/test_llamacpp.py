@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
+from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import open_engine
 from tests.commands import attached, llmbench
 from tests.endpoints import gguf_models
@@ -25,14 +26,16 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on PATH"),
 ]
-SMALL = ["workload=poisson", "workload.rate=inf", "workload.num_prompts=2", "workload.concurrency=1"]
-SMALL += ["workload.input_len=12"]
 
 
 @contextmanager
 def launched(model, log_folder, *args):
     config = EngineConfig(
-        "llamacpp", model=str(model), max_model_len=512, max_batch=1, args=["--threads", "1", *args]
+        "llamacpp",
+        model=str(model),
+        max_model_len=512,
+        max_batch=1,
+        args=["--threads", "1", "--no-warmup", *args],
     )
     with open_engine(config, ClientConfig(), log_folder / "engine.log") as engine:
         yield engine.target
@@ -62,35 +65,52 @@ def counted_by(server):
     return [int(re.search(rf"^llamacpp:{name} (\d+)", text, re.M)[1]) for name in names]
 
 
-@pytest.mark.parametrize("stream", [True, False])
+def rows_in(folder, *rows):
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return ["workload=dataset", f"workload.path={folder}/rows.jsonl", "workload.concurrency=1"]
+
+
 @pytest.mark.parametrize("endpoint", GENERATING)
-def test_token_counts_equal_the_servers_own(server, tmp_path, endpoint, stream):
+def test_token_counts_equal_the_servers_own_streamed_and_whole(server, tmp_path, endpoint):
+    def logged(text, stream):
+        api = ENDPOINTS[endpoint]
+        prompt = text if api.takes == "text" else [{"role": "user", "content": text}]
+        return {
+            "url": f"/v1{api.path}",
+            "body": api.write_prompt(prompt) | {api.cap_fields[0]: 4, "stream": stream},
+        }
+
     before = counted_by(server)
-    overrides = [f"workload.endpoint={endpoint}", f"workload.stream={stream}", "workload.output_len=4"]
-    summary = llmbench(*attached(server, "llamacpp"), *SMALL, *overrides, folder=tmp_path).summary
+    workload = rows_in(
+        tmp_path, logged("Three long rivers are the", True), logged("Three large cities are", False)
+    )
+    result = llmbench(*attached(server, "llamacpp"), *workload, folder=tmp_path / "run")
+    summary = result.summary
     computed, generated = (now - then for now, then in zip(counted_by(server), before, strict=True))
-    assert summary["completed"] == 2
+    assert (summary["completed"], summary["total_output_tokens"]) == (2, 8)
+    assert sorted(each.get("ttft_ms") is None for each in result.records) == [False, True]
     assert summary["total_input_tokens"] - summary["cached_tokens"] == computed
     assert summary["total_output_tokens"] == generated
 
 
-def constrained(server, folder, endpoint):
-    overrides = [f"workload.endpoint={endpoint}", "workload.output_len=24", "preflight=true"]
+@pytest.fixture
+def constrained(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("llmbench.engines.probes.CONSTRAINED_TOKENS", (24,))  # enough for this schema
     schema = "{type:object,properties:{ok:{type:boolean}},required:[ok],additionalProperties:false}"
-    return llmbench(
-        *attached(server, "llamacpp"), *SMALL, *overrides, f"sampling.json_schema={schema}", folder=folder
-    )
+    arguments = [*attached(server, "llamacpp"), *rows_in(tmp_path, {"prompt": "Is snow cold?"})]
+    arguments += ["workload.output_len=24", "preflight=true", f"sampling.json_schema={schema}"]
+    return lambda endpoint: llmbench(*arguments, f"workload.endpoint={endpoint}", folder=tmp_path / "run")
 
 
-def test_a_schema_is_shown_to_apply_and_every_answer_is_valid(server, tmp_path):
-    result = constrained(server, tmp_path, "chat")
+def test_a_schema_is_shown_to_apply_and_every_answer_is_valid(constrained):
+    result = constrained("chat")
     outcomes = {each["setting"]: each["outcome"] for each in result.json("provenance.json")["preflight"]}
     assert (outcomes["json_schema"], result.summary["valid_share"]) == ("applied", 1)
 
 
-def test_a_schema_is_either_followed_or_stops_the_run(server, tmp_path):
+def test_a_schema_is_either_followed_or_stops_the_run(constrained):
     """Some builds drop the schema of a Responses request without a word."""
-    result = constrained(server, tmp_path, "responses")
+    result = constrained("responses")
     assert "json_schema" in result.err if result.status else result.summary["valid_share"] == 1
 
 
@@ -103,8 +123,7 @@ def test_a_batch_has_the_tokens_that_the_models_tokenizer_counts(request, tmp_pa
 
     query, texts = "Where is the Louvre?", ["The Louvre is in Paris.", "Bananas ripen quickly."]
     row = {"query": query, "documents": texts} if endpoint == "rerank" else {"input": texts}
-    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    workload = ["workload=dataset", f"workload.path={tmp_path}/rows.jsonl", f"workload.endpoint={endpoint}"]
+    workload = [*rows_in(tmp_path, row), f"workload.endpoint={endpoint}"]
     with launched(convert(request.config, model) / "model.gguf", tmp_path, flag) as target:
         summary = llmbench(*attached(target, "llamacpp"), *workload, folder=tmp_path / "run").summary
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
@@ -118,12 +137,9 @@ def test_a_batch_has_the_tokens_that_the_models_tokenizer_counts(request, tmp_pa
 )
 def test_no_cache_serves_a_synthetic_image(request, tmp_path):
     folder = convert(request.config, gguf_models.VISION_MODEL)
-    overrides = [
-        "workload.endpoint=chat",
-        "workload.images=1",
-        "workload.image_size=128",
-        "workload.output_len=4",
-    ]
+    overrides = ["workload=poisson", "workload.rate=inf", "workload.num_prompts=2", "workload.concurrency=1"]
+    overrides += ["workload.input_len=12", "workload.output_len=4", "workload.endpoint=chat"]
+    overrides += ["workload.images=1", "workload.image_size=128"]
     with launched(folder / "model.gguf", tmp_path, "--mmproj", str(folder / "mmproj.gguf")) as target:
-        result = llmbench(*attached(target, "llamacpp"), *SMALL, *overrides, folder=tmp_path / "run")
+        result = llmbench(*attached(target, "llamacpp"), *overrides, folder=tmp_path / "run")
     assert [each["prompt_tokens"] - each["cached_tokens"] > 64 for each in result.records] == [True, True]

@@ -159,6 +159,11 @@ def test_a_call_that_is_done_under_another_id_is_still_one_call():
     assert [call["function"] for call in reply.tool_calls] == [{"name": "f", "arguments": "[1]"}]
 
 
+def test_an_incomplete_response_with_no_details_reached_its_limit():
+    document = json.loads(Answer(is_cut_short=True).whole("responses")) | {"incomplete_details": None}
+    assert read("responses", document).finish_reason == "length"
+
+
 def test_a_response_that_is_still_running_is_no_success():
     assert "in_progress" in read("responses", {"status": "in_progress", "output": []}).error
 

@@ -235,6 +235,12 @@ def test_an_answer_is_checked_against_what_its_request_named(endpoint, sampling,
     assert fault in constraint.fault(reply) if fault else constraint.fault(reply) is None
 
 
+def test_json_mode_asks_for_any_object():
+    constraint = request_format("chat", extra_body={"response_format": {"type": "json_object"}}).constraint()
+    assert constraint.fault(Reply(text='{"any": 1}')) is None
+    assert "breaks the schema's 'type'" in constraint.fault(Reply(text="[1]"))
+
+
 def test_prose_from_a_model_that_may_choose_is_neither_valid_nor_invalid():
     assert not request_format("chat", tools=TOOLS).constraint().covers(Reply(text="Sunny"))
     assert request_format("chat").constraint() is None
@@ -264,3 +270,9 @@ def test_a_refusal_suggests_the_override_that_would_help(endpoint, status, messa
     said = explain_refusal(endpoint, status, json.dumps([{"error": {"message": message}}]).encode(), names)
     assert said.startswith(f"HTTP {status}: {message}")
     assert advice in said if advice else said.endswith(message)
+
+
+def test_a_refusal_that_repeats_the_request_suggests_only_the_field_at_fault():
+    detail = [{"loc": ["body", "top_p"], "msg": "Extra inputs are not permitted", "input": body_for("chat")}]
+    names = request_format("chat").settings().names
+    assert "omit=[top_p]" in explain_refusal("chat", 422, json.dumps({"detail": detail}).encode(), names)

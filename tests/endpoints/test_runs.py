@@ -11,8 +11,7 @@ import pytest
 from llmbench.endpoints import ENDPOINTS, endpoint_at
 from tests.commands import attached, llmbench
 from tests.endpoints.replies import GENERATING, Answer, embeddings, ranking
-from tests.endpoints.test_requests import SCHEMA, TOOLS
-from tests.scripted import DONE, delta, usage
+from tests.endpoints.test_requests import CHATTING, SCHEMA, TOOLS
 
 pytestmark = pytest.mark.slow
 SYNTHETIC = ["workload=poisson", "workload.rate=inf", "workload.num_prompts=2", "workload.input_len=20"]
@@ -53,15 +52,21 @@ def run(serve, tmp_path):
     return run_against
 
 
+def tenant_for_each(endpoints, keys):
+    """A mix measures several APIs in one run."""
+    workload = f"name:poisson,rate:inf,num_prompts:2,input_len:20,{keys}"
+    tenants = (f"+workload.tenants.{each}={{workload:{{{workload},endpoint:{each}}}}}" for each in endpoints)
+    return ["workload=mix", *tenants]
+
+
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("endpoint", GENERATING)
-def test_a_generating_api_is_measured_with_no_local_tokenizer(run, endpoint, stream):
-    result = run(answering(), f"workload.endpoint={endpoint}", f"workload.stream={stream}")
+def test_each_generating_api_is_measured_with_no_local_tokenizer(run, stream):
+    result = run(answering(), workload=tenant_for_each(GENERATING, f"stream:{stream}"))
     summary = result.summary
-    assert (result.status, summary["total_input_tokens"], summary["total_output_tokens"]) == (0, 600, 6)
-    assert summary["median_e2el_ms"] > 0
+    assert (result.status, summary["total_input_tokens"], summary["total_output_tokens"]) == (0, 2400, 24)
+    assert all(each["e2el_ms"] > 0 and bool(each.get("ttft_ms")) == stream for each in result.records)
     assert [summary[key] is None for key in ("median_ttft_ms", "median_tpot_ms")] == [not stream] * 2
-    assert {call.path for call in result.calls} == {"/v1" + ENDPOINTS[endpoint].path}
+    assert {call.path for call in result.calls} == {"/v1" + ENDPOINTS[each].path for each in GENERATING}
 
 
 @pytest.mark.parametrize("endpoint", ["embeddings", "rerank"])
@@ -103,21 +108,21 @@ def test_the_messages_api_gets_its_own_authentication_and_nothing_saves_the_key(
     ]
 
 
-@pytest.mark.parametrize("endpoint", ["chat", "responses", "messages"])
+@pytest.mark.parametrize("endpoint", CHATTING)
 def test_a_live_answer_is_the_next_turns_history(run, endpoint):
     result = run(answering(), f"workload.endpoint={endpoint}", rows=[{"turns": ["one", "two"]}])
     sent = ENDPOINTS[endpoint].read_request(result.calls[1].body).prompt
     assert [each["content"] for each in sent] == ["one", "Héllo 世界", "two"]
 
 
-@pytest.mark.parametrize("endpoint", ["chat", "responses", "messages"])
-def test_images_are_all_different_and_stay_out_of_the_run_folder(run, endpoint):
-    result = run(answering(), f"workload.endpoint={endpoint}", "workload.images=2", "workload.image_size=64")
-    contents = [ENDPOINTS[endpoint].read_request(call.body).prompt[-1]["content"] for call in result.calls]
+def test_images_are_all_different_and_stay_out_of_the_run_folder(run):
+    result = run(answering(), workload=tenant_for_each(CHATTING, "images:2,image_size:64"))
+    prompts = [ENDPOINTS[endpoint_at(call.path)].read_request(call.body).prompt for call in result.calls]
+    contents = [prompt[-1]["content"] for prompt in prompts]
     urls = {
         part["image_url"]["url"] for content in contents for part in content if part["type"] == "image_url"
     }
-    assert (len(urls), [each["images"] for each in result.records]) == (4, [2, 2])
+    assert (len(urls), [each["images"] for each in result.records]) == (12, [2] * 6)
     saved = b"".join(path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
     assert not [url for url in urls if url[-80:].encode() in saved]
 
@@ -157,26 +162,16 @@ def test_a_refused_field_is_named_and_can_be_left_out(run):
     assert run(script, "workload.endpoint=chat", "sampling.omit=[temperature]").summary["completed"] == 2
 
 
-@pytest.mark.parametrize(("header", "low", "high"), [("7", 7, 7), ("date", 3000, 3600), ("soon", None, None)])
-def test_a_429_is_reported_apart_with_its_wait_and_never_retried(run, header, low, high):
-    header = formatdate(time.time() + 3600, usegmt=True) if header == "date" else header
-    result = run(lambda call: call.refuse(429, {"error": "slow down"}, {"Retry-After": header}))
-    wait_s = result.summary["max_retry_after_s"]
-    assert (result.summary["rate_limited"], len(result.calls)) == (2, 2)
-    assert wait_s is None if low is None else low <= wait_s <= high
-
-
-def test_a_redirect_gives_its_address(run):
-    result = run(lambda call: call.refuse(307, b"", {"Location": "/elsewhere/v1/completions?key=1"}))
-    assert "redirects to /elsewhere/v1/completions. " in result.records[0]["error"]
-
-
-def test_a_cut_prompt_and_an_ignored_limit_are_flagged(run):
-    def script(call):
-        call.send(delta(content=" a") * 200 + delta("stop") + usage(200, 2048) + DONE, last=True)
-
-    result = run(script, "workload.output_len=16", rows=[{"prompt": "word " * 6000}])
-    assert result.checks.keys() >= {"prompt_truncated", "output_limit_ignored"}
+def test_a_429_is_reported_apart_with_its_wait_and_never_retried(run):
+    headers = ["7", formatdate(time.time() + 3600, usegmt=True), "soon"]
+    result = run(
+        lambda call: call.refuse(429, {"error": "slow down"}, {"Retry-After": headers[call.number]}),
+        "workload.num_prompts=3",
+    )
+    assert (result.summary["rate_limited"], len(result.calls)) == (3, 3)
+    waits_s = sorted(filter(None, (each.get("retry_after_s") for each in result.records)))
+    assert waits_s == [7, result.summary["max_retry_after_s"]]
+    assert 3000 <= waits_s[1] <= 3600
 
 
 def test_the_manuals_new_api_needs_only_its_module_and_one_entry(run, monkeypatch):

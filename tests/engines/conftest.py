@@ -13,6 +13,14 @@ from tests.engines import toy_server
 GIB = 2**30
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that launches the toy server starts two processes."""
+    for item in items:
+        if "toy_command" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def stack():
     with ExitStack() as stack:
@@ -36,7 +44,8 @@ def opened(stack, tmp_path):
 
 
 @pytest.fixture
-def toy_command():
+def toy_command(monkeypatch):
+    monkeypatch.setattr("llmbench.engines.process.READY_POLL_S", 0.02)
     return [sys.executable, toy_server.__file__]
 
 

@@ -120,15 +120,15 @@ def test_a_startup_timeout_waits_for_an_attached_server_that_is_still_starting(s
     assert (opened(name, url=f"{toy.url}/v1", startup_timeout_s=60).model, failures) == ("toy", [])
 
 
-@pytest.mark.parametrize(("piece", "message"), [(b"x", "within 0.5 s"), (b"x" * 2**20, "16 MiB")], ids=len)
+@pytest.mark.parametrize(("piece", "message"), [(b"x", "within 0.1 s"), (b"x" * 2**20, "16 MiB")], ids=len)
 def test_an_endless_reply_is_cut_off(serve_toy, opened, piece, message):
     def pour(handler):
         handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
         while True:
             handler.wfile.write(piece)
-            time.sleep(0.005)
+            time.sleep(0.002)
 
-    client = ClientConfig(connect_timeout_s=0.5 if len(piece) == 1 else 60)
+    client = ClientConfig(connect_timeout_s=0.1 if len(piece) == 1 else 60)
     with pytest.raises(UserError, match=message):
         opened(url=serve_toy(routes={"/v1/models": pour}).url, client=client)
 

@@ -42,8 +42,8 @@ EXTENSIONS = {
 }
 SPECULATION = ["engine/speculative=ngram", "engine.speculative.num_tokens=3"]
 QUIET = ["warmup=0", "mlflow.enabled=false"]
-# Longer than a block of any engine's prefix cache, and easy to draft from.
-PREFIX = "red green blue black white brown grey pink gold tan. " * 12
+# It is easy to draft from. For a named engine it is longer than a block of any prefix cache.
+PREFIX = "red green blue black white brown grey pink gold tan. " * (12 if NAMED else 3)
 
 
 @dataclass
@@ -129,7 +129,9 @@ def verdicts(result):
     return {each["setting"]: each["outcome"] for each in result.json("provenance.json")["preflight"]}
 
 
-def test_attached_every_setting_and_adapter_takes_effect(subject, attach, tmp_path):
+def test_attached_every_setting_and_adapter_takes_effect(subject, attach, tmp_path, monkeypatch):
+    if not NAMED:  # test_preflight.py tests the repeats that rule out noise, and here each takes real tokens
+        monkeypatch.setattr("llmbench.engines.prober.REPEATS", (True, False))
     settings = SETTINGS | {key: value for key, (value, names) in EXTENSIONS.items() if subject.name in names}
     if subject.launch and subject.name in PROCESSORS:
         settings["extra_args.no_repeat_ngram_size"] = 1
@@ -177,5 +179,5 @@ def test_speculation_is_counted_and_a_second_run_starts_cold(subject, request, t
             assert counters["accepted_tokens"] == summary["spec_decode_accepted_tokens"]
             assert counters["drafts"] == summary["spec_decode_num_drafts"]
         assert not first["cached_tokens"]
-        assert subject.name == "embedded" or second["cached_tokens"] >= 100
+        assert subject.name == "embedded" or second["cached_tokens"] >= 0.75 * first["prompt_tokens"]
         assert "prefix_cache" not in result.checks

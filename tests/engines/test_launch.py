@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 from llmbench.config.engine import EngineConfig, GpuConfig, LoraConfig, SpeculativeConfig
+from llmbench.config.sampling import SamplingConfig
 from llmbench.engines.engine import configured_for
+from llmbench.engines.support import check_support
 from llmbench.errors import UserError
 
 OWNER = """
@@ -65,7 +67,7 @@ def test_an_engine_that_ignores_sigterm_is_killed(opened, stack, toy_command, mo
     shell = psutil.Process(engine.process.pid)
     family = [shell, *shell.children()]
     stack.close()
-    assert not any(map(is_alive, family))
+    assert survivors(family) == []
 
 
 def test_a_launch_gets_its_environment_and_the_users_flags_last(opened, toy_command, tmp_path):
@@ -103,8 +105,8 @@ def test_a_later_death_is_reported(opened, toy_command):
 
 def test_an_engine_that_is_never_ready_is_given_up(opened):
     before = set(psutil.Process().children())
-    with pytest.raises(UserError, match=r"startup_timeout_s=0\.3"):
-        opened(command=["sh", "-c", "exec sleep 600"], startup_timeout_s=0.3)
+    with pytest.raises(UserError, match=r"startup_timeout_s=0\.05"):
+        opened(command=["sh", "-c", "exec sleep 600"], startup_timeout_s=0.05)
     assert set(psutil.Process().children()) <= before
 
 
@@ -183,9 +185,9 @@ def test_endpoints_that_one_server_cannot_serve_together_are_refused(name, endpo
         ("llamacpp", {"max_model_len": 512}, "-np 8", "engine.max_model_len"),
     ],
 )
-def test_a_flag_that_would_override_a_key_is_refused(opened, toy_command, name, keys, args, key):
+def test_a_flag_that_would_override_a_key_is_refused(name, keys, args, key):
     with pytest.raises(UserError, match=f"would override {key}"):
-        opened(name, model="org/toy-GGUF", command=toy_command, args=args, **keys)
+        check_support(EngineConfig(name, model="org/toy-GGUF", args=args, **keys), SamplingConfig())
 
 
 def test_a_flag_whose_key_is_not_set_is_taken_and_described(opened, toy_command):

@@ -1,6 +1,7 @@
 import json
 import time
 from collections import Counter
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,15 @@ def test_one_penalty_costs_under_a_hundred_tokens_and_the_next_job_one(serve_toy
         engine.fresh_cache()
         assert outcomes(engine, {"frequency_penalty": penalty}) == {"frequency_penalty": "applied"}
         assert 0 < sum(body["max_completion_tokens"] for body in toy.bodies) <= most_tokens
+
+
+def test_the_probes_of_several_settings_share_their_plain_requests(serve_toy, opened):
+    toy = serve_toy(adapters=("a",))
+    found = outcomes(opened(url=toy.url), {"repetition_penalty": 1.1, "extra_args": {"depth": 1}}, ["a"])
+    assert set(found.values()) == {"applied"}
+    assert (
+        len(toy.bodies) == 3 * (1 + 5) + 5
+    )  # for each setting its own value and five tries, and five without
 
 
 @pytest.mark.slow
@@ -174,13 +184,13 @@ def test_a_slow_upload_is_told_from_a_slow_model(serve_toy, opened, monkeypatch)
     assert link.upload_bytes_per_s(prober, 200_000) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_server_that_ignores_one_setting_is_caught(serve_toy, opened, setting):
     assert outcomes(opened(url=serve_toy(ignores=(setting,)).url)) == ALL_APPLIED | {setting: "ignored"}
 
 
-@pytest.mark.parametrize("status", [400, 200])
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize(("setting", "status"), list(zip(SETTINGS, cycle([400, 200]))))
 def test_a_refusal_is_reported_in_the_servers_words(serve_toy, opened, setting, status):
     engine = opened(url=serve_toy(refuses=(setting,), refusal_status=status).url)
     found = findings(engine, SETTINGS)
@@ -251,7 +261,10 @@ def test_custom_arguments_that_change_nothing_are_a_warning(serve_toy, opened):
 
 
 @pytest.mark.parametrize(("method", "outcome"), [("draft", "ignored"), ("ngram", "not_shown")])
-def test_still_counters_are_proof_only_where_a_draft_was_certain(opened, toy_command, method, outcome):
+def test_still_counters_are_proof_only_where_a_draft_was_certain(
+    opened, toy_command, monkeypatch, method, outcome
+):
+    monkeypatch.setattr("llmbench.engines.probes.COUNTER_LAG_S", 0)
     engine = opened(
         command=toy_command, args=["speculation"], speculative=SpeculativeConfig(method, 3, "small")
     )

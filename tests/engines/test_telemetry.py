@@ -139,7 +139,8 @@ def test_a_server_without_metrics_is_asked_once(serve_toy, opened, reply):
     assert (collect(engine), len(toy.seen)) == ([], 1)
 
 
-def test_metrics_that_hang_hold_up_neither_end_of_the_run(serve_toy, opened):
+def test_metrics_that_hang_hold_up_neither_end_of_the_run(serve_toy, opened, monkeypatch):
+    monkeypatch.setattr(telemetry, "MAX_WAIT_S", 0.02)
     toy, released = serve_toy(), threading.Event()
     engine = opened(url=toy.url)
     toy.routes["/metrics"] = lambda _: released.wait(60) and None
@@ -181,7 +182,8 @@ def test_a_launched_engines_last_sample_tells_how_busy_the_host_was(opened, toy_
     assert not any("host_busy_share" in values for _, values in earlier)
 
 
-def test_metrics_that_hang_do_not_lose_the_gpus_last_reading(serve_toy, opened, cards):
+def test_metrics_that_hang_do_not_lose_the_gpus_last_reading(serve_toy, opened, cards, monkeypatch):
+    monkeypatch.setattr(telemetry, "MAX_WAIT_S", 0.02)
     cards[0].pids, toy, released = [os.getpid()], serve_toy(), threading.Event()
     engine = opened(url=toy.url)
     toy.routes["/metrics"] = lambda _: released.wait(60) and None

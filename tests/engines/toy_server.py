@@ -145,7 +145,7 @@ def serving(toy, port=0, tls=None):
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         toy.url = f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.002,), daemon=True).start()
         try:
             yield toy
         finally:
