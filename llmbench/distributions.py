@@ -1,6 +1,6 @@
-"""The beta and Student's t distributions, for confidence intervals.
+"""Student's t distribution, for confidence intervals.
 
-SciPy has these, but it would add half to the size of `llmbench-client`. The tests hold each function to SciPy's.
+SciPy has it, but it would add half to the size of `llmbench-client`. The tests hold each function to SciPy's.
 """
 
 import math
@@ -12,20 +12,6 @@ TOLERANCE = 1e-13
 MAX_STEPS = 10_000
 NORMAL_FROM_DF = 1e7  # beyond this, Student's t and the normal distribution agree to six digits
 LOGIT_LIMIT = 700.0  # exp() of more would overflow
-
-
-def beta_cdf(a: float, b: float, x: float) -> float:
-    """The regularized incomplete beta function, as `scipy.special.betainc`."""
-    if x <= 0 or x >= 1:
-        return float(x >= 1)
-    return _beta_cdf(a, b, math.log(x) - math.log1p(-x))[0]
-
-
-def beta_quantile(a: float, b: float, probability: float) -> float:
-    """As `scipy.special.betaincinv`."""
-    if probability <= 0 or probability >= 1:
-        return float(probability >= 1)
-    return 1 / (1 + math.exp(-_beta_quantile_logit(a, b, probability)))
 
 
 def t_cdf(df: float, t: float) -> float:
@@ -45,7 +31,10 @@ def t_quantile(df: float, probability: float) -> float:
 
 
 def _beta_cdf(a: float, b: float, logit: float) -> tuple[float, float]:
-    """The CDF at x and its derivative in `logit`, which is log(x / (1 - x)) and keeps both tails precise."""
+    """The beta distribution's CDF at x, and its derivative in `logit`.
+
+    The argument is logit = log(x / (1 - x)), which keeps both tails precise.
+    """
     log_x = min(logit, 0) - math.log1p(math.exp(-abs(logit)))
     log_rest = log_x - logit
     slope = math.exp(a * log_x + b * log_rest + math.lgamma(a + b) - math.lgamma(a) - math.lgamma(b))

@@ -13,7 +13,7 @@ from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
 from llmbench.records import Provenance
 from llmbench.study.blocks import cut_block
 from llmbench.study.loop import conduct
-from llmbench.study.paired import PairedStudy
+from llmbench.study.paired import Budget, PairedStudy
 from tests import queueing
 
 QUICK = queueing.Model(slots=8, step_s=0.012, per_sequence_s=0.001, prefill_s=0.00005, wander=0.1)
@@ -116,24 +116,27 @@ def compare_in_simulation(scenario, seed):
                 records[variant].extend(measured)
         return taken
 
-    def change():
+    def pairing():
         sides = []
         for own_blocks, own_records in zip(blocks, records, strict=True):
             provenance = Provenance(
                 0, [], {}, {}, {}, {}, "", None, bool(scenario.rate), True, blocks=own_blocks
             )
             sides.append(Side(measure_records(own_records, {}, provenance), own_blocks))
-        pairing = Pairing(*sides, scenario.servers == "one", study.spent_s, scenario.budget_s)
-        evidence = pairing.evidence(metric, ALPHA) or Evidence(
-            "paired", 0, 0
-        )  # the first window can be empty
+        return Pairing(*sides, scenario.servers == "one", budget.spent_s, budget.total_s)
+
+    def change(paired):
+        # The first window of an open loop can be empty.
+        evidence = paired.evidence(metric, ALPHA) or Evidence("paired", 0, 0)
         return judge(evidence, metric, scenario.margin_pct, Failures())
 
-    study = PairedStudy(
-        {0: plan, 1: plan}, scenario.budget_s, lambda: change().decision != "undecided", random.Random(seed)
-    )
-    conduct(study, take)
-    return change(), study.spent_s
+    def look():
+        paired = pairing()  # an interval is slow to compute, and can decide nothing before this holds
+        return paired.is_long_enough and change(paired).decision != "undecided"
+
+    budget = Budget(scenario.budget_s)
+    conduct(PairedStudy({0: plan, 1: plan}, budget, look, random.Random(seed)), take)
+    return change(pairing()), budget.spent_s
 
 
 def holds(change, truth_pct):

@@ -1,12 +1,9 @@
-import itertools
-
 import pytest
 from scipy import special
 
-from llmbench.distributions import beta_cdf, beta_quantile, t_cdf, t_quantile
+from llmbench.distributions import t_cdf, t_quantile
 
 PROBABILITIES = [1e-9, 1e-4, 0.025, 0.3, 0.5, 0.5001, 0.9, 0.975, 1 - 1e-6]
-SHAPES = [0.5, 1, 2.5, 30, 1001, 250_000]
 
 
 @pytest.mark.parametrize("df", [0.7, 1, 2, 3.37, 10, 99.5, 5000, 1e6, 1e9, float("inf")])
@@ -15,10 +12,3 @@ def test_students_t_agrees_with_scipy(df):
         expected = special.stdtrit(df, probability)
         assert t_quantile(df, probability) == pytest.approx(expected, rel=1e-5, abs=1e-9)
         assert t_cdf(df, expected) == pytest.approx(probability, rel=1e-5)
-
-
-def test_the_beta_distribution_agrees_with_scipy():
-    for a, b, probability in itertools.product(SHAPES, SHAPES, [0, *PROBABILITIES, 1]):
-        expected = special.betaincinv(a, b, probability)
-        assert beta_quantile(a, b, probability) == pytest.approx(expected, rel=1e-6)
-        assert beta_cdf(a, b, expected) == pytest.approx(special.betainc(a, b, expected), rel=1e-6)

@@ -1,10 +1,10 @@
 # Finds the most concurrent users, in a closed loop, that the server sustains within the slo limits.
 name: concurrency
 start: 1  # the first load to try
-min: 1
-max: 4096
+min: 1  # the lowest load to try
+max: 4096  # the highest load to try
 precision: 0.1  # stop when the interval's upper end is within this share of its lower end
-max_probes: 16
-budget_s: null  # the most time to take. null: 260 s, or more for slow requests and long traces
-target_rate: null  # requests a second to size a deployment for, in replicas and dollars
-tenant: null  # in a mix, the one tenant whose load varies. null: all of them, in proportion
+max_probes: 16  # stop after this many probes, each of which is one run at one load
+budget_s: null  # stop after this many seconds. null: 260 s, or more for slow requests and long traces
+target_rate: null  # also report the replicas, and their cost, that this many requests a second need
+tenant: null  # in a mix, the one tenant whose load varies. null: all tenants scale by the same factor

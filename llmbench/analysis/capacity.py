@@ -20,24 +20,34 @@ class Misses(Struct, frozen=True):
     """The variance of `missed`, estimated from how unevenly the misses fell into stretches of time."""
 
 
-class Evidence(Struct, frozen=True, kw_only=True):
+class Stretch(Struct, frozen=True):
+    """How fast the server decoded during one part of a long probe."""
+
+    requests: int
+    load: float
+    """The load that arrived during the stretch, in the search's unit."""
+    tpot_ms: float
+    """The median of those requests' times per output token."""
+
+
+class ProbeEvidence(Struct, frozen=True, kw_only=True):
     """What one probe tells about the capacity. Loads are in the search's unit."""
 
     misses: dict[str, Misses]
-    """By tenant. A workload that is no mix has one entry, under the empty name."""
+    """The misses of each tenant. A workload without tenants has one entry, under the empty name."""
     least_load: float
     most_load: float
     """A long run at some load between these two would miss as often as the probe did."""
     in_flight: float
     """The mean number of requests in flight, which is how many are expected to miss together."""
     ceiling: float | None = None
-    """The load that the server completed while its queue grew. It can sustain no more."""
+    """The load that the server completed while its queue grew, which is an upper bound on its capacity."""
     ceiling_error: float = 0.0
     """The standard error of the ceiling's logarithm."""
-    log_speeds: list[float] = []
-    """The logarithm of the decoding speed in each stretch of a long, stable probe."""
+    stretches: list[Stretch] = []
+    """They show whether the server's speed wanders. A scout has none."""
     is_whole_trace: bool = False
-    """It replayed all of a trace, so its arrivals were no random sample."""
+    """Whether the probe replayed all of a trace. If so, its arrivals have no sampling error."""
 
 
 class Probe(Struct, frozen=True):
@@ -52,20 +62,20 @@ class Probe(Struct, frozen=True):
     client_limit: bool = False
     queue_growing: bool = False
     offered_load: float | None = None
-    """What the arrivals really came to, in the unit of `load`."""
+    """The load that really arrived, in the unit of `load`. Random arrivals differ from what was asked for."""
     duration_s: float = 0.0
-    """How long it sent requests for."""
+    """How long the probe sent requests for."""
     took_s: float = 0.0
-    """All the time that it took from the budget, the wait for a drained server and the saving included."""
+    """The time that the probe took from the budget, including the wait for an idle server and the saving."""
     is_scout: bool = False
-    """It was a short look, to find the right order of magnitude."""
+    """A scout is a short probe that only finds the capacity's order of magnitude."""
     latency_s: float | None = None
-    """The mean time of a conversation, in a mix the slowest tenant's. If the queue grew, that of the first few."""
+    """A conversation's mean time (in a mix, the slowest tenant's). If the queue grew, only the first few count."""
     completed_rate: float | None = None
     """The conversations of the searched load that ended each second."""
     input_tokens: float | None = None
     output_tokens: float | None = None
-    """The tokens of all tenants, for each request of the searched load."""
+    """The mean tokens for each request of the searched load. In a mix, the other tenants' tokens are included."""
     tokens_error: float = 0.0
     """Half the 95% interval of those means, as a share of them."""
     turns: float = 1.0
@@ -76,8 +86,8 @@ class Probe(Struct, frozen=True):
     cancelled: int = 0
     """The requests that were in flight when the search cut the probe short. They do not count as failed."""
     fault: Check | None = None
-    """Why the search cannot go on after it."""
-    evidence: Evidence | None = None
+    """Why the search cannot go on after this probe."""
+    evidence: ProbeEvidence | None = None
 
     @property
     def passed(self) -> bool:
@@ -120,7 +130,7 @@ class Capacity(Struct, kw_only=True):
     replicas_low: int | None = None
     replicas_high: int | None = None
     gpus: float | None = None
-    """Of those replicas together, as is `usd_per_hour`."""
+    """The GPUs of all those replicas. `usd_per_hour` is their total too."""
     usd_per_hour: float | None = None
     usd_per_hour_low: float | None = None
     usd_per_hour_high: float | None = None
@@ -141,7 +151,7 @@ class Capacity(Struct, kw_only=True):
 
     @property
     def went_well(self) -> bool:
-        """A server that is too slow for the SLO is an answer. One whose probes could not be measured is none."""
+        """False if the probes could not be measured. Finding that a server is too slow for the SLO is no failure."""
         return not any(
             each.name in ("requests_failed", "server_lost", "slo_unknown") for each in self.caveats
         )

@@ -25,7 +25,7 @@ class Change(Struct, kw_only=True):
     baseline: float
     value: float
     change_pct: float | None
-    """None from a baseline of zero."""
+    """None if the baseline's value is zero."""
     low_pct: float | None = None
     high_pct: float | None = None
     """None without repeats, or where the baseline is too uncertain to bound the change."""
@@ -50,15 +50,17 @@ class Change(Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class Evidence:
+    """What the measurements of two sides show about one metric."""
+
     design: Design
     baseline: float
     value: float
     interval: tuple[float, float] | None = None
-    """Of the ratio of `value` to `baseline`."""
+    """The confidence interval of `value` / `baseline`."""
     unseen_drift: float = 1.0
     """A decision must hold even if the ratio is off by this further factor."""
     obstacle: str | None = None
-    """What rules out a decision, whatever the interval is."""
+    """A sentence that says why no decision can be made, whatever the interval is."""
     load_s: float | None = None
 
 
@@ -108,7 +110,7 @@ def judge(
     names: tuple[str, str] = ("", ""),
     flaw: str | None = None,
 ) -> Change:
-    """`names` are the baseline's and the variant's. A `flaw` says why the variant's figures flatter it."""
+    """`names` are the baseline's and the variant's. A `flaw` says why the variant's figures look too good."""
     change = Change(
         variant=names[1],
         metric=metric.key,
@@ -168,7 +170,12 @@ def _decide(
 
 
 def _forecast_s(change: float, half_width: float, margin: float, load_s: float) -> float | None:
-    """An interval narrows with the square root of the load. None if the change is too near the margin to say."""
+    """The further load that would decide the change, given that an interval narrows with the load's square root.
+
+    None if the interval has no upper end, or if the change is too near the margin to say.
+    """
+    if half_width == math.inf:
+        return None
     room = abs(abs(change) - margin)
     if half_width > margin > 0:  # the change is too uncertain yet to be called near the margin
         room = max(room, margin / 2)

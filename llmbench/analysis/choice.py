@@ -9,7 +9,8 @@ from llmbench.analysis.capacity import Capacity
 from llmbench.records import Check
 from llmbench.run_folder import FORMAT
 
-# The first that every result has decides. Cost for a target counts whole replicas, so it can differ in order.
+# The candidates are ranked by the first of these figures that all of them have. The hourly cost of a target rate
+# counts whole replicas, so it can give another order than the cost per request.
 BASES = ("usd_per_hour", "usd_per_1000_requests", "request_rate")
 
 
@@ -58,14 +59,14 @@ def choose(candidates: Sequence[Candidate]) -> Choice:
 
 
 def _badness(result: Capacity, basis: str) -> tuple[float, float, float]:
-    """The figure, then its best and its worst case, turned so that lower is better."""
+    """The figure, its best case and its worst case. A capacity is negated, so that lower is always better."""
     value, low, high = result.interval(basis)
     figures = value or 0, low or 0, math.inf if high is None else high
     return (-figures[0], -figures[2], -figures[1]) if basis == "request_rate" else figures
 
 
 def _is_open(result: Capacity) -> bool:
-    """It ended before it had shown that any load holds, or that none does."""
+    """Whether a search without a capacity was merely cut short, so that its server may still be the best."""
     return result.went_well and all(each.name != "no_lower_end" for each in result.caveats)
 
 
@@ -80,7 +81,10 @@ def _warnings(candidates: Sequence[Candidate], results: list[Capacity], basis: s
         warnings.append(Check("unpriced", message))
     if any((each.slo, each.tenant_slos) != (results[0].slo, results[0].tenant_slos) for each in results):
         warnings.append(
-            Check("slo_differs", "The searches held different SLOs, and a looser one costs less.")
+            Check(
+                "slo_differs",
+                "The searches had different SLOs, which favours the server with the looser one.",
+            )
         )
     if any(each.search == "concurrency" for each in results) and len({each.search for each in results}) > 1:
         message = (

@@ -34,7 +34,7 @@ MAIN_METRICS = ("output_throughput", "median_ttft_ms", "median_tpot_ms", "median
 class Estimate(Struct):
     mean: float
     half_width: float | None
-    """Of the 95% interval of this mean alone."""
+    """Half the width of the mean's own 95% interval."""
     values: list[float]
 
 
@@ -52,7 +52,7 @@ class Rounds(Struct):
     load_s: float
     budget_s: float
     launches: int
-    """Of each variant's engine. It is 0 where the variants were attached to running servers."""
+    """How often each variant's engine was launched. It is 0 if the variants were attached to running servers."""
 
 
 class Comparison(Struct, kw_only=True):
@@ -84,8 +84,9 @@ def compare(
     drift_pct: float = DEFAULT_DRIFT_PCT,
     only_deciding: bool = False,
 ) -> Comparison:
-    """`swept` defaults to what the runs' sweep folders say.
+    """Compares each variant among `runs` with its baseline.
 
+    `swept` names the keys that were varied on purpose, and defaults to those that the runs' sweep folders list.
     `margins_pct` names the metrics to compare, each with its own margin or None for the runs' own. `nights` are
     earlier runs of the same command, which become the baseline and show how much results drift over time.
     `only_deciding` leaves out the other metrics and the speed-ups, for a quick look at a sweep that is running.
@@ -130,7 +131,7 @@ def compare(
 
 
 def deciding_metrics(run: SavedRun) -> list[str]:
-    """An open loop's throughput is only its offered rate, so a change shows in its latency."""
+    """The metrics that the answer is about. An open loop gets a latency, since its throughput is the offered rate."""
     if run.verdict.metrics:
         return list(run.verdict.metrics)
     if run.provenance.open_loop or run.summary.get("groups", {}).get("tenant"):
@@ -141,7 +142,8 @@ def deciding_metrics(run: SavedRun) -> list[str]:
 def find_changes(
     matchups: Sequence[Matchup], margins_pct: Mapping[str, float | None], deciding: Collection[str]
 ) -> list[Change]:
-    # Bonferroni's rule makes a family of intervals hold together. A paired sweep's family is what stops it.
+    # Bonferroni's rule makes a family of intervals hold together. In a paired sweep, the family is the deciding
+    # metrics of all variants. With whole runs, it is every interval that is shown.
     family = sum(
         key in deciding if each.pairing else bool(each.baseline.values(key) and each.variant.values(key))
         for each in matchups
@@ -168,9 +170,10 @@ def find_changes(
 
 
 def regressions(comparison: Comparison, threshold_pct: float) -> list[Change]:
-    """Changes for the worse past the threshold. One that lacks repeats counts, since nothing clears it.
+    """The changes on which `--fail-on-regression` fails.
 
-    So does every change of a variant that clearly fails more often.
+    These are the changes for the worse by more than the threshold, unless repeats show that they may be noise, and
+    all changes of a variant that clearly fails more often.
     """
     signs = {"higher": -1, "lower": 1, None: 0}
     return [

@@ -19,7 +19,7 @@ LOAD_KEYS = ("rate", "concurrency", "speedup")
 class Point:
     load: float
     runs: list[Path]
-    """Its repeats."""
+    """The folders of the repeats at this load."""
     summaries: list[Metrics]
     slos: Slos
 

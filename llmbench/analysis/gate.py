@@ -11,7 +11,7 @@ from llmbench.metrics import find_metric
 
 
 class GateStatus(IntEnum):
-    """Each is the command's exit status."""
+    """The values are the exit statuses of `compare --gate`."""
 
     PASSED = 0
     REGRESSION = 1
@@ -20,7 +20,10 @@ class GateStatus(IntEnum):
 
 
 def parse_gate(text: str) -> dict[str, float | None]:
-    """From `p95_ttft_ms:10,output_throughput:3` to each metric's margin. With no margin, the runs' own applies."""
+    """Reads each metric's margin from a text such as `p95_ttft_ms:10,output_throughput:3`.
+
+    A metric without a margin gets None, which stands for the runs' own `verdict.margin_pct`.
+    """
     margins_pct: dict[str, float | None] = {}
     for item in text.split(","):
         key, colon, margin = (part.strip() for part in item.partition(":"))

@@ -1,4 +1,7 @@
-"""Confidence intervals from repeats. Runs differ by more than their own requests suggest, so only runs count."""
+"""Confidence intervals from repeated runs.
+
+Each run counts as one sample, because runs differ from each other by more than their own requests suggest.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ ALPHA = 0.05
 
 
 def mean_half_width(values: Sequence[float]) -> float | None:
-    """Of the 95% Student interval. None for a single value."""
+    """Half the width of Student's 95% interval for the mean. None for a single value."""
     if len(values) < 2:
         return None
     return t_quantile(len(values) - 1, 1 - ALPHA / 2) * math.sqrt(variance(values) / len(values))
@@ -29,7 +32,7 @@ def ratio_interval(
     base_error, other_error = variance(baseline) / len(baseline), variance(other) / len(other)
     shared_error = covariance(baseline, other) / len(other) if paired else 0.0
     freedom: float = min(len(baseline), len(other)) - 1
-    # With unequal counts Welch's degrees of freedom give too many false verdicts, so there the least stand.
+    # With unequal counts, Welch's degrees of freedom give too many false verdicts, so the smaller side's are kept.
     if not paired and len(baseline) == len(other) and base_error + other_error:
         freedom *= (base_error + other_error) ** 2 / (base_error**2 + other_error**2)
     t_squared = t_quantile(freedom, 1 - alpha / 2) ** 2
@@ -45,7 +48,7 @@ def ratio_interval(
 
 
 def prediction_interval(earlier: Sequence[float], latest: float, alpha: float) -> tuple[float, float]:
-    """For latest / mean(earlier), where `latest` is one more value that varies as the earlier ones do."""
+    """The interval of latest / mean(earlier), assuming that `latest` varies as much as the earlier values do."""
     spread = stdev(map(math.log, earlier)) * math.sqrt(1 + 1 / len(earlier))
     factor = math.exp(min(t_quantile(len(earlier) - 1, 1 - alpha / 2) * spread, 700))
     return latest / fmean(earlier) / factor, latest / fmean(earlier) * factor

@@ -14,9 +14,9 @@ MOVED_SETTING_SHARE = 0.05  # the size of a KV cache differs a little between la
 MISSED_REUSE_SHARE = 0.1
 NOTABLE_UNDERSTATEMENT = 2
 
-# What should be equal: its name, how to read it, and the swept keys that would explain a difference.
 PROMPT_KEYS = ("workload*", "seed", "engine.model", "engine.tokenizer")
 SERVER_KEYS = ("engine", "engine.url", "engine.command")
+# What should be equal in all runs: its name in words, how to read it, and the swept keys that explain a difference.
 CONDITIONS: dict[str, tuple[str, Callable[[SavedRun], object], tuple[str, ...]]] = {
     "data": (
         "data",
@@ -38,7 +38,7 @@ CONDITIONS: dict[str, tuple[str, Callable[[SavedRun], object], tuple[str, ...]]]
         ("engine.model", *SERVER_KEYS),
     ),
 }
-# What moves a result by itself: its name, and the swept keys that are meant to move it.
+# Metrics whose own change can explain a result: their names in words, and the swept keys that are meant to move them.
 CONFOUNDERS = {
     "mean_output_tokens": ("mean output length", ("workload*",)),
     "mean_input_tokens": ("mean input length", ("workload*",)),
@@ -109,7 +109,7 @@ def _drafts(variant: Repeats) -> bool:
 
 
 def _limits_of_design(matchup: Matchup) -> Iterator[Check]:
-    """What the way of measuring could not show."""
+    """Warns of what this way of measuring can't show."""
     runs = matchup.baseline.runs[0], matchup.variant.runs[0]
     if matchup.design == "apart" and min(len(matchup.baseline.runs), len(matchup.variant.runs)) > 1:
         yield Check(

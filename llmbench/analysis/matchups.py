@@ -31,13 +31,13 @@ class Matchup:
     baseline: Repeats
     variant: Repeats
     drift_pct: float = DEFAULT_DRIFT_PCT
-    """How far a machine is taken to drift between two times, where nothing shows how far it did."""
+    """How far the machine is assumed to have drifted, if the two sides ran at different times."""
     has_nights: bool = False
     """The baseline's runs come from several earlier times."""
 
     @cached_property
     def pairing(self) -> Pairing | None:
-        """The variants of one paired sweep all have its start time."""
+        """None unless both sides are variants of one paired sweep, which shows in their equal start times."""
         (first, *more), (second, *others) = self.baseline.runs, self.variant.runs
         starts = {run.provenance.started_unix_s for run in (first, second)}
         if more or others or len(starts) > 1 or not (first.is_paired and second.is_paired):
@@ -65,11 +65,11 @@ class Matchup:
 
     @property
     def flaw(self) -> str | None:
-        """Why the variant's figures flatter it, apart from failures."""
+        """A reason, other than failed requests, why the variant's figures may look better than they are."""
         if len(self.variant.counted) < len(self.variant.runs):
             return "some of its runs did not finish"
         if self._counts("gave_up").z > MORE_GIVE_UPS_Z:
-            return "more of its users gave up, and their requests are in no latency"
+            return "more of its users gave up, and the latencies leave their requests out"
         return None
 
     def _counts(self, key: str) -> Failures:
@@ -81,7 +81,7 @@ class Matchup:
 
     @property
     def has_partial_side(self) -> bool:
-        """An interrupted paired sweep has none, since its finished rounds are whole."""
+        """Whether a side has only unfinished runs. A paired sweep never has, since each finished round is whole."""
         return not self.pairing and any(side.counted[0].is_partial for side in (self.baseline, self.variant))
 
     def evidence(self, metric: Metric, alpha: float) -> Evidence | None:
@@ -161,8 +161,11 @@ class Lineup:
 def line_up(
     runs: Sequence[SavedRun], nights: Sequence[SavedRun], swept: Collection[str], drift_pct: float
 ) -> Lineup:
-    """Each variant meets the first one, unless the runs are whole sweeps that were run again, as before and after
-    an upgrade. Then each variant meets the same variant of the first sweep, or of the earlier `nights`."""
+    """Chooses each variant's baseline, which is normally the first variant.
+
+    If the runs are whole sweeps that were run again, as before and after an upgrade, each variant is compared with
+    the same variant of the first sweep. With `nights`, it is compared with the same variant of those.
+    """
     origins = by_origin(runs)
     if nights:
         earlier = by_origin(nights)
@@ -180,7 +183,7 @@ def line_up(
 
 
 def _are_sides(origins: dict[str, list[SavedRun]], runs: Sequence[SavedRun]) -> bool:
-    """Sweeps that only add further values of `repeat` to the same configs are one sweep."""
+    """Whether the sweeps are to be compared with each other. Sweeps that only add values of `repeat` are pooled."""
     counts = [len(by_config(each)) for each in origins.values()]
     if len(origins) < 2 or max(counts) < 2 or not all(run.is_job for run in runs):
         return False

@@ -12,13 +12,14 @@ from llmbench.analysis.settling import congestion, settling_s
 from llmbench.metrics import Metric
 from llmbench.records import Block
 
-# The chance that neighbouring rounds are correlated. The random order nearly rules that out on one server.
+# The prior chance that neighbouring rounds are correlated. On one server the random order nearly rules that out.
 ONE_SERVER_DRIFT_PRIOR = 0.01
 DRIFT_PRIOR = 0.5
-# A decision within the first half of the budget needs this much, or a slow drift could pass for a change.
+# Before half of the budget is spent, a decision needs this many rounds and, on separate engines, this much load.
+# With less, a slow drift could be taken for a change.
 MIN_ROUNDS = 8
 MIN_DRIFTING_LOAD_S = 60.0
-# These two come from simulations near capacity, which benchmarks/verdict_accuracy.py repeats.
+# How congestion widens an open loop's interval. Both were fitted to the scenarios of benchmarks/verdict_accuracy.py.
 HARMLESS_CONGESTION = 0.04
 CONGESTION_FACTOR = 9.0
 MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper end
@@ -26,12 +27,14 @@ MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper 
 
 @dataclass(frozen=True)
 class Side:
+    """The baseline or the variant."""
+
     measurement: Measurement
     blocks: Sequence[Block]
 
     @cached_property
     def understatement(self) -> float:
-        """The most by which an open loop's blocks may understate a change. It is 1 where no queue forms.
+        """The largest factor by which an open loop's blocks may understate a change. It is 1 without a queue.
 
         A queue magnifies a change in speed. A block shows less of that than a long run does, because its lead-in
         may end before the queue has settled, and because it can't collect the backlog of a slow spell.
@@ -50,12 +53,12 @@ class Pairing:
     variant: Side
     is_one_server: bool
     load_s: float
-    """Of all the sweep's variants together, as the budget is."""
+    """The seconds of load that all the sweep's variants have had together."""
     budget_s: float
 
     @cached_property
     def rounds(self) -> list[int]:
-        """Those that both sides finished."""
+        """The numbers of the rounds that both sides finished."""
         return sorted({*self.baseline.measurement.rounds} & {*self.variant.measurement.rounds})
 
     def evidence(self, metric: Metric, alpha: float) -> Evidence | None:
@@ -71,7 +74,7 @@ class Pairing:
         interval, obstacle = self.interval(values, self.rounds, alpha), None
         if interval is None:
             obstacle = "There are too few rounds in which both sides have a value to give an interval."
-        elif not self._is_long_enough:
+        elif not self.is_long_enough:
             obstacle = "The comparison has been too short to tell a change from a slow drift."
         return Evidence("paired", before, after, interval, obstacle=obstacle, load_s=self.load_s)
 
@@ -81,7 +84,7 @@ class Pairing:
         rounds: list[int],
         alpha: float,
     ) -> tuple[float, float] | None:
-        """Of a ratio. `values` gives the baseline's value and the variant's on any of the rounds."""
+        """The interval of the variant's value over the baseline's. `values` gives both, for any set of rounds."""
 
         def log_ratio(some: list[int]) -> float | None:
             before, after = values(some)
@@ -125,6 +128,7 @@ class Pairing:
         return not self.is_one_server
 
     @property
-    def _is_long_enough(self) -> bool:
+    def is_long_enough(self) -> bool:
+        """Whether there has been enough load to make a decision."""
         has_seen_drift = not self._may_drift or self.load_s >= MIN_DRIFTING_LOAD_S
         return self.load_s >= self.budget_s / 2 or (len(self.rounds) >= MIN_ROUNDS and has_seen_drift)

@@ -20,7 +20,7 @@ class Speedup(Struct):
     groups: dict[str, float]
     acceptance_length: float | None
     equal_output_share: float | None
-    """Of the requests that both sides completed. None unless both decoded the same prompts greedily."""
+    """The share of outputs that equal the baseline's. None unless both sides decoded the same prompts greedily."""
     overall_interval: tuple[float, float] | None = None
     """None without repeats or rounds, or where they vary too much to bound the speed-up."""
     group_intervals: dict[str, tuple[float, float] | None] = {}
@@ -37,7 +37,7 @@ class _Answers:
     """What one variant answered."""
 
     speeds: dict[Question, dict[int, float]] = field(default_factory=dict)
-    """In tokens a second, by the identity of the run."""
+    """Each question's tokens a second in each run, keyed by the run's `id()`."""
     text_hashes: dict[str, list[int]] = field(default_factory=dict)
 
     def mean_speed(self, questions: Sequence[Question]) -> float:
@@ -49,7 +49,7 @@ class _Answers:
 
 
 def find_speedups(matchups: Sequence[Matchup]) -> list[Speedup]:
-    """Of each variant that ran its baseline's plan, where speculation is among the things that differ."""
+    """One speed-up for each variant that ran its baseline's plan. Empty unless the variants differ in speculation."""
     if all(_speculation(each.baseline.runs[0]) == _speculation(each.variant.runs[0]) for each in matchups):
         return []
     found = (_speedup(each, ALPHA / len(matchups)) for each in matchups)

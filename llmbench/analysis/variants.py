@@ -15,13 +15,8 @@ from llmbench.records import Metrics, Provenance
 from llmbench.run_folder import RunFolder
 from llmbench.sweep_folder import SweepFolder
 
-IGNORED_KEYS = (
-    "repeat",
-    "mlflow",
-    "print_output",
-    "hydra",
-    "verdict",
-)  # they change nothing that is measured
+# These keys change nothing that is measured.
+IGNORED_KEYS = ("repeat", "mlflow", "print_output", "hydra", "verdict")
 MAX_SHOWN_BIASES = 3
 UNSET = "unset"
 # Where the config holds the option that was chosen for a group.
@@ -106,6 +101,8 @@ class SavedRun:
 
 @dataclass(frozen=True)
 class Repeats:
+    """One variant, with all its runs."""
+
     label: str
     axes: dict[str, str]
     runs: list[SavedRun]
@@ -120,7 +117,7 @@ class Repeats:
 
     @property
     def counted(self) -> list[SavedRun]:
-        """A partial run measured other requests, so it counts only where there is no whole one."""
+        """The finished runs. An unfinished run measured other requests, so it counts only if no run finished."""
         return [run for run in self.runs if not run.is_partial] or self.runs
 
     def values(self, key: str) -> list[float]:
@@ -165,7 +162,7 @@ def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def by_config(runs: Sequence[SavedRun]) -> list[list[SavedRun]]:
-    """In the order of each config's first run."""
+    """Groups the runs that have equal settings, in the order of each group's first run."""
     groups: dict[frozenset[tuple[str, str]], list[SavedRun]] = {}
     for run in runs:
         groups.setdefault(frozenset(run.settings.items()), []).append(run)
@@ -173,7 +170,7 @@ def by_config(runs: Sequence[SavedRun]) -> list[list[SavedRun]]:
 
 
 def by_origin(runs: Sequence[SavedRun]) -> dict[str, list[SavedRun]]:
-    """By the name of the sweep that made them. A run that belongs to no sweep is its own origin."""
+    """Groups the runs under the name of their sweep's folder, or of their own folder if they are in no sweep."""
     origins: dict[Path, list[SavedRun]] = {}
     for run in runs:
         origins.setdefault(run.folder.path.parent if run.is_job else run.folder.path, []).append(run)
@@ -182,12 +179,15 @@ def by_origin(runs: Sequence[SavedRun]) -> dict[str, list[SavedRun]]:
 
 
 def was_run_anew(repeats: Sequence[SavedRun]) -> bool:
-    """A value of `repeat` that recurs shows that the same command was given twice."""
+    """Whether the same command was given twice, which shows in two runs with the same value of `repeat`."""
     return len({run.config["repeat"] for run in repeats}) < len(repeats)
 
 
 def sort_into_variants(runs: Sequence[SavedRun], swept: Collection[str]) -> list[Repeats]:
-    """Runs with equal configs are repeats of one variant, unless that would leave nothing to compare."""
+    """Runs with equal configs are repeats of one variant.
+
+    The exception is one command that was given twice, as before and after an upgrade. Each folder is then a variant.
+    """
     groups = by_config(runs)
     if len(groups) == 1 and was_run_anew(runs):
         return [Repeats(name, {}, group) for name, group in by_origin(runs).items()]
@@ -202,7 +202,7 @@ def differing_settings(runs: Sequence[SavedRun]) -> dict[str, list[str]]:
 
 
 def short_name(axis: str, axes: Iterable[str]) -> str:
-    """Without its top group, where that leaves it plain."""
+    """Shortens `sampling.top_k` to `top_k`, unless the short name would be ambiguous."""
 
     def shortened(key: str) -> str:
         return key.replace("/", ".").split(".", 1)[-1]
@@ -212,7 +212,8 @@ def short_name(axis: str, axes: Iterable[str]) -> str:
 
 
 def find_axes(runs: Sequence[SavedRun], swept: Collection[str]) -> list[str]:
-    """What was swept or typed differently, and as few other keys as it takes to tell the runs apart."""
+    """The keys that name the variants: those that were swept or typed differently, and any others that are needed
+    to tell the runs apart."""
 
     def count_apart(axes: list[str]) -> int:
         return len({tuple(map(run.value_of, axes)) for run in runs})

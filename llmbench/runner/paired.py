@@ -1,7 +1,7 @@
 """Runs a sweep's variants in turns on short blocks, until their comparison is decided."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from random import Random
 
@@ -17,18 +17,18 @@ from llmbench.runner.paired_variant import PairedVariant, StoppedError
 from llmbench.runner.sweep_run import SweepRun
 from llmbench.study.blocks import OpenBlock
 from llmbench.study.loop import conduct
-from llmbench.study.paired import PairedStudy, Round
+from llmbench.study.paired import Budget, PairedStudy, Round
 from llmbench.sweep_folder import SweepFolder
 
 
 def run_paired(jobs: Sequence[Job], sweep: SweepRun) -> list[str]:
-    """Returns what went wrong. After an interrupt it returns too, so that the caller can give the answer so far."""
+    """Returns a message for each failure. It also returns after Ctrl-C, so that the answer so far can be given."""
     runner, failures = sweep.runner, list[str]()
     variants = {
         number: PairedVariant(job, sweep.folder.job(number), runner.planner, runner.interrupts)
         for number, job in enumerate(jobs)
     }
-    if _needs_more_load(list(variants.values()), sweep.folder):
+    if _needs_more_load(variants.values(), sweep.folder):
         with ExitStack() as hosts:
             relaunches = _start_engines(variants, hosts, failures)
             if len(variants) > 1:
@@ -42,13 +42,22 @@ def run_paired(jobs: Sequence[Job], sweep: SweepRun) -> list[str]:
     return failures
 
 
-def _needs_more_load(variants: list[PairedVariant], folder: SweepFolder) -> bool:
+def _budget(variants: Collection[PairedVariant]) -> Budget:
+    """The sweep's budget, with what earlier commands on the same folder have spent of it."""
+    return Budget(
+        next(iter(variants)).job.config.verdict.budget_s,
+        spent_s=sum(each.load_s for each in variants),
+        last_round_s=sum(each.blocks[-1].load_s for each in variants if each.blocks),
+    )
+
+
+def _needs_more_load(variants: Collection[PairedVariant], folder: SweepFolder) -> bool:
+    """False for a sweep that is finished already, so that no engine is started for it."""
     if not all(each.blocks for each in variants):
         return True
-    spent_s, budget_s = sum(each.load_s for each in variants), variants[0].job.config.verdict.budget_s
     if _look(folder):
         say(f"The comparison in {folder.path} is decided already.")
-    elif spent_s + sum(each.blocks[-1].load_s for each in variants) > budget_s:
+    elif not _budget(variants).fits_another_round:
         say(f"The comparison in {folder.path} has spent its budget. To go on, raise verdict.budget_s.")
     else:
         return True
@@ -91,14 +100,13 @@ def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches
     verdict = variants[0].job.config.verdict
     study = PairedStudy(
         {number: variant.plan for number, variant in variants.items()},
-        verdict.budget_s,
+        _budget(variants.values()),
         lambda: _look(sweep.folder),
         Random(),
         shares_prefixes=any(each.shares_prefixes for each in variants.values()),
         relaunches=relaunches,
         # One number is skipped on resuming, since a kill may have left records of the next round.
         next_round=max((each.blocks[-1].round + 2 for each in variants.values() if each.blocks), default=0),
-        spent_s=sum(each.load_s for each in variants.values()),
     )
 
     def take(chosen: Round) -> dict[int, OpenBlock]:
@@ -128,7 +136,7 @@ def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches
 
 
 def _look(folder: SweepFolder) -> bool:
-    """Says how the comparison stands, and returns whether more load would add nothing."""
+    """Prints the comparison so far, and returns whether the sweep can stop."""
     comparison = compare(folder.runs(), only_deciding=True)
     say(progress_line(comparison))
     changes = comparison.comparisons

@@ -23,9 +23,8 @@ from llmbench.study.paired import Round
 from llmbench.workloads.blocks import block_variation
 from llmbench.workloads.scaling import lasting
 
-ARRIVALS_FOR_S = (
-    120.0  # generated arrivals cover this long, so that a few chance gaps don't shape every block
-)
+# Generated arrivals cover this long, so that a few chance gaps don't shape every block.
+ARRIVALS_FOR_S = 120.0
 DRAIN_WAIT_S = 10.0
 SHORT_PROMPT_CHARS = 500
 NEVER_IDLE = Check(
@@ -77,7 +76,7 @@ class PairedVariant:
         return self._started[0].prefix_sharing and (is_long or bool(self.plan.source.ideal_prefix_reuse))
 
     def start(self, host: EngineHost, started_unix_s: float) -> None:
-        """Starts its engine, runs the preflight and warms up."""
+        """Starts the variant's engine, runs the preflight and warms up."""
         self.host, saved = host, self._provenance if self.blocks else None
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with self._ready() as ready:
@@ -92,11 +91,8 @@ class PairedVariant:
                 provenance = ready.begin(
                     self.folder, [each for each in checks if each.name != "prefix_cache"]
                 )
-                provenance.started_unix_s, provenance.planned_requests, provenance.launches = (
-                    started_unix_s,
-                    None,
-                    0,
-                )
+                provenance.started_unix_s = started_unix_s
+                provenance.planned_requests, provenance.launches = None, 0
                 self._provenance = provenance
             else:
                 self._refuse_other_server(saved, ready.engine)

@@ -55,7 +55,7 @@ def validate_search(job: Job, path: Path, runner: JobRunner) -> CapacitySearch:
 
 
 def run_search(job: Job, path: Path, name: str, runner: JobRunner) -> Capacity:
-    """`capacity.json` is saved after every probe, and Ctrl-C prints the answer so far."""
+    """Runs or resumes a search. It saves `capacity.json` after every probe, and Ctrl-C prints the answer so far."""
     search, folder = validate_search(job, path, runner), SweepFolder(path)
     prices = Prices.of(asdict(job.config.engine))
     if (job.config.workload.num_prompts or 0) > 0:
@@ -110,7 +110,7 @@ def _take_probe(plan: ProbePlan, search: CapacitySearch, job: Job, sweep: SweepR
 
 
 def _may_have_left_backlog(earlier: Sequence[Probe]) -> bool:
-    """A server may go on with a request whose client has left."""
+    """Whether the server may still be working on the last probe. Some servers go on with cancelled requests."""
     return bool(earlier) and bool(earlier[-1].cancelled or earlier[-1].failed or earlier[-1].queue_growing)
 
 
@@ -138,7 +138,7 @@ def _judged(plan: ProbePlan, searched: SearchedLoad, analysis: Analysis, took_s:
 
 
 def _probe_job(job: Job, plan: ProbePlan, earlier: Sequence[Probe]) -> Job:
-    """An ordinary job, which can be run again by itself. Its seed gives it prompts that no cache has seen."""
+    """The probe as an ordinary job, whose saved command runs it again by itself."""
     config, search = job.config, job.config.search
     duration_s = plan.duration_s * (0.999 if plan.is_whole_trace else 1)  # or rounding may add a lap
     workload, overrides = scaling.at_load(

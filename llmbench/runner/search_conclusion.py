@@ -11,7 +11,7 @@ from llmbench.sweep_folder import SweepFolder
 
 
 def is_search(folder: SweepFolder) -> bool:
-    """Whether it holds one search, or a sweep of them."""
+    """Whether the folder holds one search, or a sweep of them."""
     return folder.capacity_path.is_file() or bool(folder.searches())
 
 

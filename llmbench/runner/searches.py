@@ -13,7 +13,9 @@ from llmbench.sweep_folder import Listing, SweepFolder
 def run_searches(sweep: Invocation, runner: JobRunner) -> bool:
     """Returns whether every search went well."""
     if any(job.config.search.name == "none" for job in sweep.jobs):
-        raise UserError("a sweep cannot mix search=none with a search: their results do not compare")
+        raise UserError(
+            "A sweep cannot mix search=none with a search, since a run and a capacity can't be compared"
+        )
     folder, listing = SweepFolder(sweep.folder), Listing(sweep.swept, [job.name for job in sweep.jobs])
     for number, job in enumerate(sweep.jobs):
         try:

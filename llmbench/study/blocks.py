@@ -28,7 +28,7 @@ Vary = Callable[[Conversation, int], Conversation]
 
 @dataclass(frozen=True)
 class CountedShape:
-    """A closed loop's block. Its lead-in is one conversation for each user."""
+    """The block of a closed loop: a number of conversations. If it is padded, each user first sends one more."""
 
     conversations: int
     is_padded: bool
@@ -56,7 +56,7 @@ Shape = CountedShape | TimedShape
 
 
 def is_timed(plan: Plan) -> bool:
-    """A plan that sends everything at one moment has no time to cut, so it is counted like a closed loop."""
+    """Whether blocks are windows of time. A closed loop is cut by count, as is a plan that sends all at once."""
     return bool(plan.tenants) or _lap_s(plan) > 0
 
 
@@ -67,7 +67,7 @@ def users(plan: Plan) -> int:
 
 
 def arrival_rate(plan: Plan) -> float | None:
-    """Conversations a second, of the open-loop tenant that has the fewest."""
+    """Conversations a second. In a mix, it is the rate of the slowest open-loop tenant."""
     parts = [part for part in plan.by_tenant().values() if _lap_s(part)]
     return min((len(part.conversations) / _lap_s(part) for part in parts), default=None)
 
@@ -88,12 +88,13 @@ def refuse_uncuttable(plan: Plan) -> None:
 
 @dataclass
 class OpenBlock:
-    """One block while it is sent. It is the load's watch, and ends it when the measured requests have ended."""
+    """A block that is being sent. It sees each record, and ends the load once the measured requests have ended."""
 
     plan: Plan
     shape: Shape
     measured: set[str]
-    """The conversations' ids. A closed-loop tenant's are added as they turn out to have begun in the window."""
+    """The ids of the measured conversations. A closed-loop tenant's conversation is added when it ends, if it
+    began within the window."""
     records: list[Record] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -172,7 +173,10 @@ class OpenBlock:
         return Block(number, started_s, self.load_s, self.span_s, window_s, self.lead_in_s), records
 
     def _departure_span_s(self, shape: TimedShape) -> float:
-        """The time in which as many conversations ended. It is longer than the window if the server falls behind."""
+        """The time that the server took to complete as many conversations as arrived in the window.
+
+        It is longer than the window if the server falls behind.
+        """
         ends_s = sorted(last_s for name, (_, last_s) in self._times_s.items() if not self._turns_left[name])
         before = sum(first_s < shape.lead_in_s for first_s, _ in self._times_s.values())
         last = min(before + len(self.measured), len(ends_s)) - 1
@@ -181,7 +185,7 @@ class OpenBlock:
 
 
 def cut_block(plan: Plan, shape: Shape, number: int, vary: Vary) -> OpenBlock:
-    """Every variant gets the same part of its plan in round `number`."""
+    """The block of round `number`. Every variant gets the same part of its plan in that round."""
     position = number * GOLDEN_STEP % 1
 
     def take(part: Plan, places: Sequence[int]) -> list[Conversation]:
@@ -245,6 +249,6 @@ def _start_s(conversation: Conversation) -> float:
 
 
 def _lap_s(part: Plan) -> float:
-    """From the first arrival to one mean gap after the last. It is 0 for a closed loop."""
+    """The time from the first arrival to one mean gap after the last. It is 0 for a closed loop."""
     size = len(part.conversations)
     return (_start_s(part.conversations[-1]) - _start_s(part.conversations[0])) * size / max(size - 1, 1)

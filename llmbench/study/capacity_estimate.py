@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmbench.analysis.capacity import Evidence, Misses
+from llmbench.analysis.capacity import Misses, ProbeEvidence
 from llmbench.analysis.table import Floats
 
 STEP = 0.005  # of the grid, in log load
@@ -37,12 +37,12 @@ LEAST_ALLOWED_SHARE = 0.001  # no number of requests shows that none ever misses
 PRIOR_BURSTS = 2  # until more are seen, a burst is taken to be the size of all that is in flight
 FAR_OVER = 0.25
 
-Tried = Sequence[tuple[Evidence, Misses]]
+Tried = Sequence[tuple[ProbeEvidence, Misses]]
 """Each probe, with one tenant's misses in it."""
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CapacityEstimate:
     loads: Floats
     likelihood: Floats
 
@@ -59,13 +59,13 @@ class Estimate:
             self.loads[last]
         )
 
-    def in_whole_numbers(self) -> "Estimate":
+    def in_whole_numbers(self) -> "CapacityEstimate":
         """A concurrency of 8 is the capacity wherever between 8 and 9 the curve crosses."""
         loads, place, counts = np.unique(np.floor(self.loads), return_inverse=True, return_counts=True)
-        return Estimate(loads, np.bincount(place, self.likelihood) / counts)
+        return CapacityEstimate(loads, np.bincount(place, self.likelihood) / counts)
 
 
-def estimate_capacity(probes: Sequence[Evidence], *, is_trace: bool) -> dict[str, Estimate]:
+def estimate_capacity(probes: Sequence[ProbeEvidence], *, is_trace: bool) -> dict[str, CapacityEstimate]:
     """For each tenant, the load up to which it keeps its own SLO and no queue grows."""
     tried = [each.most_load for each in probes] + [each.ceiling for each in probes if each.ceiling]
     log_loads = np.arange(math.log(min(tried) / MARGIN), math.log(max(tried) * MARGIN), STEP)
@@ -85,13 +85,13 @@ def estimate_capacity(probes: Sequence[Evidence], *, is_trace: bool) -> dict[str
             for likelihood in (*fits, *ceilings):
                 joint *= _blurred(likelihood, drift) + OUTLIER_LIKELIHOOD
             total += _blurred(joint.sum(axis=0), LASTING_DRIFT * drift)
-        estimates[tenant] = Estimate(np.exp(log_loads), total)
+        estimates[tenant] = CapacityEstimate(np.exp(log_loads), total)
     return estimates
 
 
-def _most_drift(probes: Sequence[Evidence]) -> float:
+def _most_drift(probes: Sequence[ProbeEvidence]) -> float:
     """The decoding speed also varies with the batch size, so its spread is only an upper bound on the drift."""
-    log_speeds = [speed for each in probes for speed in each.log_speeds]
+    log_speeds = [math.log(s.tpot_ms) for each in probes if not each.ceiling for s in each.stretches]
     return float(np.clip(np.std(log_speeds), *DRIFT_RANGE) if len(log_speeds) > 1 else np.mean(DRIFT_RANGE))
 
 
@@ -141,7 +141,7 @@ def _fit_steps(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:
     return np.ones((1, 1)), fits
 
 
-def _burst(probe: Evidence, probes: Tried) -> float:
+def _burst(probe: ProbeEvidence, probes: Tried) -> float:
     """By what factor bursts raise the variance of a count of misses, learnt from the probes that were stable."""
     stable = [misses for each, misses in probes if each.least_load and not _is_far_over(misses)]
     expected = max(probe.in_flight, 1)

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-Choice = TypeVar("Choice")
+Step = TypeVar("Step")
 Result = TypeVar("Result", contravariant=True)
 
 
-class Study(Protocol[Choice, Result]):
-    def choose(self) -> Choice | None:
+class Study(Protocol[Step, Result]):
+    def choose(self) -> Step | None:
         """The next measurement to take, or None when the study has its answer or has spent its budget."""
 
-    def learn(self, choice: Choice, result: Result) -> None: ...
+    def learn(self, step: Step, result: Result) -> None: ...
 
 
-def conduct(study: Study[Choice, Result], take: Callable[[Choice], Result]) -> None:
-    while (choice := study.choose()) is not None:
-        study.learn(choice, take(choice))
+def conduct(study: Study[Step, Result], take: Callable[[Step], Result]) -> None:
+    """Takes the measurements that the study chooses, until it chooses none."""
+    while (step := study.choose()) is not None:
+        study.learn(step, take(step))

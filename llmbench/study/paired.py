@@ -13,11 +13,15 @@ from llmbench.plan import Plan
 from llmbench.study.blocks import CountedShape, OpenBlock, Shape, TimedShape, arrival_rate, is_timed, users
 
 MIN_BLOCK_S = 0.5  # shorter blocks would cancel more drift, but starting each one takes time too
-MIN_ARRIVALS = 4  # in a window, on average
-MIN_FILL = 0.9  # users who are idle for more of an unpadded block than this would flatter the others
-MIN_ROUNDS = 8  # blocks are kept short enough for this many
+MIN_ARRIVALS = 4  # an open loop's window is long enough for this many arrivals, on average
+# A block is padded if its users are busy for less than this share of it, since idle users make the others faster.
+MIN_BUSY_SHARE = 0.9
+MIN_ROUNDS = 8  # blocks are kept short enough for the budget to hold this many rounds
 LEAD_IN_MARGIN = 1.2
-LOOK_GROWTH = 1.15  # the next look comes when the load has grown by this factor
+# A look analyses all the rounds so far. The next one comes when the load has grown by this factor, so all looks
+# together cost about eight times the last one, however many rounds there are.
+LOOK_GROWTH = 1.15
+# The next blocks' shape is fitted to at most this many of the latest blocks and records.
 RECENT_BLOCKS = 32
 RECENT_RECORDS = 5000
 
@@ -26,26 +30,37 @@ RECENT_RECORDS = 5000
 class Round:
     number: int
     order: list[int]
-    """The variants, by their place in the sweep."""
+    """The variants' job numbers, in the order in which they get the block."""
     shape: Shape
     is_pilot: bool
-    """A pilot shows how long requests take. It is not measured."""
+    """The first round is a pilot, which only shows how long requests take. Its records are not saved."""
+
+
+@dataclass
+class Budget:
+    """In seconds of load, for all variants together."""
+
+    total_s: float
+    spent_s: float = 0.0
+    last_round_s: float = 0.0
+
+    @property
+    def fits_another_round(self) -> bool:
+        return self.spent_s + self.last_round_s <= self.total_s
 
 
 @dataclass
 class PairedStudy:
     plans: Mapping[int, Plan]
-    budget_s: float
+    budget: Budget
     look: Callable[[], bool]
-    """Compares the variants on the rounds so far, and returns whether that decides everything."""
+    """Compares the variants on the rounds so far, and returns whether every deciding metric has a decision."""
     random: Random
     shares_prefixes: bool = False
     relaunches: bool = False
-    """Each block needs a launch of its engine, so there should be few."""
+    """Whether each block needs a new launch of its engine. If so, the blocks are few and long."""
     next_round: int = 0
-    spent_s: float = 0.0
     _shape: Shape | None = None
-    _round_s: float = 0.0
     _looked_at_s: float = 0.0
     _is_decided: bool = False
     _recent: dict[int, deque[OpenBlock]] = field(default_factory=dict)
@@ -58,7 +73,7 @@ class PairedStudy:
             )
 
     def choose(self) -> Round | None:
-        if self._is_decided or self.spent_s + self._round_s > self.budget_s:
+        if self._is_decided or not self.budget.fits_another_round:
             return None
         order = self.random.sample(list(self.plans), len(self.plans))
         shape = self._shape or self._pilot_shape()
@@ -68,26 +83,27 @@ class PairedStudy:
             shape = TimedShape(lead_in_s, shape.window_s, shape.background_rate)
         return Round(self.next_round, order, shape, is_pilot=self._shape is None)
 
-    def learn(self, choice: Round, blocks: Mapping[int, OpenBlock]) -> None:
+    def learn(self, step: Round, blocks: Mapping[int, OpenBlock]) -> None:
         round_s = sum(block.load_s for block in blocks.values())
-        self.spent_s += round_s
+        self.budget.spent_s += round_s
+        self.budget.last_round_s = 0.0 if step.is_pilot else round_s
         for variant, block in blocks.items():
             recent = self._recent.setdefault(variant, deque(maxlen=RECENT_BLOCKS))
             recent.append(block)
             while len(recent) > 1 and sum(len(each.records) for each in recent) > RECENT_RECORDS:
                 recent.popleft()
-        if choice.is_pilot:
-            self._shape = self._fitted_shape(choice.shape)
+        if step.is_pilot:
+            self._shape = self._fitted_shape(step.shape)
             self._recent.clear()
             return
-        self.next_round, self._round_s = choice.number + 1, round_s
-        if self.spent_s >= LOOK_GROWTH * self._looked_at_s:
-            self._looked_at_s, self._is_decided = self.spent_s, self.look()
-            self._shape = self._fitted_shape(choice.shape)
+        self.next_round = step.number + 1
+        if self.budget.spent_s >= LOOK_GROWTH * self._looked_at_s:
+            self._looked_at_s, self._is_decided = self.budget.spent_s, self.look()
+            self._shape = self._fitted_shape(step.shape)
 
     @property
     def _longest_block_s(self) -> float:
-        return self.budget_s / len(self.plans) / MIN_ROUNDS
+        return self.budget.total_s / len(self.plans) / MIN_ROUNDS
 
     @property
     def _shortest_block_s(self) -> float:
@@ -104,11 +120,11 @@ class PairedStudy:
     def _counted_shape(self, last: CountedShape) -> CountedShape:
         wave = max(map(users, self.plans.values()))
         if any(len(plan.conversations) <= users(plan) > 1 for plan in self.plans.values()):
-            return CountedShape(wave, is_padded=False)  # a whole run is one wave too
+            return CountedShape(wave, is_padded=False)  # a whole run would be a single wave too
         is_padded, wave_s = last.is_padded or self.shares_prefixes, 0.0
         for blocks in self._recent.values():
             busy_s = sum(each.busy_s for each in blocks)
-            is_padded |= busy_s < MIN_FILL * sum(each.load_s for each in blocks)
+            is_padded |= busy_s < MIN_BUSY_SHARE * sum(each.load_s for each in blocks)
             wave_s = max(wave_s, busy_s * wave / sum(len(each.measured) for each in blocks))
         waves = max(round(self._shortest_block_s / wave_s), 1) if wave_s else 1
         return CountedShape(wave * waves, is_padded)

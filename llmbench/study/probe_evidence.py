@@ -1,14 +1,14 @@
 """Reads from a probe's records what it offered, whether its queue grew, and how often it missed the SLO."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
-from llmbench.analysis.capacity import Evidence, Misses, Probe
+from llmbench.analysis.capacity import Misses, Probe, ProbeEvidence, Stretch
 from llmbench.analysis.measurement import Measurement
 from llmbench.analysis.table import Floats, Mask
 from llmbench.study.probe_plan import STRETCHES, ProbePlan
@@ -17,9 +17,9 @@ from llmbench.study.searched_load import SearchedLoad
 FEW_ARRIVALS = 30
 FIRST_FEW = 8
 BACKLOG_LATENCIES = 2
-BACKLOG_SHARE = 1 / 3  # of the probe. A stable queue also grows for a while, now and then
+BACKLOG_SHARE = 1 / 3  # a backlog must last this share of the probe, since a stable queue also grows at times
 MIN_BACKLOG_GROWTH = 0.02  # as a share of the arrivals
-TRUSTED_OVERLOAD = 1.5  # past this, a server may thrash and complete less than it could sustain
+TRUSTED_OVERLOAD = 1.5  # at a greater overload, a server may thrash and complete less than it could sustain
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Flow:
 
     begun_s: Floats
     ended_s: Floats
-    """Infinite for one that the search cancelled."""
+    """Infinite for a request that the search cancelled."""
 
     def arrived(self, start_s: float, end_s: float) -> int:
         return int(np.count_nonzero((self.begun_s > start_s) & (self.begun_s <= end_s)))
@@ -48,7 +48,7 @@ class _Flow:
 @dataclass(frozen=True)
 class _Requests(_Flow):
     waited_s: Floats
-    """Until the first token, or until the end of a reply that has none."""
+    """The wait for the first token, or for the end of a reply that has no tokens."""
     missed: Mask
 
 
@@ -72,13 +72,14 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
     misses = {name: _misses(each, *window_s, slos[name].attainment) for name, each in tenants.items()}
     offered, least, most = _loads(plan.load, searched, conversations, start_s, end_s)
     in_flight = len(conversations.begun_s) * (min(own_latency_s / end_s, 1) if end_s else 1)
-    evidence = Evidence(misses=misses, least_load=least, most_load=most, in_flight=in_flight)
+    evidence = ProbeEvidence(misses=misses, least_load=least, most_load=most, in_flight=in_flight)
     if plan.is_whole_trace and searched.trace:
         evidence = _of_trace(evidence, plan.load, len(conversations.begun_s) / len(searched.trace.at_s))
     if backlog:
         evidence = _overloaded(evidence, searched, conversations, *backlog)
-    elif plan.length_s:
-        evidence = replace(evidence, log_speeds=_log_speeds(measured, start_s, end_s))
+    if plan.length_s:
+        stretches = _stretches(plan.load, searched, measured, conversations, start_s, end_s)
+        evidence = replace(evidence, stretches=list(stretches))
 
     if searched.rate_per_load is None:
         completed_rate = plan.load / own_latency_s if own_latency_s else None  # by Little's law
@@ -124,11 +125,8 @@ def _flows(measured: Measurement, was_cut: Mask, own: Collection[str]) -> tuple[
     begun_s = np.where(np.isnan(table["scheduled_s"]), last_s[conversation], table["scheduled_s"])
     ended_s = np.fmax(ended_s, begun_s)
     waited_s = np.fmin(table["sent_s"] + table["ttft_ms"] / 1000, ended_s) - begun_s
-    order, missed, tenants = (
-        np.argsort(begun_s, kind="stable"),
-        measured.bad | measured.unjudged | table.failed,
-        {},
-    )
+    order, tenants = np.argsort(begun_s, kind="stable"), {}
+    missed = measured.bad | measured.unjudged | table.failed
     counts = ~table.has("status", "gave_up") | missed
     for name in measured.slos.tenants or [""]:
         if len(own_rows := order[(counts & (table.has("tenant", name) if name else True))[order]]):
@@ -153,14 +151,21 @@ def _backlog(requests: _Requests, end_s: float, stopped_s: float) -> tuple[float
     return (max(since_s, latency_s), until_s) if is_lasting and has_grown else None
 
 
-def _log_speeds(measured: Measurement, start_s: float, end_s: float) -> list[float]:
-    """How fast the server decoded in each stretch of the probe."""
+def _stretches(
+    load: float,
+    searched: SearchedLoad,
+    measured: Measurement,
+    conversations: _Flow,
+    start_s: float,
+    end_s: float,
+) -> Iterator[Stretch]:
     begun_s, tpot_ms = measured.requests["scheduled_s"], measured.latency_ms("tpot")
-    stretches = pairwise(np.linspace(start_s, end_s, STRETCHES + 1))
-    known = (
-        tpot_ms[(begun_s >= since_s) & (begun_s < until_s) & (tpot_ms > 0)] for since_s, until_s in stretches
-    )
-    return [round(-math.log(np.median(each)), 4) for each in known if len(each)]
+    for since_s, until_s in pairwise(np.linspace(start_s, end_s, STRETCHES + 1).tolist()):
+        known_ms = tpot_ms[(begun_s > since_s) & (begun_s <= until_s) & (tpot_ms > 0)]
+        if len(known_ms) and (arrived := conversations.arrived(since_s, until_s)):
+            rate_per_load = searched.rate_per_load
+            offered = arrived / (until_s - since_s) / rate_per_load if rate_per_load else load
+            yield Stretch(len(known_ms), round(offered, 4), round(float(np.median(known_ms)), 4))
 
 
 def _misses(requests: _Requests, start_s: float, end_s: float, attainment: float) -> Misses:
@@ -194,8 +199,8 @@ def _loads(
     return offered, least * min(conversations.completed(start_s, end_s) / arrived, 1), most
 
 
-def _of_trace(evidence: Evidence, load: float, laps: float) -> Evidence:
-    """A replay that was cut short settles the matter too, if its misses are too many for the whole trace."""
+def _of_trace(evidence: ProbeEvidence, load: float, laps: float) -> ProbeEvidence:
+    """A replay that was cut short counts as whole, if it already has too many misses for the whole trace."""
     if laps >= 1:
         return replace(evidence, least_load=load, most_load=load, is_whole_trace=True)
     at_best = {
@@ -207,9 +212,9 @@ def _of_trace(evidence: Evidence, load: float, laps: float) -> Evidence:
 
 
 def _overloaded(
-    evidence: Evidence, searched: SearchedLoad, conversations: _Flow, since_s: float, until_s: float
-) -> Evidence:
-    """A longer probe would have missed more often, and what the server completed meanwhile is all it can do."""
+    evidence: ProbeEvidence, searched: SearchedLoad, conversations: _Flow, since_s: float, until_s: float
+) -> ProbeEvidence:
+    """A probe whose queue grew would have missed more often had it gone on, and its completions cap the capacity."""
     if (rate_per_load := searched.rate_per_load) is None:
         return replace(evidence, least_load=0.0)
     completed, busy_s = conversations.completed(since_s, until_s), until_s - since_s

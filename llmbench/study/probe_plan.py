@@ -12,27 +12,27 @@ from llmbench.records import Record
 STRETCHES = 8  # a probe's planned length is judged in this many stretches of time
 SCOUT_LATENCIES = 4
 MIN_SCOUT_S = 1.5
-HOPELESS = 3  # times the misses that the SLO allows in the whole probe
+HOPELESS = 3  # a probe stops once it has this many times the misses that the SLO allows in all of it
 LEAST_HOPELESS_SHARE = 0.02  # under a stricter SLO, one ordinary burst would end a probe
-SETTLED = 1.25  # the latest stretch's mean latency, over the earlier ones' median
-RUNAWAY = 3  # the same, over the first stretch's, after rising in every stretch
-GRACE_LATENCIES = 2  # how long the requests of an overloaded probe get to finish
+SETTLED = 1.25  # a queue is stable if the latest stretch's latency is within this factor of the earlier ones' median
+RUNAWAY = 3  # a probe stops if its latency keeps rising, and has reached this many times the first stretch's
+GRACE_LATENCIES = 2  # the requests of an overloaded probe get this many latencies to finish
 
 
 @dataclass(frozen=True)
 class ProbePlan:
     load: float
     length_s: float | None
-    """It lasts at least this long, unless it is overloaded. None is a scout, which lasts a few requests' time."""
+    """The least time that the probe lasts, unless it is overloaded. None for a scout, which lasts a few latencies."""
     duration_s: float
-    """Its requests are planned for this long, so it goes on no longer even if its queue has not settled."""
+    """The most time that the probe sends requests for, even if its queue has not settled."""
     latency_s: float | None = None
     """How long a conversation took in the earlier probes."""
     is_whole_trace: bool = False
     deadline_s: float = math.inf
     """When the search's budget runs out, and requests in flight are cancelled."""
     seed: int = 0
-    """Each probe has its own, which gives it new arrivals and prompts that no cache has seen."""
+    """Each probe has its own seed, which gives it new arrivals and prompts that no cache has seen."""
 
 
 @dataclass

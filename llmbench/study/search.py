@@ -16,13 +16,11 @@ GROWTH = 4
 FIRST_SCOUT_S = 60.0
 MAX_SCOUT_REQUESTS = 4096
 MIN_PROBE_S = 5.0
-PROBE_LATENCIES = 12  # the first long probe's length. Each later one is twice as long
-LONG_PROBES = 4  # the budget is shared among at least this many
-QUANTILE_AFTER = {
-    True: 0.65,
-    False: 0.4,
-}  # of the estimate, after a probe that passed and after one that missed
-DRAWS = 200  # of arrivals, from which each long probe takes the most typical
+PROBE_LATENCIES = 12  # the first long probe lasts this many latencies, and each later one twice as long
+LONG_PROBES = 4  # the budget is shared among at least this many long probes
+# The next load is this quantile of the estimate, depending on whether the last probe passed.
+QUANTILE_AFTER = {True: 0.65, False: 0.4}
+DRAWS = 200  # each long probe takes the most typical of this many random draws of arrivals
 MAX_DRAWN_ARRIVALS = 500_000
 SEED_STEP = 1_000_000
 
@@ -47,12 +45,12 @@ class CapacitySearch:
             plan, seed=seed, deadline_s=self.state.left_s if self.state.config.budget_s else math.inf
         )
 
-    def learn(self, choice: ProbePlan, result: Probe) -> None:
+    def learn(self, step: ProbePlan, result: Probe) -> None:
         self.state = replace(self.state, probes=(*self.state.probes, result))
 
 
 def _next_load(state: SearchState) -> tuple[float, bool]:
-    """And whether a scout is enough to try it."""
+    """The load to try next, and whether a scout is enough for it."""
     judged = sorted((each for each in state.probes if each.evidence), key=lambda each: each.load)
     if not judged:
         return state.probes[-1].load / GROWTH if state.probes else state.config.start, True

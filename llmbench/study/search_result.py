@@ -10,7 +10,8 @@ from llmbench.analysis.cost import Prices
 from llmbench.records import Check
 from llmbench.study.search_state import SearchState, rounded
 
-USUAL_WIDTH = 3  # times search.precision: what the default budget leaves is not worth a warning
+# After the default budget, an interval up to this many times as wide as search.precision raises no warning.
+USUAL_WIDTH = 3
 
 
 def conclude(state: SearchState, prices: Prices) -> Capacity:
@@ -40,7 +41,11 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
 
 
 def _rate_at(state: SearchState, load: float) -> float:
-    """Of conversations. In a closed loop it is read between the probes' rates. Quick failures would inflate those."""
+    """Conversations a second at a load.
+
+    A closed loop's rate is interpolated between the probes. A probe that missed with failed requests is left out,
+    because quick failures inflate its rate.
+    """
     if (rate := state.searched.rate_at(load)) is not None:
         return rate
     ordered = sorted(state.probes, key=lambda each: (each.load, each.duration_s))
@@ -78,8 +83,8 @@ def _ending_caveats(state: SearchState) -> Iterator[Check]:
         }[ending]
         yield Check(
             "unfinished",
-            f"The search {why} before it reached search.precision={precision:g}. It goes on with {change}, "
-            "if hydra.sweep.dir names its folder.",
+            f"The search {why} before it reached search.precision={precision:g}. To go on, use {change}, "
+            "with hydra.sweep.dir set to the search's folder.",
         )
 
 

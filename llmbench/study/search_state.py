@@ -8,7 +8,7 @@ from typing import Literal
 from llmbench.analysis.capacity import Probe
 from llmbench.config.search import SearchConfig
 from llmbench.config.slo import Slos
-from llmbench.study.capacity_estimate import LEAST_ALLOWED_SHARE, Estimate, estimate_capacity
+from llmbench.study.capacity_estimate import LEAST_ALLOWED_SHARE, CapacityEstimate, estimate_capacity
 from llmbench.study.probe_plan import MIN_SCOUT_S, SCOUT_LATENCIES
 from llmbench.study.searched_load import SearchedLoad
 
@@ -29,25 +29,29 @@ class SearchState:
 
     @cached_property
     def passed(self) -> list[Probe]:
-        """In order of load."""
+        """The probes that passed, in order of load."""
         return sorted(
             (each for each in self.probes if each.passed), key=lambda each: (each.load, each.duration_s)
         )
 
     @cached_property
-    def estimates(self) -> list[Estimate]:
-        """One for each tenant. The tenant that gives way first sets the capacity."""
+    def estimates(self) -> list[CapacityEstimate]:
+        """One estimate for each tenant. The capacity is the lowest of them."""
         if not (evidence := [each.evidence for each in self.probes if each.evidence]):
             return []
         return list(estimate_capacity(evidence, is_trace=self.searched.trace is not None).values())
 
     @cached_property
-    def _in_unit(self) -> list[Estimate]:
+    def _in_unit(self) -> list[CapacityEstimate]:
         return [each.in_whole_numbers() if self.counts_users else each for each in self.estimates]
 
     @cached_property
     def low(self) -> float:
-        """It is never above a load that was seen to hold, or nearly, so that it never rests on the curve alone."""
+        """The interval's lower end.
+
+        So that it never rests on the fitted curve alone, it is at most the highest load at which a probe met the
+        SLO, or had no more than twice the misses that it allows.
+        """
         near = [
             probe.evidence.least_load
             for probe in self.probes
@@ -57,7 +61,7 @@ class SearchState:
                 for each in probe.evidence.misses.values()
             )
         ]
-        held = max(near) if self.passed else 0.0
+        held = max(near, default=0.0) if self.passed else 0.0
         return min([held, *(each.interval()[0] for each in self._in_unit)])
 
     @cached_property
@@ -77,7 +81,7 @@ class SearchState:
 
     @cached_property
     def highest_met(self) -> Probe | None:
-        """A probe that passed by luck, at a load that the others rule out, does not count."""
+        """The highest probe that passed. A probe above the interval passed by luck, and does not count."""
         plausible = [each for each in self.passed if each.load <= self.high] or self.passed[:1]
         return plausible[-1] if plausible else None
 
@@ -130,7 +134,7 @@ class SearchState:
 
     @cached_property
     def latency_s(self) -> float | None:
-        """Of a conversation at the highest load that held, since requests slow down as the load rises."""
+        """How long a conversation took at the highest load that passed. Probes' lengths are multiples of it."""
         if self.passed:
             return self.passed[-1].latency_s
         return min(
@@ -144,12 +148,12 @@ class SearchState:
 
     @property
     def needed_requests(self) -> int:
-        """With fewer, a server that falls short of the attainment would show no miss more than once in twenty."""
+        """How many requests without a miss show, at 95% confidence, that the attainment is reached."""
         return math.ceil(math.log(ALPHA) / math.log(self.attainment))
 
     @property
     def met_requests(self) -> int:
-        """Those of the probes that passed near the highest load that did."""
+        """How many requests were sent by the probes that passed within `search.precision` of `highest_met`."""
         met = self.highest_met
         return sum(each.requests for each in self.passed if met and self.is_narrow(each.load, met.load))
 

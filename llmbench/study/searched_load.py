@@ -26,7 +26,7 @@ class Trace:
         return len(self.at_s) / self.span_s
 
     def compare_start(self, length_s: float) -> tuple[float, float]:
-        """How busy its first `length_s` are: as a multiple of its busiest part, and of its mean."""
+        """How busy the trace's first `length_s` are, as a multiple of its busiest part and of its mean."""
         busiest, usual = [], []
         for work in self.work:
             totals = np.concatenate([[0], np.cumsum(work)])
@@ -41,15 +41,15 @@ class Trace:
 @dataclass(frozen=True)
 class SearchedLoad:
     rate_per_load: float | None
-    """Conversations a second for each unit of it. None in a closed loop, where the server sets the rate."""
+    """Conversations a second for each unit of load. None in a closed loop, where the server sets the rate."""
     tenants: Collection[str] = ()
-    """In a mix, the tenants whose requests make up that number."""
+    """In a mix, the tenants whose requests make up the searched load."""
     trace: Trace | None = None
     skip_s: float = 0.0
     draw_arrivals: Callable[[int, float, int], Floats] | None = None
-    """The first so many arrival times at a rate, for a seed. None unless the arrivals are random."""
+    """Gives arrival times for a count, a rate and a seed. None unless the arrivals are random."""
     other_traces: Collection[str] = ()
-    """The tenants of a mix that replay a trace, unless it is `trace`."""
+    """The tenants of a mix that replay some other trace than `trace`."""
 
     def rate_at(self, load: float) -> float | None:
         return self.rate_per_load and load * self.rate_per_load
@@ -59,5 +59,5 @@ class SearchedLoad:
         return len(self.trace.at_s) / rate if self.trace and (rate := self.rate_at(load)) else None
 
     def lead_in_s(self, length_s: float, latency_s: float) -> float:
-        """The start of a probe, which is not judged."""
+        """How much of a probe's start is left out when it is judged."""
         return min(max(LEAD_IN_LATENCIES * latency_s, LEAD_IN_SHARE * length_s, self.skip_s), length_s / 2)

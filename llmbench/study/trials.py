@@ -11,7 +11,7 @@ TRIALS_NAME = "trials.json"
 
 class Trial(Struct):
     number: int
-    """Its folder in the sweep."""
+    """The number of the trial's folder in the sweep."""
     overrides: str
     values: dict[str, float] = {}
     """The value of each objective. It is empty if the trial failed."""

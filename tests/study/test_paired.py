@@ -9,7 +9,7 @@ import pytest
 from llmbench.errors import UserError
 from llmbench.study.blocks import cut_block
 from llmbench.study.loop import conduct
-from llmbench.study.paired import PairedStudy
+from llmbench.study.paired import Budget, PairedStudy
 from tests.queueing import Simulation
 from tests.simulated_pairing import QUICK, Scenario, compare_in_simulation, holds, send
 
@@ -36,7 +36,9 @@ def rounds_of(scenario, **options):
         taken.append((chosen, blocks))
         return blocks
 
-    study = PairedStudy(dict.fromkeys(range(3), plan), scenario.budget_s, lambda: False, Random(0), **options)
+    study = PairedStudy(
+        dict.fromkeys(range(3), plan), Budget(scenario.budget_s), lambda: False, Random(0), **options
+    )
     conduct(study, take)
     return taken, study
 
@@ -83,7 +85,7 @@ def test_each_round_has_a_fresh_order_and_the_budget_is_kept():
     assert [chosen.is_pilot for chosen, _ in taken[:2]] == [True, False]
     assert [chosen.number for chosen, _ in taken[1:]] == list(range(len(taken) - 1))
     assert len({tuple(chosen.order) for chosen, _ in taken}) == 6
-    assert 57 < study.spent_s < 60.5
+    assert 57 < study.budget.spent_s < 60.5
 
 
 def test_engines_that_are_launched_for_each_block_get_few_long_ones():
@@ -102,4 +104,4 @@ def test_a_busier_open_loop_gets_longer_lead_ins():
 def test_an_open_loop_cannot_be_paired_with_a_closed_one():
     plans = {0: Scenario().plan(0), 1: Scenario(**OPEN_AT_85).plan(0)}
     with pytest.raises(UserError, match="open loop and to a closed one"):
-        PairedStudy(plans, 60, lambda: False, Random(0))
+        PairedStudy(plans, Budget(60), lambda: False, Random(0))
