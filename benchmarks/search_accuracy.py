@@ -28,13 +28,20 @@ CASES = {
     "varied lengths": (Case(Model(slots=16), TTFT, VARIED), 8),
     "loose limit": (Case(WIDE, SloConfig(ttft_ms=10_000)), 30),
     "TPOT limit": (Case(Model(slots=256, per_sequence_s=0.002), SloConfig(tpot_ms=100)), 12),
+    "no slot limit": (Case(Model(slots=256, per_sequence_s=0.002), TTFT), 18),
     "one fast slot": (Case(Model(1, 0.04, 0, 0), TTFT, {"output_len": 1}), 22),
     "preemption": (Case(Model(slots=64, kv_tokens=3000), SloConfig(e2el_ms=2500), VARIED), 6),
     "bursty arrivals": (Case(WIDE, TTFT, burstiness=0.3), 19),
     "3% always fail": (Case(WIDE, TTFT, failure_share=0.03), 24),
     "99% attainment": (Case(WIDE, SloConfig(ttft_ms=500, attainment=0.99)), 25),
     "wandering speed": (Case(Model(slots=32, per_sequence_s=0.0003, wander=0.1), TTFT), 23),
+    "slowly wandering": (Case(Model(slots=16, wander=0.07, wander_s=45), TTFT, VARIED), 8),
+    "wandering, TPOT limit": (
+        Case(Model(slots=256, per_sequence_s=0.002, wander=0.12, wander_s=10), SloConfig(tpot_ms=110)),
+        9,
+    ),
     "concurrency, slots": (Case(Model(), TTFT, search="concurrency"), 8),
+    "concurrency, loose limit": (Case(Model(), SloConfig(ttft_ms=20_000), search="concurrency"), 160),
     "concurrency, TPOT": (Case(Model(slots=256), SloConfig(tpot_ms=110), VARIED, "concurrency"), 20),
 }
 

@@ -45,6 +45,10 @@ SCENARIOS = {
     "two servers that drift slowly apart": costing(
         0, replace(QUICK, wander=0.03, wander_s=60), servers="apart"
     ),
+    "two servers that drift apart over 2 minutes, 1 s requests": costing(
+        0, replace(SLOW, wander=0.05, wander_s=120), servers="apart"
+    ),
+    "two servers on one machine, 8% cost": costing(0.08, servers="together"),
     "open at 40%, no cost": open_loop(0, 0.4),
     "open at 40%, 8% cost": open_loop(0.08, 0.4),
     "open at 70%, 5% cost": open_loop(0.05, 0.7),
@@ -59,12 +63,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="of the first try")
-    parser.add_argument("--only", default="", help="run the scenarios whose name contains this")
+    parser.add_argument("--only", default="", help="run the scenarios whose name starts with this")
     options = parser.parse_args()
     print("| Scenario | Truth | Interval holds it | Decided | Wrong | Median half-width | Median load |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, scenario in SCENARIOS.items():
-        if options.only not in name:
+        if not name.startswith(options.only):
             continue
         truth_pct = scenario.true_change_pct(TRUTH_S if scenario.rate else TRUTH_S / 10)
         results = [compare_in_simulation(scenario, options.seed + each) for each in range(options.tries)]

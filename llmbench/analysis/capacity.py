@@ -71,6 +71,8 @@ class Probe(Struct, frozen=True):
     """A scout is a short probe that only finds the capacity's order of magnitude."""
     latency_s: float | None = None
     """A conversation's mean time (in a mix, the slowest tenant's). If the queue grew, only the first few count."""
+    first_latency_s: float | None = None
+    """The same for the first few conversations, which met no queue."""
     completed_rate: float | None = None
     """The conversations of the searched load that ended each second."""
     input_tokens: float | None = None

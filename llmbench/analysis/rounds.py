@@ -20,10 +20,11 @@ from llmbench.distributions import t_cdf, t_quantile
 Floats = NDArray[np.float64]
 
 MAX_GROUPS = 32  # neighbouring rounds are pooled into at most this many groups
-# The drifts that are considered: their share of the variance, and how long they last as a share of the run.
-DRIFT_SHARES = (0.3, 0.7, 0.95)
-DRIFT_LENGTHS = (1 / 32, 1 / 12, 1 / 4, 1)
-# Looking again and again costs this factor of the error rate at the last look, and more at earlier ones.
+# The drifts that are considered. Each has a share of the variance, and lasts for a share of the comparison's length.
+# A share near 1 matters: without it, a smooth drift is taken for a short one, and the interval is far too narrow.
+# A drift that outlasts the comparison is considered only where it is plain to see, or it would widen every interval.
+DRIFTS = (*product((0.3, 0.7, 0.95, 0.995), (1 / 32, 1 / 12, 1 / 4, 1)), (0.995, 2))
+# To pay for looking repeatedly, the last look divides the error rate by this factor, and earlier looks by more.
 LAST_LOOK_COST = 3.0
 EARLY_LOOK_EXPONENT = 0.2
 MAX_EARLY_Z = 1.0
@@ -43,7 +44,7 @@ def look_alpha(alpha: float, budget_share: float) -> float:
 def half_width(
     estimate: Callable[[list[int]], float | None], rounds: Sequence[int], alpha: float, drift_prior: float
 ) -> float | None:
-    """Of the interval around `estimate(rounds)`. None if some half of the rounds gives no estimate.
+    """Half the width of the interval around `estimate(rounds)`. None if some half of the rounds gives no estimate.
 
     `drift_prior` is the chance, before the data is seen, that neighbouring rounds are correlated.
     """
@@ -74,7 +75,10 @@ def _mixture_quantile(weights: Floats, errors: Floats, freedom: int, alpha: floa
 
 
 def _split_differences(estimate: Callable[[list[int]], float | None], rounds: Sequence[int]) -> Floats | None:
-    """Each is scaled to vary as much as the whole estimate does when rounds are independent."""
+    """For each way to halve the rounds, the difference between the halves' estimates.
+
+    The differences are scaled so that, with independent rounds, each varies as much as the whole estimate does.
+    """
     if len(rounds) < 2:
         return None
     groups = min(1 << (len(rounds).bit_length() - 1), MAX_GROUPS)
@@ -99,12 +103,13 @@ def _splits(groups: int) -> Floats:
 
 @cache
 def _drift_models(groups: int) -> tuple[Floats, Floats, Floats]:
-    """For independent rounds, and then for each drift: the splits' inverse covariance, the logarithm of their
-    covariance's determinant, and the whole estimate's variance."""
+    """Three arrays, with an entry for independent rounds and then one for each of `DRIFTS`.
+
+    They hold the splits' inverse covariance, the log determinant of that covariance, and the whole estimate's variance.
+    """
     apart = np.abs(np.subtract.outer(np.arange(groups), np.arange(groups))) / groups
     between_groups = [
-        (1 - share) * np.eye(groups) + share * np.exp(-apart / length)
-        for share, length in [(0, 1), *product(DRIFT_SHARES, DRIFT_LENGTHS)]
+        (1 - share) * np.eye(groups) + share * np.exp(-apart / length) for share, length in [(0, 1), *DRIFTS]
     ]
     covariances = _splits(groups) @ np.array(between_groups) @ _splits(groups).T
     of_splits = covariances[:, 1:, 1:]

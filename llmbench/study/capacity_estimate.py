@@ -1,9 +1,11 @@
 """Estimates a capacity and its interval from all the probes together.
 
 The share of requests that miss is modelled as a logistic curve in log load, which crosses the share that the SLO
-allows at the capacity. The curve's steepness and floor, and how much the server's speed differs between probes, are
-unknown too and are averaged out on a grid. A trace gives no random arrivals and curves of any shape, so there each
-probe only tells on which side of the capacity it was.
+allows at the capacity. The curve's steepness and floor are unknown too, and are averaged out on a grid. A trace's
+curve can have any shape, so there each probe only tells on which side of the capacity it was.
+
+A server's speed may wander, which the probes' decoding speeds show. That has three effects: each probe is less
+certain, the whole search may have met a fast or a slow spell, and the long-run capacity is below that at mean speed.
 
 Misses come in bursts, so a probe counts as far fewer independent trials than it had requests. The interval holds
 every capacity whose likelihood is at least `INTERVAL_LIKELIHOOD` of the best one's, and
@@ -23,19 +25,22 @@ STEP = 0.005  # of the grid, in log load
 MARGIN = 8  # the grid reaches this factor beyond the loads that were tried
 STEEPNESS = np.geomspace(2, 300, 12)  # the change in the log odds of a miss for each unit of log load
 USUAL_STEEPNESS = 6  # queues give about this or more, so a flatter curve needs evidence
-FLOOR_PRIOR = {
-    0.0: 1.0,
-    0.4: 0.3,
-    0.75: 0.3,
-}  # misses that no lower load removes, as a share of those allowed
-DRIFT_RANGE = (0.02, 0.1)  # of the most that the server's log speed is taken to differ between probes
-DRIFT_SHARES = (0.15, 0.4, 0.7, 1)  # of that most, each as likely as the others
+# The floor is the misses that no lower load removes, as a share of those allowed. Each floor has a prior weight.
+FLOOR_PRIOR = {0.0: 1.0, 0.4: 0.3, 0.75: 0.3}
+# Wander is the standard deviation of the server's log speed over time.
+WANDER_RANGE = (0.02, 0.2)
+UNMEASURED_WANDER = 0.06  # assumed until there are decoding speeds, which embeddings never have
+DRIFT_SHARES = (
+    0.5,
+    0.75,
+    1,
+)  # drift is the part of the wander that lasts a whole probe. Each share is as likely
 LASTING_DRIFT = 0.6  # the part of the drift that may have lasted through all the probes
 INTERVAL_LIKELIHOOD = 0.1
 OUTLIER_LIKELIHOOD = 1e-3  # any one probe may have met a stall that says nothing about the server
 LEAST_ALLOWED_SHARE = 0.001  # no number of requests shows that none ever misses
 PRIOR_BURSTS = 2  # until more are seen, a burst is taken to be the size of all that is in flight
-FAR_OVER = 0.25
+FAR_OVER = 0.25  # a probe is far over the SLO if this further share of its requests missed
 
 Tried = Sequence[tuple[ProbeEvidence, Misses]]
 """Each probe, with one tenant's misses in it."""
@@ -43,6 +48,8 @@ Tried = Sequence[tuple[ProbeEvidence, Misses]]
 
 @dataclass(frozen=True)
 class CapacityEstimate:
+    """For each load on a grid, the likelihood that it is the capacity."""
+
     loads: Floats
     likelihood: Floats
 
@@ -53,11 +60,10 @@ class CapacityEstimate:
         return float(self.loads[np.searchsorted(weights, share * weights[-1])])
 
     def interval(self) -> tuple[float, float]:
-        """From 0, or to infinity, where the probes set no bound."""
+        """It starts at 0, or ends at infinity, where the probes set no bound."""
         first, last = np.flatnonzero(self.likelihood >= INTERVAL_LIKELIHOOD * self.likelihood.max())[[0, -1]]
-        return float(self.loads[first]) if first else 0.0, math.inf if last == len(self.loads) - 1 else float(
-            self.loads[last]
-        )
+        low = float(self.loads[first]) if first else 0.0
+        return low, math.inf if last == len(self.loads) - 1 else float(self.loads[last])
 
     def in_whole_numbers(self) -> "CapacityEstimate":
         """A concurrency of 8 is the capacity wherever between 8 and 9 the curve crosses."""
@@ -74,29 +80,64 @@ def estimate_capacity(probes: Sequence[ProbeEvidence], *, is_trace: bool) -> dic
         for each in probes
         if each.ceiling
     ]
-    estimates = {}
+    drifts, estimates = np.multiply(DRIFT_SHARES, speed_wander(probes)), {}
     for tenant in dict.fromkeys(name for each in probes for name in each.misses):
         own = [(each, each.misses[tenant]) for each in probes if tenant in each.misses]
         own = [(probe, misses) for probe, misses in own if misses.requests]
-        prior, fits = (_fit_steps if is_trace else _fit_curves)(log_loads, own)
+        if is_trace or not own:
+            steepness, prior, fits = None, np.ones((1, 1)), _fit_steps(log_loads, own)
+        else:
+            steepness, prior, fits = _fit_curves(log_loads, own)
         total = np.zeros(len(log_loads))
-        for drift in np.multiply(DRIFT_SHARES, _most_drift(probes)):
+        for drift in drifts:
             joint = prior * np.ones(len(log_loads))
-            for likelihood in (*fits, *ceilings):
-                joint *= _blurred(likelihood, drift) + OUTLIER_LIKELIHOOD
+            for fit in fits:
+                joint *= _blurred(fit, drift) + OUTLIER_LIKELIHOOD
+            if steepness is not None:
+                allowed, _ = _shares(own[0][1])
+                joint = _lowered(joint, _slow_spell_cost(steepness, drift, allowed))
+            for ceiling in ceilings:
+                joint *= _blurred(ceiling, drift) + OUTLIER_LIKELIHOOD
             total += _blurred(joint.sum(axis=0), LASTING_DRIFT * drift)
         estimates[tenant] = CapacityEstimate(np.exp(log_loads), total)
     return estimates
 
 
-def _most_drift(probes: Sequence[ProbeEvidence]) -> float:
-    """The decoding speed also varies with the batch size, so its spread is only an upper bound on the drift."""
-    log_speeds = [math.log(s.tpot_ms) for each in probes if not each.ceiling for s in each.stretches]
-    return float(np.clip(np.std(log_speeds), *DRIFT_RANGE) if len(log_speeds) > 1 else np.mean(DRIFT_RANGE))
+def speed_wander(probes: Sequence[ProbeEvidence]) -> float:
+    """The standard deviation of the server's log speed over time.
+
+    A fuller batch decodes more slowly, so the part of each stretch's speed that its load explains is taken out.
+    """
+    stretches = [stretch for each in probes for stretch in each.stretches]
+    if len(stretches) <= 2:
+        return UNMEASURED_WANDER
+    logs = np.log([(each.load, each.tpot_ms) for each in stretches])
+    (of_load, shared), (_, of_tpot) = np.cov(logs.T, fweights=[each.requests for each in stretches])
+    explained = shared**2 / of_load if shared > 0 else 0
+    return float(np.clip(math.sqrt(max(of_tpot - explained, 0)), *WANDER_RANGE))
 
 
-def _fit_curves(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:
-    """The weight of each shape of curve, and each probe's likelihood for every shape (rows) and capacity."""
+def _slow_spell_cost(steepness: Floats, drift: float, allowed: float) -> Floats:
+    """For each curve, by how much a drifting server's log capacity is below that at its mean speed.
+
+    A slow spell adds more misses than a fast spell saves, so the misses of a long run reach the allowed share sooner.
+    """
+    speeds, weights = np.polynomial.hermite_e.hermegauss(31)
+    costs = np.linspace(0, 3 * drift, 25)
+    log_odds = math.log(allowed / (1 - allowed)) - steepness[..., None] * (costs[:, None] + drift * speeds)
+    missed = (1 + np.tanh(log_odds / 2)) / 2 @ weights / weights.sum()
+    return np.asarray(costs[np.abs(missed - allowed).argmin(axis=1)])
+
+
+def _lowered(likelihood: Floats, log_factors: Floats) -> Floats:
+    """Moves each row to lower loads by its own factor."""
+    places = np.arange(likelihood.shape[1]) + np.rint(log_factors / STEP).astype(int)[:, None]
+    return np.take_along_axis(likelihood, np.minimum(places, likelihood.shape[1] - 1), axis=1)
+
+
+def _fit_curves(log_loads: Floats, probes: Tried) -> tuple[Floats, Floats, list[Floats]]:
+    """Each shape of curve is a row. Returns the shapes' steepness and prior weight, and for each probe the
+    likelihood of every shape and capacity."""
     weights = {floor: weight * _floor_likelihood(floor, probes) for floor, weight in FLOOR_PRIOR.items()}
     floors = [floor for floor, weight in weights.items() if weight > OUTLIER_LIKELIHOOD]
     floor, steepness = (each.reshape(-1, 1) for each in np.meshgrid(floors, STEEPNESS))
@@ -113,7 +154,7 @@ def _fit_curves(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]
         if probe.least_load and not _is_far_over(misses):
             nearest = np.maximum(nearest, miss_share(probe.least_load, allowed))
         fits.append(_likelihood(seen, nearest, misses.requests / _burst(probe, probes)))
-    return prior, fits
+    return steepness, prior, fits
 
 
 def _floor_likelihood(floor: float, probes: Tried) -> float:
@@ -125,8 +166,8 @@ def _floor_likelihood(floor: float, probes: Tried) -> float:
     return likelihood
 
 
-def _fit_steps(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:
-    """Assumes only that fewer than the allowed share miss below the capacity, and more above it."""
+def _fit_steps(log_loads: Floats, probes: Tried) -> list[Floats]:
+    """Each probe's likelihood, assuming only that fewer than the allowed share miss below the capacity."""
     fits = []
     for probe, misses in probes:
         allowed, seen = _shares(misses)
@@ -135,10 +176,9 @@ def _fit_steps(log_loads: Floats, probes: Tried) -> tuple[Floats, list[Floats]]:
         else:
             is_contradicted = log_loads < math.log(max(probe.least_load, 1e-12))
         doubt = _likelihood(seen, np.array(allowed), misses.requests / _burst(probe, probes))
-        fits.append(
-            np.where(is_contradicted, 0 if probe.is_whole_trace else doubt, 1.0)
-        )  # a whole trace is no sample
-    return np.ones((1, 1)), fits
+        # A replay of the whole trace has no sampling error, so it leaves no doubt.
+        fits.append(np.where(is_contradicted, 0 if probe.is_whole_trace else doubt, 1.0))
+    return fits
 
 
 def _burst(probe: ProbeEvidence, probes: Tried) -> float:
@@ -162,7 +202,7 @@ def _likelihood(seen: float, expected: Floats, trials: float) -> Floats:
 
 
 def _is_far_over(misses: Misses) -> bool:
-    """Out there a real server's curve may flatten, so such a probe shows only that at least that many miss."""
+    """Far above its capacity a real server's curve may flatten, so such a probe is only a lower bound on misses."""
     return misses.missed > (misses.allowed_share + FAR_OVER) * misses.requests
 
 

@@ -77,11 +77,13 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
         evidence = _of_trace(evidence, plan.load, len(conversations.begun_s) / len(searched.trace.at_s))
     if backlog:
         evidence = _overloaded(evidence, searched, conversations, *backlog)
+    elif searched.is_closed_loop and was_cut.any() and not is_steady:
+        evidence = replace(evidence, least_load=0.0)  # only the users at the head of the queue were answered
     if plan.length_s:
         stretches = _stretches(plan.load, searched, measured, conversations, start_s, end_s)
         evidence = replace(evidence, stretches=list(stretches))
 
-    if searched.rate_per_load is None:
+    if searched.is_closed_loop:
         completed_rate = plan.load / own_latency_s if own_latency_s else None  # by Little's law
     else:
         since_s, until_s = backlog or (start_s, end_s)
@@ -99,6 +101,7 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
         offered_load=plan.load if evidence.is_whole_trace else offered,
         duration_s=end_s,
         latency_s=first_latency_s if backlog else latency_s,
+        first_latency_s=first_latency_s,
         completed_rate=completed_rate,
         input_tokens=(tokens := measured.total("prompt_tokens")) and tokens / finished,
         output_tokens=(tokens := measured.total("output_tokens")) and tokens / finished,

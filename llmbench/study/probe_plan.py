@@ -29,6 +29,7 @@ class ProbePlan:
     latency_s: float | None = None
     """How long a conversation took in the earlier probes."""
     is_whole_trace: bool = False
+    is_closed_loop: bool = False
     deadline_s: float = math.inf
     """When the search's budget runs out, and requests in flight are cancelled."""
     seed: int = 0
@@ -85,6 +86,8 @@ class ProbeWatch:
             return None
         waited_s = elapsed_s - self._drain_s
         has_backlog = self._slowest_ttft_s - self._first_ttft_s > GRACE_LATENCIES * self._latency_s
+        if self._plan.is_closed_loop:  # its queue is bounded, so only misses show that the load is too high
+            has_backlog = has_backlog and self._is_hopeless(1)
         is_stuck = self._is_overloaded or (self._plan.length_s is None and has_backlog)
         return "cancel" if is_stuck and waited_s > GRACE_LATENCIES * self._latency_s else "drain"
 

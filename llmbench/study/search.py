@@ -23,6 +23,9 @@ QUANTILE_AFTER = {True: 0.65, False: 0.4}
 DRAWS = 200  # each long probe takes the most typical of this many random draws of arrivals
 MAX_DRAWN_ARRIVALS = 500_000
 SEED_STEP = 1_000_000
+DEFAULT_BUDGET_OVERRUN = (
+    0.1  # the last probe may pass the default budget by this share, to let its requests finish
+)
 
 
 @dataclass
@@ -41,12 +44,22 @@ class CapacitySearch:
             else _probe(self.state, load, latency_s)
         )
         seed = _typical_seed(self.state, plan, (self.seed + SEED_STEP * len(self.state.probes)) % 2**62)
+        deadline_s = _deadline_s(self.state, plan)
         return replace(
-            plan, seed=seed, deadline_s=self.state.left_s if self.state.config.budget_s else math.inf
+            plan, seed=seed, deadline_s=deadline_s, is_closed_loop=self.state.searched.is_closed_loop
         )
 
     def learn(self, step: ProbePlan, result: Probe) -> None:
         self.state = replace(self.state, probes=(*self.state.probes, result))
+
+
+def _deadline_s(state: SearchState, plan: ProbePlan) -> float:
+    if state.config.budget_s:
+        return state.left_s
+    # The default budget is not known before a request has been timed, and it grows to fit a trace's replays.
+    if state.latency_s is None or plan.is_whole_trace:
+        return math.inf
+    return state.left_s + DEFAULT_BUDGET_OVERRUN * state.budget_s
 
 
 def _next_load(state: SearchState) -> tuple[float, bool]:

@@ -13,7 +13,10 @@ from llmbench.study.probe_plan import MIN_SCOUT_S, SCOUT_LATENCIES
 from llmbench.study.searched_load import SearchedLoad
 
 DEFAULT_BUDGET_S = 260.0
+# Slow requests get a budget of this many latencies. A server whose requests take a second when it is idle may take
+# two or three in every probe, so requests count as slow only beyond that.
 DEFAULT_BUDGET_LATENCIES = 150
+SLOW_REQUEST_S = 3.0
 DEFAULT_BUDGET_LAPS = 8
 ALPHA = 0.05
 
@@ -77,6 +80,10 @@ class SearchState:
         middle = min(each.quantile(0.5) for each in self._in_unit)
         if self.counts_users and self.highest_met and self.is_bracketed:
             middle = self.highest_met.load
+        elif (
+            self.counts_users and self.lowest_missed
+        ):  # a closed loop has no unlucky arrivals to excuse a miss
+            middle = min(middle, self.lowest_missed.load - 1)
         return min(max(middle, self.low), self.high) or None
 
     @cached_property
@@ -159,10 +166,11 @@ class SearchState:
 
     @cached_property
     def budget_s(self) -> float:
-        quickest_s = min((each.latency_s for each in self.probes if each.latency_s), default=0.0)
+        quickest_s = min((each.first_latency_s for each in self.probes if each.first_latency_s), default=0.0)
+        for_requests_s = DEFAULT_BUDGET_LATENCIES * quickest_s if quickest_s > SLOW_REQUEST_S else 0
         whole = [each.load for each in self.probes if each.evidence and each.evidence.is_whole_trace]
         lap_s = (self.searched.lap_s(min(whole)) or 0) if whole else 0
-        default_s = max(DEFAULT_BUDGET_S, DEFAULT_BUDGET_LATENCIES * quickest_s, DEFAULT_BUDGET_LAPS * lap_s)
+        default_s = max(DEFAULT_BUDGET_S, for_requests_s, DEFAULT_BUDGET_LAPS * lap_s)
         return self.config.budget_s or default_s
 
     @property

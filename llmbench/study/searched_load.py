@@ -51,6 +51,10 @@ class SearchedLoad:
     other_traces: Collection[str] = ()
     """The tenants of a mix that replay some other trace than `trace`."""
 
+    @property
+    def is_closed_loop(self) -> bool:
+        return self.rate_per_load is None
+
     def rate_at(self, load: float) -> float | None:
         return self.rate_per_load and load * self.rate_per_load
 

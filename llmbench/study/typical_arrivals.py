@@ -19,13 +19,13 @@ def most_typical(
     draws: Sequence[Floats], start_s: float, end_s: float, latency_s: float, allowed: float
 ) -> int:
     """The index of the draw that has the usual number of arrivals from `start_s` to `end_s`, as crowded as usual."""
-    judged = [each[(each >= start_s) & (each < end_s)] for each in draws]
-    features = [[float(len(each)) for each in judged]]
+    places = [np.flatnonzero((each >= start_s) & (each < end_s)) for each in draws]
+    features = [[float(len(each)) for each in places]]
     windows_s = [*(latency_s * each for each in WINDOW_LATENCIES), *(end_s * each for each in WINDOW_SHARES)]
     for window_s in windows_s:
+        # An arrival's crowd is the number of others that came in the window before it.
         crowds = [
-            np.searchsorted(draw, times_s) - np.searchsorted(draw, times_s - window_s)
-            for draw, times_s in zip(draws, judged, strict=True)
+            own - draw.searchsorted(draw[own] - window_s) for draw, own in zip(draws, places, strict=True)
         ]
         if len(pooled := np.concatenate(crowds)):
             for threshold in np.quantile(pooled, [max(1 - 3 * allowed, 0), 1 - allowed]):

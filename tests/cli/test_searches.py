@@ -155,4 +155,5 @@ def test_a_probe_after_one_that_may_have_left_a_backlog_waits_for_the_server(ser
     )
     result = llmbench(*attached(server), *LOAD, "search=rate", "search.max_probes=2", folder=tmp_path)
     first, second = (each["requests"] for each in result.json("capacity.json")["probes"])
-    assert (waits, len(server.calls)) == ([(0, 10), (first, 300)], first + 1 + second)
+    half_the_time_left = pytest.approx(130, abs=15)
+    assert (waits, len(server.calls)) == ([(0, 10), (first, half_the_time_left)], first + 1 + second)
