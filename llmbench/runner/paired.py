@@ -124,6 +124,11 @@ def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches
     with interrupts.deferred():
         try:
             conduct(study, take)
+            if not variants[0].blocks:
+                stop_reason = (
+                    f"its unmeasured first round took {study.budget.spent_s:.3g} s of load, which is more than "
+                    f"verdict.budget_s={verdict.budget_s:g}. Raise the budget to at least ten times that"
+                )
         except (StoppedError, UserError) as fault:
             stop_reason = str(fault)
         for variant in variants.values():

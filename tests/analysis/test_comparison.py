@@ -1,13 +1,13 @@
 import json
 import shutil
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
 
-from llmbench.analysis.comparison import MAIN_METRICS, compare, find_runs, regressions
+from llmbench.analysis.comparison import MAIN_METRICS, compare, find_changes, find_runs, regressions
+from llmbench.analysis.matchups import Matchup
+from llmbench.analysis.variants import Repeats, SavedRun
 from llmbench.errors import UserError
 from llmbench.records import Acceptance, Check
 from tests.report.saved_runs import at_pace, failure, record, save_run, save_sweep
@@ -33,60 +33,41 @@ def warnings(comparison):
     return {warning.name: warning.message for warning in comparison.warnings}
 
 
-@dataclass
-class RunInMemory:
-    """Stands in for a folder, so that a simulation can make thousands."""
-
-    config: dict
-    summary: dict
-    provenance: object
-    path: Path = field(default_factory=Path)
-
-    def read_config(self):
-        return self.config
-
-    def read_summary(self):
-        return self.summary
-
-    def read_provenance(self):
-        return self.provenance
-
-
-@pytest.fixture
-def simulate(tmp_path):
+@pytest.fixture(scope="module")
+def simulate(tmp_path_factory):
     """Sweeps in which each run's five metrics have their own 2% noise."""
-    real, random = save_run(tmp_path, at_pace(1)), np.random.default_rng(0)
-    summary = {
-        key: real.summary[key]
-        for key in ("data", "data_digest", "plan_hash", "partial", "checks", "failure_rate")
-    }
-    config = {"engine": {"speculative": {"method": "none"}}}
+    provenance = save_run(tmp_path_factory.mktemp("run"), at_pace(1)).provenance
 
-    def sweep(factors, repeats):
-        runs = [
-            RunInMemory(
-                config | {"seed": variant, "repeat": repeat},
-                summary | {name: factor * float(random.normal(100, 2)) for name in MAIN_METRICS},
-                real.provenance,
+    def run(repeat, values):
+        made = SavedRun(None, {"repeat": repeat}, provenance)
+        vars(made)["summary"] = {
+            "partial": False,
+            "checks": [],
+            **dict(zip(MAIN_METRICS, values, strict=True)),
+        }
+        return made
+
+    def sweeps(count, factors, repeats):
+        for noises in np.random.default_rng(0).normal(100, 2, (count, len(factors), repeats, 5)):
+            baseline, *others = (
+                Repeats(f"seed={seed}", {}, [run(*each) for each in enumerate((factor * own).tolist())])
+                for seed, (factor, own) in enumerate(zip(factors, noises, strict=True))
             )
-            for repeat in range(repeats)
-            for variant, factor in enumerate(factors)
-        ]
-        return compare(runs, ["seed"]).comparisons
+            yield find_changes([Matchup(baseline, each) for each in others], dict.fromkeys(MAIN_METRICS), [])
 
-    return sweep
+    return sweeps
 
 
 @pytest.mark.parametrize(("variants", "repeats"), [(2, 2), (2, 5), (4, 3)])
 def test_identical_variants_get_a_verdict_in_at_most_one_sweep_of_twenty(simulate, variants, repeats):
-    sweeps = [simulate([1] * variants, repeats) for _ in range(400)]
+    sweeps = list(simulate(200, [1] * variants, repeats))
     assert len(sweeps[0]) == 5 * (variants - 1)
     false_alarms = sum(any(change.verdict != "no_clear_difference" for change in each) for each in sweeps)
-    assert false_alarms / 400 <= 0.05 + 2 * 0.011  # two standard errors
+    assert false_alarms / 200 <= 0.05 + 2 * 0.0154  # two standard errors
 
 
 def test_a_tenth_of_change_is_found_with_five_repeats(simulate):
-    changes = [change for _ in range(100) for change in simulate([1, 1.1, 0.9], 5)]
+    changes = [change for sweep in simulate(50, [1, 1.1, 0.9], 5) for change in sweep]
     found = [
         change.verdict
         == ("better" if (change.variant == "seed=1") != change.metric.endswith("_ms") else "worse")

@@ -68,11 +68,17 @@ def test_an_interval_twice_too_wide_needs_four_times_the_load():
     assert judge(evidence, find_metric("output_throughput"), 3, Failures()).more_s == 300
 
 
+def test_an_interval_without_an_upper_end_forecasts_no_load():
+    evidence = Evidence("paired", 1, 1, (0.1, np.inf), load_s=100)
+    assert judge(evidence, find_metric("median_e2el_ms"), 3, Failures()).more_s is None
+
+
 @pytest.mark.parametrize(
     ("failures", "decision"),
     [
         (Failures((0, 24), (20, 24)), "regression"),
         (Failures((0, 240), (1, 240)), "undecided"),
+        (Failures((10, 1000), (20, 1000)), "undecided"),
         (Failures((10, 1000), (11, 1000)), "equivalent"),
         (Failures((20, 24), (0, 24)), "equivalent"),
     ],
@@ -116,6 +122,13 @@ def test_one_night_against_another_leaves_room_for_drift_and_says_so(tmp_path, s
     found, comparison = gate(runs)
     assert (found, [each.name for each in comparison.warnings]) == (status, ["different_times"])
     assert gate(runs, drift_pct=0)[0] == GateStatus.REGRESSION
+
+
+@pytest.mark.parametrize("key", ["median_ttft_ms", "output_throughput"])
+def test_an_unchanged_value_cannot_pass_a_margin_that_unseen_drift_could_hide(key):
+    evidence = Evidence("apart", 1, 1, (0.99, 1.01), unseen_drift=1.15)
+    passes = [judge(evidence, find_metric(key), margin_pct, Failures()).no_worse for margin_pct in (10, 20)]
+    assert passes == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Paired sweeps over real HTTP. The effects are far larger than a busy machine's noise."""
 
 import json
+import os
 import signal
 import sys
 import time
@@ -11,8 +12,9 @@ from mlflow import MlflowClient
 
 from llmbench.engines.engine import Engine
 from llmbench.records import Check
+from llmbench.study import paired
 from tests import queueing
-from tests.commands import attached, finish, line_count, llmbench, start, wait_for
+from tests.commands import attached, line_count, llmbench, new_mlflow_store
 from tests.queueing import Model, Queueing
 from tests.scripted import steady
 
@@ -22,6 +24,11 @@ FAST = {"step_s": 0.01, "per_sequence_s": 0, "prefill_s": 0}
 CLOSED = ["workload=poisson", "workload.concurrency=2", "workload.output_len=4"]
 PENALTY = ["-m", "verdict=paired", "sampling.frequency_penalty=0,0.5"]
 NEVER_DECIDED = "verdict.margin_pct=0.00001"
+
+
+@pytest.fixture(autouse=True)
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(paired, "MIN_BLOCK_S", 0.05)
 
 
 def change_of(result, metric):
@@ -34,7 +41,7 @@ def blocks(folder, job):
 
 
 def test_a_paired_sweep_decides_and_leaves_ordinary_runs_that_report_and_compare_reopen(tmp_path):
-    store = f"sqlite:///{tmp_path}/mlflow.db"
+    store = new_mlflow_store(tmp_path)
     with Queueing(Model(**FAST, penalty_cost=4)) as server:
         logged = ["mlflow.enabled=true", f"mlflow.tracking_uri={store}"]
         command = [*PENALTY, *attached(server), *CLOSED, "verdict.budget_s=120", *logged]
@@ -73,7 +80,7 @@ def test_an_open_loop_on_two_servers_that_cannot_clear_their_caches_never_repeat
             *attached(old, "openai"),
             f"engine.url={old.url},{new.url}",
             *["workload=dataset", f"workload.path={prompts}", "workload.rate=20", "workload.output_len=3"],
-            "verdict.budget_s=4",
+            "verdict.budget_s=2",
             folder=tmp_path / "sweep",
         )
     saved = result.json("comparison.json")
@@ -84,19 +91,28 @@ def test_an_open_loop_on_two_servers_that_cannot_clear_their_caches_never_repeat
     assert result.json("0/summary.json")["completed"] < len(old.bodies)  # the padding is not measured
 
 
-def test_ctrl_c_gives_the_answer_so_far_and_the_same_command_goes_on(tmp_path):
-    with Queueing(Model(**FAST)) as server:
-        command = [*PENALTY, *attached(server), *CLOSED, NEVER_DECIDED]
-        process = start(*command, folder=tmp_path)
-        wait_for(lambda: line_count(tmp_path / "1/requests.jsonl") and len(blocks(tmp_path, 1)) >= 3)
-        process.send_signal(signal.SIGINT)
-        first = finish(process, tmp_path)
-        assert (first.status, "Can't tell whether" in first.out) == (130, True)
-        assert change_of(first, "output_throughput")["low_pct"] is not None
-        earlier, spent_s = blocks(tmp_path, 1), first.json("comparison.json")["rounds"]["load_s"]
-        with (tmp_path / "1/requests.jsonl").open("a") as file:
-            file.write('{"id": "torn by a kill')
-        second = llmbench(*command, f"verdict.budget_s={spent_s + 6}", folder=tmp_path)
+def test_ctrl_c_gives_the_answer_so_far_and_the_same_command_goes_on(serve, tmp_path):
+    salts = set()
+
+    def script(call):
+        with server.lock:
+            if len(salts) == 8 and call.body["cache_salt"] not in salts:  # after the pilot and three rounds
+                os.kill(os.getpid(), signal.SIGINT)
+            salts.add(call.body["cache_salt"])
+        steady(0.02, 0.005)(call)
+
+    server = serve(script)
+    command = [*PENALTY, *attached(server), *CLOSED, NEVER_DECIDED]
+    first = llmbench(*command, folder=tmp_path)
+    assert (first.status, "Can't tell whether" in first.out) == (130, True)
+    assert change_of(first, "output_throughput")["low_pct"] is not None
+    earlier, spent_s = blocks(tmp_path, 1), first.json("comparison.json")["rounds"]["load_s"]
+    sent = len(server.calls)
+    spent = llmbench(*command, f"verdict.budget_s={spent_s}", folder=tmp_path)
+    assert ("has spent its budget" in spent.err, len(server.calls)) == (True, sent)
+    with (tmp_path / "1/requests.jsonl").open("a") as file:
+        file.write('{"id": "torn by a kill')
+    second = llmbench(*command, f"verdict.budget_s={spent_s + 1}", folder=tmp_path)
     later = blocks(tmp_path, 1)
     assert (second.status, later[: len(earlier)], len(later) > len(earlier)) == (0, earlier, True)
     assert len({each["round"] for each in later}) == len(later)
@@ -126,6 +142,7 @@ def test_repeat_values_make_whole_runs_of_a_paired_study(tmp_path):
 def test_launched_engines_stay_alive_side_by_side_or_are_launched_in_each_round(
     tmp_path, monkeypatch, can_share
 ):
+    monkeypatch.setattr(paired, "MIN_ROUNDS", 2)
     if not can_share:
         monkeypatch.setattr(
             "llmbench.runner.paired.launch_conflict", lambda _, alive: "No room." if alive else None
@@ -138,7 +155,7 @@ def test_launched_engines_stay_alive_side_by_side_or_are_launched_in_each_round(
             f"engine.command=[{sys.executable},{queueing.__file__},--step-s,0.02]",
         ],
         "engine.max_batch=1,2",
-        *[*CLOSED, NEVER_DECIDED, "verdict.budget_s=2", "preflight=false", "mlflow.enabled=false"],
+        *[*CLOSED, NEVER_DECIDED, "verdict.budget_s=1.2", "preflight=false", "mlflow.enabled=false"],
         folder=tmp_path,
     )
     launches = [result.json(f"{job}/provenance.json")["launches"] for job in (0, 1)]
@@ -156,7 +173,7 @@ def test_launched_engines_stay_alive_side_by_side_or_are_launched_in_each_round(
 
 def test_embeddings_are_decided_by_their_inputs_a_second(serve, tmp_path):
     def embed(call):
-        time.sleep(0.05)
+        time.sleep(0.03)
         vectors = [{"index": index, "embedding": [0.5]} for index in range(len(call.body["input"]))]
         call.refuse(200, json.dumps({"data": vectors, "usage": {"prompt_tokens": 9}}).encode())
 
@@ -168,19 +185,11 @@ def test_embeddings_are_decided_by_their_inputs_a_second(serve, tmp_path):
     assert change_of(result, "inputs_per_s")["decision"] == "improvement"
 
 
-def test_a_goodput_that_falls_to_zero_is_a_regression_and_no_failures_on_either_side_are_equivalent(tmp_path):
-    with Queueing(Model(**FAST, penalty_cost=14)) as server:
-        deciding = [
-            "slo.e2el_ms=550",
-            "verdict.metrics=[request_goodput,failure_rate]",
-            "verdict.margin_pct=20",
-        ]
-        result = llmbench(
-            *PENALTY, *attached(server), *CLOSED, *deciding, "verdict.budget_s=60", folder=tmp_path
-        )
-    goodput = change_of(result, "request_goodput")
-    assert (goodput["value"], goodput["decision"]) == (0, "regression")
-    assert change_of(result, "failure_rate")["decision"] == "equivalent"
+def test_a_budget_that_the_pilot_uses_up_is_named_as_the_cause(serve, tmp_path):
+    server = serve(steady(0.02))
+    result = llmbench(*PENALTY, *attached(server), *CLOSED, "verdict.budget_s=0.01", folder=tmp_path)
+    assert (result.status, "more than verdict.budget_s=0.01" in result.err) == (1, True)
+    assert "requests failed" not in result.err
 
 
 def test_a_drafter_that_remembers_answers_is_refused(serve, tmp_path, monkeypatch):

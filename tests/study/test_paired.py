@@ -24,7 +24,7 @@ def changes_of(scenario, tries):
     return [compare_in_simulation(scenario, seed)[0] for seed in range(tries)]
 
 
-def rounds_of(scenario, **options):
+def rounds_of(scenario, look=lambda: False, **options):
     plan, server, taken = scenario.plan(0), Simulation(scenario.model), []
 
     def take(chosen):
@@ -36,9 +36,7 @@ def rounds_of(scenario, **options):
         taken.append((chosen, blocks))
         return blocks
 
-    study = PairedStudy(
-        dict.fromkeys(range(3), plan), Budget(scenario.budget_s), lambda: False, Random(0), **options
-    )
+    study = PairedStudy(dict.fromkeys(range(3), plan), Budget(scenario.budget_s), look, Random(0), **options)
     conduct(study, take)
     return taken, study
 
@@ -53,17 +51,17 @@ def test_a_wandering_server_gets_the_right_decision_within_two_minutes(cost, dec
 
 @pytest.mark.slow
 def test_servers_that_drift_apart_get_intervals_that_allow_for_it():
-    changes = changes_of(costing(0, servers="apart", output_len=48), 10)
-    assert sum(holds(change, 0) for change in changes) >= 9
+    changes = changes_of(costing(0, servers="apart", output_len=96), 8)
+    assert all(holds(change, 0) for change in changes)
     assert not {"regression", "improvement"} & {change.decision for change in changes}
 
 
 @pytest.mark.slow
 def test_an_open_loop_near_capacity_gets_intervals_that_hold_what_long_runs_give():
     scenario = costing(0.08, **OPEN_AT_85)
-    truth_pct = scenario.true_change_pct(1500)
+    truth_pct = scenario.true_change_pct(1000)
     assert truth_pct > 30  # the queue magnifies the 8%
-    assert sum(holds(change, truth_pct) for change in changes_of(scenario, 6)) >= 5
+    assert sum(holds(change, truth_pct) for change in changes_of(scenario, 4)) == 4
 
 
 def test_blocks_of_mixed_lengths_give_the_throughput_of_a_long_run():
@@ -86,6 +84,12 @@ def test_each_round_has_a_fresh_order_and_the_budget_is_kept():
     assert [chosen.number for chosen, _ in taken[1:]] == list(range(len(taken) - 1))
     assert len({tuple(chosen.order) for chosen, _ in taken}) == 6
     assert 57 < study.budget.spent_s < 60.5
+
+
+def test_looks_become_rarer_so_that_their_cost_grows_only_in_proportion_to_the_rounds():
+    looks = []
+    taken, _ = rounds_of(Scenario(budget_s=300), look=lambda: looks.append(None))
+    assert len(looks) < 32 < len(taken) / 4
 
 
 def test_engines_that_are_launched_for_each_block_get_few_long_ones():

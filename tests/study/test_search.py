@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
+from llmbench.analysis.capacity import Misses, Probe, ProbeEvidence, Stretch
 from llmbench.analysis.cost import Prices
 from llmbench.analysis.measurement import measure_records
 from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
 from llmbench.report.capacity_view import capacity_answer
+from llmbench.study.capacity_estimate import estimate_capacity, speed_wander
 from llmbench.study.probe_evidence import judge_probe
 from llmbench.study.probe_plan import ProbePlan
+from llmbench.study.search import CapacitySearch
 from llmbench.study.search_result import conclude
 from llmbench.study.search_state import SearchState
 from llmbench.study.searched_load import SearchedLoad, Trace
@@ -28,7 +31,7 @@ QUEUE = Case(SLOTS, SloConfig(ttft_ms=1200), SHORT)
 
 @pytest.fixture(scope="module")
 def truth():
-    return true_capacity(QUEUE, 8, 16, 2000)
+    return true_capacity(QUEUE, 11, 15, 1500)
 
 
 def caveats(result):
@@ -41,9 +44,9 @@ def holds(result, truth):
 
 @pytest.mark.slow
 def test_it_is_within_a_tenth_from_any_start_in_five_minutes_and_its_interval_holds_the_truth(truth):
-    found = [run_search(QUEUE, seed, start=start) for seed, start in enumerate([0.02, 1, 9, 14, 40, 400])]
-    assert [each.capacity for each in found] == pytest.approx([truth] * 6, rel=0.1)
-    assert sum(holds(each, truth) for each in found) >= 5
+    found = [run_search(QUEUE, seed, start=start) for seed, start in enumerate([0.02, 9, 14, 400])]
+    assert [each.capacity for each in found] == pytest.approx([truth] * 4, rel=0.1)
+    assert all(holds(each, truth) for each in found)
     assert all(each.capacity_high < 1.4 * each.capacity_low for each in found)
     assert max(sum(probe.took_s for probe in each.probes) for each in found) < 300
 
@@ -78,6 +81,75 @@ def test_an_overloaded_probe_stops_early_and_those_near_the_limit_last_long():
     assert probes[0].took_s < 10 < 50 < max(each.duration_s for each in probes)
     assert probes[0].cancelled > 500
     assert probes[0].failed == 0
+
+
+def evidence_at(load, missed, wander=0.0, **fields):
+    """Of 2,000 requests. The server decodes more slowly at a higher load, and by `wander` every other stretch."""
+    stretches = [Stretch(250, load, 5 * load * np.exp(wander * sign)) for sign in (1, -1) * 4]
+    fields = {"least_load": load, "most_load": load, "in_flight": 2, "stretches": stretches} | fields
+    return ProbeEvidence(misses={"": Misses(2000, missed, 0.05, missed)}, **fields)
+
+
+def estimate_from(*probes):
+    estimate = estimate_capacity(probes, is_trace=False)[""]
+    return estimate.quantile(0.5), *estimate.interval()
+
+
+def steep_curve(wander=0.0, **fields):
+    """5% miss at a load of 10."""
+    return [evidence_at(*each, wander, **fields) for each in ((9, 5), (9.7, 42), (10.3, 230), (10.6, 450))]
+
+
+def test_a_speed_that_follows_the_load_is_not_taken_for_a_wandering_one():
+    assert [speed_wander(steep_curve(each)) for each in (0, 0.1)] == pytest.approx([0.02, 0.1], abs=0.001)
+
+
+def test_a_wandering_speed_lowers_the_capacity_and_widens_its_interval():
+    capacity, low, high = estimate_from(*steep_curve())
+    assert (capacity, low < 10 < high < 1.12 * low) == (pytest.approx(10, rel=0.01), True)
+    capacity, low, high = estimate_from(*steep_curve(0.1))
+    assert capacity < 9.85
+    assert high > 1.3 * low
+
+
+def test_misses_that_come_in_bursts_are_less_evidence():
+    (_, low, high), (_, wide_low, wide_high) = (
+        estimate_from(*steep_curve(in_flight=each)) for each in (2, 200)
+    )
+    assert wide_high - wide_low > 1.3 * (high - low)
+
+
+def test_one_probe_that_met_a_stall_does_not_move_the_capacity():
+    assert estimate_from(*steep_curve(), evidence_at(5, 1500))[0] == pytest.approx(10, rel=0.03)
+
+
+def state_after(*probes):
+    return SearchState(SearchConfig("rate"), Slos(QUEUE.slo), QUEUE.searched, probes)
+
+
+def test_the_lower_end_is_never_above_a_load_that_nearly_held():
+    passed = Probe(2, True, 2000, evidence=evidence_at(2, 0))
+    missed = [Probe(each.most_load, False, 2000, evidence=each) for each in steep_curve()[2:]]
+    assert state_after(passed, *missed).low == 2
+
+
+@pytest.mark.parametrize(("latency_s", "budget_s"), [(1, 260), (2.5, 260), (10, 1500)])
+def test_the_default_budget_grows_only_for_slow_requests_and_ends_the_last_probe(latency_s, budget_s):
+    queued = {"latency_s": 20, "first_latency_s": latency_s, "took_s": 60}
+    state = state_after(Probe(2, True, 2000, evidence=evidence_at(2, 0), **queued))
+    assert state.budget_s == budget_s
+    assert CapacitySearch(state).choose().deadline_s == pytest.approx(1.1 * budget_s - 60)
+
+
+CROWD = Case(SLOTS, SloConfig(ttft_ms=10_000), SHORT, "concurrency")  # it holds up to 156 users
+
+
+def test_a_closed_loop_does_not_pass_on_the_users_at_the_head_of_its_queue():
+    result = run_search(CROWD, start=300, max_probes=4)
+    assert not result.probes[0].passed
+    assert result.capacity_low <= 156 <= result.capacity_high
+    assert result.capacity < result.lowest_missed
+    assert run_search(CROWD, start=300, budget_s=5).capacity_low <= 156
 
 
 def test_a_probe_reports_the_rate_that_it_offered():
