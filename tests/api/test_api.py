@@ -54,6 +54,7 @@ def in_own_folder(tmp_path, monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_a_run_gives_its_summary_its_requests_and_its_report(serve, tmp_path):
     run = llmbench.run(*attached(serve(steady(0.01))), *FEW)
     assert run.summary == json.loads((run.folder / "summary.json").read_text())
@@ -105,6 +106,7 @@ def test_a_search_is_a_sweep_with_a_capacity_in_the_folder_asked_for(serve, tmp_
     assert (sweep.capacity["capacity"], len(sweep.comparisons), bool(sweep.warnings)) == (None, 0, True)
 
 
+@pytest.mark.slow
 def test_failed_requests_are_data(serve):
     run = llmbench.run(*attached(serve(lambda call: call.refuse(503, {}))), *FEW)
     assert (run.ok, set(run.requests["http_status"])) == (False, {503})
@@ -128,11 +130,13 @@ def test_a_sweep_gives_frames_and_reopens(serve):
         llmbench.open_run(sweep.folder)
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_failed_job_is_not_ok(serve):
     sweep = llmbench.sweep(*attached(serve()), *FEW, "workload.adapter_mix=base,{nosuch:1}")
     assert (sweep.ok, llmbench.open_sweep(sweep.folder).ok, len(sweep.runs)) == (False, False, 1)
 
 
+@pytest.mark.slow
 def test_compare_takes_results_and_folders(serve):
     before = llmbench.run(*attached(serve()), *FEW)
     after = llmbench.rerun(before, "sampling=chat")
@@ -145,6 +149,7 @@ def test_compare_takes_results_and_folders(serve):
     assert "<iframe" in comparison._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "conversations",
     [
@@ -159,6 +164,7 @@ def test_conversations_built_in_python_are_sent_and_can_be_rerun(serve, conversa
     assert llmbench.rerun(run).summary["plan_hash"] == run.summary["plan_hash"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -178,6 +184,7 @@ def test_a_mistake_raises(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_it_works_inside_a_running_event_loop_and_on_another_thread(serve):
     arguments = [*attached(serve()), *FEW]
 

@@ -6,6 +6,8 @@ import pytest
 from llmbench.config.compose import CommandLine, SavedRun, compose
 from tests.commands import FEW, attached, llmbench
 
+pytestmark = pytest.mark.slow
+
 
 def config_again(first, *changes, multirun=False):
     (job,) = compose(CommandLine(first.split())).jobs

@@ -53,6 +53,7 @@ def assert_kept(stored, rebuilt):
     assert {path: rebuilt[path] for path in stored} == pytest.approx(stored)
 
 
+@pytest.mark.slow
 def test_report_rebuilds_every_stored_figure_from_the_records(sweep):
     stored = {path: json.loads(path.read_text()) for path in sweep.glob("*/summary.json")}
     for path in stored:
@@ -69,6 +70,7 @@ def test_compare_gives_the_stored_verdicts(sweep):
     assert_kept(json.loads((sweep / "comparison.json").read_text()), json.loads(result.out))
 
 
+@pytest.mark.slow
 def test_its_plan_replays_and_its_config_composes(sweep, serve, tmp_path):
     stored = json.loads((sweep / "1/summary.json").read_text())
     plan = ["workload=trace", f"workload.path={sweep / '1'}", "workload.adapter_mix=base"]
@@ -80,6 +82,7 @@ def test_its_plan_replays_and_its_config_composes(sweep, serve, tmp_path):
     assert "sampling.top_p must be" in llmbench("rerun", sweep / "1", "sampling.top_p=2").err
 
 
+@pytest.mark.slow
 def test_it_runs_again_with_its_saved_settings(sweep, serve, tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])  # its data's path is relative
     server = serve()
@@ -115,6 +118,7 @@ def test_a_sweep_that_the_first_release_began_goes_on_with_its_missing_jobs(serv
     assert (llmbench(*attached(server), *SWEEP, folder=folder).status, len(server.calls)) == (0, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", ["seed=1", "client.workers=auto", "workload.stream=false", "measure.skip_s=1"]
 )

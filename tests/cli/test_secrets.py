@@ -49,6 +49,7 @@ def test_keys_and_headers_reach_the_wire_of_every_job_and_nothing_else(serve, tm
     assert "client.headers.X-Team" in llmbench("rerun", first).err
 
 
+@pytest.mark.slow
 def test_credentials_in_the_url_and_the_tracking_uri_stay_out(serve, tmp_path):
     server, basic = serve(echoing), base64.b64encode(f"me:{SECRET}".encode()).decode()
     with socket.create_server(("127.0.0.1", 0)) as ours:
@@ -66,6 +67,7 @@ def test_credentials_in_the_url_and_the_tracking_uri_stay_out(serve, tmp_path):
     assert_nowhere(result, tmp_path, basic)
 
 
+@pytest.mark.slow
 def test_a_key_that_a_launched_server_prints_stays_out_of_its_log(tmp_path):
     program = tmp_path / "server.py"
     program.write_text("import sys; sys.exit(f'arguments: {sys.argv}')")
@@ -80,6 +82,7 @@ def test_a_key_that_a_launched_server_prints_stays_out_of_its_log(tmp_path):
     assert_nowhere(result, tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -113,6 +116,7 @@ def test_ordinary_settings_are_not_masked():
     assert mask_override("engine.url=http://127.0.0.1:8000/v1") == "engine.url=http://127.0.0.1:8000/v1"
 
 
+@pytest.mark.slow
 def test_tls_works_with_a_custom_ca(serve, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)

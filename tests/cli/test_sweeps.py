@@ -6,10 +6,11 @@ import pytest
 from tests.commands import attached, llmbench, new_mlflow_store
 from tests.scripted import steady
 
+pytestmark = pytest.mark.slow
+
 FEW = ["workload=poisson", "workload.concurrency=2", "workload.num_prompts=4", "workload.output_len=2"]
 
 
-@pytest.mark.slow
 def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
@@ -52,7 +53,6 @@ def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, t
     assert {each["verdict"] for each in pair["comparisons"]} == {"needs_repeats"}
 
 
-@pytest.mark.slow
 def test_a_failed_job_stops_no_other_and_only_it_runs_again(serve, tmp_path):
     from mlflow import MlflowClient
 
@@ -81,7 +81,6 @@ def test_every_job_is_validated_before_the_first_starts(serve, tmp_path):
     assert "in the job sampling.temperature=3" in result.err
 
 
-@pytest.mark.slow
 def test_consecutive_jobs_share_an_engine_and_one_that_cannot_start_is_reported(tmp_path):
     commands = f"engine.command=[{sys.executable},-m,tests.queueing],[{sys.executable},-c,pass]"
     launch = ["engine=vllm", "engine.model=queueing", commands, "warmup=0", "preflight=false"]

@@ -78,6 +78,7 @@ def test_a_trial_whose_requests_fail_gets_no_value(serve, tmp_path, allowed, sta
         assert optunas["best_value"] == max(each["values"].get("output_throughput", 0) for each in saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "maximized"),
     [
@@ -96,6 +97,7 @@ def test_the_direction_follows_the_metric_unless_it_is_given(settings, maximized
     assert compose(CommandLine(overrides, multirun=True)).tuning.maximized == maximized
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

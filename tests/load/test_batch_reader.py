@@ -97,6 +97,7 @@ def test_each_chunk_keeps_its_time_however_late_it_is_read(batches, tls):
     assert batches.other_reads <= 5 * STREAMS  # the rest took the quick way
 
 
+@pytest.mark.slow
 @plain_and_tls
 def test_the_text_is_whole_however_chunks_and_writes_are_cut(batches, tls):
     def words(call):
@@ -174,6 +175,7 @@ def test_an_endless_stream_of_small_chunks_is_cut_off(batches, monkeypatch):
     assert len(call.writes) < 100
 
 
+@pytest.mark.slow
 def test_chunks_that_merge_in_a_slow_pass_are_counted_and_the_delay_is_reported(batches):
     began = threading.Barrier(STREAMS)
 

@@ -102,6 +102,7 @@ def test_an_untrusted_certificate_is_named(serve):
     assert "certificate" in Load(serve(tls=certified()[0])).only.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "limit"), [(200, MAX_REPLY_BYTES), (500, MAX_ERROR_BYTES)])
 def test_an_endless_body_is_cut_off(serve, status, limit):
     def script(call):

@@ -58,6 +58,7 @@ class RawServer(socketserver.ThreadingTCPServer):
         return True
 
 
+@pytest.mark.slow
 def test_no_request_leaves_early_and_the_server_sees_them_all_at_once(serve):
     all_here = threading.Barrier(120)  # more than the 100 connections that aiohttp allows by default
     server = serve(lambda call: (all_here.wait(30), steady()(call)))
@@ -196,24 +197,31 @@ def test_a_request_written_into_a_closed_connection_is_sent_again_and_counted(mo
 @pytest.mark.parametrize("idle_s", [0.01, 0.05])
 def test_a_server_that_closes_idle_connections_fails_no_request_and_sees_none_twice(monkeypatch, idle_s):
     """The lock keeps a write from landing between the server's last look and its close, which is ambiguous."""
-    lock = threading.Lock()
+    lock, opened_ahead = threading.Lock(), set()
 
     def handle(server, connection, number):
-        # Most connections wait for their first request, or a busy machine could lose every try of one request.
-        for wait_s in itertools.chain([30 if number % 5 else idle_s], itertools.repeat(idle_s)):
-            select.select([connection], [], [], wait_s)
+        peer, is_used = connection.getpeername(), False
+        while True:
+            select.select([connection], [], [], idle_s)
             with lock:
-                if not select.select([connection], [], [], 0)[0]:
+                has_request = select.select([connection], [], [], 0)[0]
+                # A new connection that is dropped after its request was due rightly fails that request.
+                if not has_request and (is_used or (number % 5 == 0 and peer in opened_ahead)):
                     connection.close()
                     return
-            if not server.answer(connection):
+            if has_request and not (is_used := server.answer(connection)):
                 return
+
+    def write_at(loop, deadline_s, write, schedule=EventLoop.write_at):
+        opened_ahead.update(each.getsockname() for each in write.args if isinstance(each, socket.socket))
+        schedule(loop, deadline_s, write)
 
     def write_now(*arguments, write=http._Attempt._write_now):
         with lock:
             write(*arguments)
 
     monkeypatch.setattr(http._Attempt, "_write_now", write_now)
+    monkeypatch.setattr(EventLoop, "write_at", write_at)
     with RawServer(handle) as server:
         load = Load(server, singles(25, every_s=0.024))
     assert len(set(server.requests)) == len(server.requests) == load.statuses.count("ok") == 25
@@ -255,6 +263,7 @@ def test_a_request_that_the_server_read_and_dropped_is_never_sent_again(serve, r
     assert len(server.calls) == 4
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("reads_after_s", [0, 0.2])
 def test_upload_time_tells_a_slow_link_from_a_slow_server(reads_after_s):
@@ -286,6 +295,7 @@ def test_a_request_larger_than_the_sockets_buffer_is_written_whole(monkeypatch, 
     assert (load.only.error, server.requests[0].count(b"#")) == (None, 1_000_000)
 
 
+@pytest.mark.slow
 def test_loads_on_other_threads_leave_the_process_as_it_was(serve):
     def settings():
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -63,6 +63,7 @@ def test_workers_is_auto_or_a_number():
             ClientConfig(workers=wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not host.SCHEDULER_STATS.exists(), reason="only Linux counts the time waited for a core")
 def test_a_core_shared_with_another_process_shows_as_waiting():
     cores = os.sched_getaffinity(0)

@@ -105,6 +105,7 @@ def test_a_drain_and_then_a_stop_reach_every_worker(serve):
     assert (load.statuses, load.result.stop_reason) == (["cancelled"] * 2, "told to")
 
 
+@pytest.mark.slow
 def test_a_worker_whose_clock_is_ahead_starts_on_the_common_origin(serve, monkeypatch):
     class Ahead(Worker):
         def clock(self):
