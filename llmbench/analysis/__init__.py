@@ -1,1 +1,1 @@
-"""Metrics, checks and comparisons: pure functions of saved runs."""
+"""Metrics, checks and comparisons. This package reads run folders and computes from them, and writes nothing."""

@@ -71,6 +71,8 @@ def raised(record=None, **facts):
         ("large_first_chunk", {"chunk_ms": [350, 750], "output_tokens": 32, "first_chunk_tokens": 5}, {}),
         ("token_counts", {"output_tokens": None, "token_source": None}, {}),
         ("token_counts", {"token_source": "chunks"}, {}),
+        # Another tokenizer may count more than the server generated, so the limit was not ignored.
+        ("token_counts", {"token_source": "tokenizer", "output_tokens": 22, "max_tokens": 16}, {}),
         ("hidden_reasoning", {"hidden_reasoning_tokens": 5}, {}),
         ("speculation_on_synthetic", {"acceptance": Acceptance(4, 1, 1)}, {"synthetic": True}),
         ("speculation_statistics", {"acceptance": Acceptance(4, 1)}, {}),
@@ -96,6 +98,7 @@ HEALTHY = {
         {"samples": [Sample(9, {"other_cpu_cores": 4, "host_busy_share": 0.2})]},
     ),
     "cached template": ({"cached_tokens": 30}, {}),
+    "cached template of a short prompt": ({"cached_tokens": 48, "prompt_tokens": 100}, {}),
     "cached history": ({"cached_tokens": 900, "turn": 1}, {}),
     "planned sharing": ({"cached_tokens": 900}, {"prefix_sharing": True}),
     "lengths as asked": ({"asked_output_tokens": 3, "asked_prompt_tokens": 1000, "max_tokens": 3}, {}),
@@ -202,6 +205,15 @@ def test_finish_reasons_are_counted_and_a_total_that_fell_gives_no_figure():
 def test_a_spike_that_the_server_recovered_from_is_no_growing_queue():
     waits_ms = [50 + at for at in range(200)] + [20_000] * 96 + [50] * 4
     assert checks_of(summary_of([served(at, [wait_ms]) for at, wait_ms in enumerate(waits_ms)])) == {}
+
+
+def test_waits_that_triple_but_stay_tiny_are_no_growing_queue():
+    assert checks_of(summary_of([served(at, [10 + 2 * at]) for at in range(30)])) == {}
+
+
+def test_a_pause_after_the_first_chunk_of_half_the_replies_is_only_another_requests_prefill():
+    chunks = [[5, 400, 410, 420, 430], [5, 15, 25, 35, 45]]
+    assert checks_of(summary_of([served(at, chunks[at % 2]) for at in range(30)])) == {}
 
 
 def test_a_tenants_growing_queue_is_noticed_beside_a_closed_loop():

@@ -58,6 +58,20 @@ def test_the_servers_own_figures_explain_a_wait_that_other_clients_cause(cause, 
     assert summary_of(records, SloConfig(ttft_ms=500), samples)["slo_miss"]["cause"] == cause
 
 
+@pytest.mark.parametrize(("cause", "preemptions"), [("queue", 1), ("kv_cache", 10)])
+def test_one_stray_preemption_does_not_make_the_kv_cache_the_cause(cause, preemptions):
+    records = [served(at, [800, 810]) for at in range(40)]
+    samples = [Sample(at, {"queued": 30, "preemptions": preemptions * (at > 20)}) for at in range(40)]
+    assert summary_of(records, SloConfig(ttft_ms=500), samples)["slo_miss"]["cause"] == cause
+
+
+def test_slow_decoding_that_does_not_follow_the_batch_size_is_not_blamed_on_it():
+    """Batches of four decode as fast as a lone request half of the time."""
+    batches = [served(at, [50, 100 if at % 2 else 60]) for at in range(1, 21) for _ in range(4)]
+    summary = summary_of([served(0, [50, 60]), *batches], SloConfig(tpot_ms=20))
+    assert summary["slo_miss"]["cause"] == "unclear"
+
+
 def test_a_wait_that_does_not_grow_with_the_prompt_is_not_blamed_on_long_prompts():
     records = [served(at, [800 + at % 3, 810], prompt_tokens=100 + 400 * at) for at in range(20)]
     assert summary_of(records, SloConfig(ttft_ms=500))["slo_miss"]["cause"] == "unclear"
