@@ -174,6 +174,16 @@ def test_a_429_is_reported_apart_with_its_wait_and_never_retried(run):
     assert 3000 <= waits_s[1] <= 3600
 
 
+def test_a_chat_only_providers_refusal_names_the_override(run):
+    refused = run(lambda call: call.refuse(404, {"error": {"message": "This is a chat model"}}))
+    assert "workload.endpoint=chat" in refused.out + refused.err
+
+
+def test_a_redirect_gives_its_address_without_the_query(run):
+    result = run(lambda call: call.refuse(307, b"", {"Location": "/elsewhere/v1/completions?key=1"}))
+    assert "redirects to /elsewhere/v1/completions. " in result.records[0]["error"]
+
+
 def test_the_manuals_new_api_needs_only_its_module_and_one_entry(run, monkeypatch):
     module = {}
     exec(

@@ -1,10 +1,11 @@
-"""What a server tells of itself reaches the comparison of two runs."""
+"""What a server reports about itself reaches a run's plan and the comparison of two runs."""
 
 import json
 
 import pytest
 
-from tests.commands import llmbench
+from llmbench.config.engine import DEFAULT_MODEL
+from tests.commands import attached, llmbench
 
 
 @pytest.mark.slow
@@ -28,3 +29,16 @@ def test_a_comparison_names_a_hidden_batch_limit_and_padded_drafts(serve_toy, tm
     assert "max_batch went from 256 to 48" in said, result.err
     assert "Compare their tokens per step" in said
     assert "kv_cache_tokens" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "output_len", "longest"), [(None, 2, 506), ("EAGLE", 10, 498)])
+def test_a_truncated_row_is_one_that_sglang_accepts(serve_toy, tmp_path, algorithm, output_len, longest):
+    """Of 512 tokens, SGLang takes a prompt of 506 at most, and EAGLE reserves 4 more beside the output."""
+    about = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 4}
+    toy = serve_toy(owner="sglang", root=DEFAULT_MODEL, routes={"/server_info": (200, about)})
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": " word" * 600}))  # one token for each word
+    workload = ["workload=dataset", f"workload.path={tmp_path}/rows.jsonl", "workload.endpoint=completions"]
+    workload += [f"workload.output_len={output_len}", "workload.overflow=truncate"]
+    result = llmbench(*attached(toy, "sglang"), *workload, folder=tmp_path / "run")
+    assert longest - 2 <= result.summary["total_input_tokens"] <= longest
