@@ -25,9 +25,8 @@ CONFIG_GROUPS = ("engine", "workload", "sampling", "slo", "search", "verdict", "
 def commands():
     blocks = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.S)).replace("\\\n", " ")
     texts = [*blocks.splitlines(), *re.findall(r"`((?:python|llmbench) [^`]+)`", MANUAL)]
-    whole = [
-        text for text in texts if not re.fullmatch(r"llmbench \w+( --[\w-]+)?", text)
-    ]  # not a verb's name
+    # A verb that is only named is no command.
+    whole = [text for text in texts if not re.fullmatch(r"llmbench \w+( --[\w-]+)?", text)]
     return [shlex.split(text, comments=True) for text in dict.fromkeys(whole)]
 
 

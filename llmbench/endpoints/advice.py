@@ -10,9 +10,8 @@ REFUSAL_WORDS = re.compile(
     r"unsupported|n.t support|unknown|unrecogni|unexpected|not (permitted|allowed|enabled)|deprecated", re.I
 )
 CHAT_ONLY_WORDS = re.compile(r"chat[ /_](model|completion)", re.I)
-ANY_PENALTY_WORDS = re.compile(
-    r"(?<![\w ])penalty is not", re.I
-)  # Gemini does not say which penalty it refuses
+# Gemini does not say which penalty it refuses.
+ANY_PENALTY_WORDS = re.compile(r"(?<![\w ])penalty is not", re.I)
 
 
 def explain_refusal(endpoint: str, status: int, body: bytes, optional_fields: Iterable[str]) -> str:

@@ -76,9 +76,8 @@ def _why_not_ready(control: Control, path: str) -> str | None:
     try:
         status = control.request(path).status
     except NoReplyError as error:
-        return (
-            None if _tls_hint(error) else str(error)
-        )  # waiting mends no TLS error, and discovery explains it
+        # Waiting mends no TLS error, and discovery explains it.
+        return None if _tls_hint(error) else str(error)
     return f"HTTP {status}" if status in STILL_STARTING else None
 
 

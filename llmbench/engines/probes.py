@@ -35,9 +35,8 @@ PENALTY_EXTREMES = {
     "presence_penalty": (-2, 2),
     "repetition_penalty": (0.05, 2),
 }
-FULL_LENGTH: Options = {
-    "exact": True
-}  # most probes start from these options, and so share their plain replies
+# Most probes start from these options, and so share their plain replies.
+FULL_LENGTH: Options = {"exact": True}
 TOKEN = re.compile(r"\w+|[^\w ]")  # roughly
 JSON_START = re.compile(r'\s*([{\["\d-]|true|false|null)')
 TRUNCATED_TOKENS = 8

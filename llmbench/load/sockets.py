@@ -24,9 +24,8 @@ LAST_DATA_SENT = struct.Struct("44xI")  # tcpi_last_data_sent in Linux's tcp_inf
 ANCILLARY_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 MAX_CLOCK_READ_S = 50e-6
 IS_LINUX = HAS_KERNEL_STAMPS = sys.platform == "linux"
-IDLE_LIMIT_MEMORY_S = (
-    10.0  # a restart closes idle connections too, so a limit that was seen is soon forgotten
-)
+# A restart closes idle connections too, so a limit that was seen is soon forgotten.
+IDLE_LIMIT_MEMORY_S = 10.0
 
 Ancillary = list[tuple[int, int, bytes]]
 
@@ -144,9 +143,8 @@ class StampedSocket(socket.socket):
             tape.note_read(self.factory.arrival_s(ancillary, tape.heard_s))
             if tape.on_read is not None:
                 tape.on_read()
-        elif (
-            tape is None and self.idle_since_s is not None
-        ):  # any read on an idle connection means it is closing
+        elif tape is None and self.idle_since_s is not None:
+            # Any read on an idle connection means it is closing.
             self.factory.note_idle_close(self.idle_since_s)
             self.is_ending = True
         elif not received:

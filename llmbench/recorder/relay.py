@@ -54,10 +54,8 @@ class Relay:
         capture = Capture(endpoint or "", head, encoding, time.monotonic())
         try:
             return await self._forward(request, capture)
-        except (
-            asyncio.CancelledError,
-            ConnectionError,
-        ):  # leaving `_forward` has hung up on the upstream too
+        except (asyncio.CancelledError, ConnectionError):
+            # Leaving `_forward` has hung up on the upstream too.
             capture.ended_by = "client"
             raise asyncio.CancelledError from None
         finally:

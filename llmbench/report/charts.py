@@ -21,11 +21,8 @@ COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#0
 BLUE, ORANGE, RED, GREY = COLOURS[0], COLOURS[1], COLOURS[5], COLOURS[7]
 MARKERS = "osD^vPX"
 Width = Literal["small", "medium", "wide"]
-WIDTHS_IN = {
-    "small": 3.1,
-    "medium": 4.6,
-    "wide": 12.7,
-}  # a phone shows a medium chart whole, and scrolls a wide one
+# A phone shows a medium chart whole, and scrolls a wide one.
+WIDTHS_IN = {"small": 3.1, "medium": 4.6, "wide": 12.7}
 HEIGHT_IN = 2.5
 LEGEND_CHARS_PER_IN = 15
 TICK_CHARS_PER_IN = 8  # of the whole chart's width, a part of which the y axis takes
@@ -75,9 +72,8 @@ def chart(
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         figure = Figure((WIDTHS_IN[width], height_in))
         axes = figure.add_subplot(xlabel=label(x_label), ylabel=label(y_label))
-        axes.locator_params(
-            nbins=10 if width == "wide" else 5, min_n_ticks=3, steps=[1, 2, 5, 10]
-        )  # short labels
+        # Round steps keep the labels short.
+        axes.locator_params(nbins=10 if width == "wide" else 5, min_n_ticks=3, steps=[1, 2, 5, 10])
         yield axes
         _fit_ticks(axes, WIDTHS_IN[width])
         _set_margins(figure, axes, _add_legend(figure, axes))

@@ -30,11 +30,8 @@ FLOOR_PRIOR = {0.0: 1.0, 0.4: 0.3, 0.75: 0.3}
 # Wander is the standard deviation of the server's log speed over time.
 WANDER_RANGE = (0.02, 0.2)
 UNMEASURED_WANDER = 0.06  # assumed until there are decoding speeds, which embeddings never have
-DRIFT_SHARES = (
-    0.5,
-    0.75,
-    1,
-)  # drift is the part of the wander that lasts a whole probe. Each share is as likely
+# Drift is the part of the wander that lasts a whole probe. Each share is as likely.
+DRIFT_SHARES = (0.5, 0.75, 1)
 LASTING_DRIFT = 0.6  # the part of the drift that may have lasted through all the probes
 INTERVAL_LIKELIHOOD = 0.1
 OUTLIER_LIKELIHOOD = 1e-3  # any one probe may have met a stall that says nothing about the server

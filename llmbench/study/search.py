@@ -23,9 +23,8 @@ QUANTILE_AFTER = {True: 0.65, False: 0.4}
 DRAWS = 200  # each long probe takes the most typical of this many random draws of arrivals
 MAX_DRAWN_ARRIVALS = 500_000
 SEED_STEP = 1_000_000
-DEFAULT_BUDGET_OVERRUN = (
-    0.1  # the last probe may pass the default budget by this share, to let its requests finish
-)
+# The last probe may pass the default budget by this share, to let its requests finish.
+DEFAULT_BUDGET_OVERRUN = 0.1
 
 
 @dataclass

@@ -80,9 +80,8 @@ class SearchState:
         middle = min(each.quantile(0.5) for each in self._in_unit)
         if self.counts_users and self.highest_met and self.is_bracketed:
             middle = self.highest_met.load
-        elif (
-            self.counts_users and self.lowest_missed
-        ):  # a closed loop has no unlucky arrivals to excuse a miss
+        elif self.counts_users and self.lowest_missed:
+            # A closed loop has no unlucky arrivals to excuse a miss.
             middle = min(middle, self.lowest_missed.load - 1)
         return min(max(middle, self.low), self.high) or None
 

@@ -11,9 +11,8 @@ from llmbench.workloads.variation import salt_of, varied
 
 MARKS = 10**6  # text is marked with a salt's last six digits
 
-_block_numbers = count(
-    secrets.randbelow(MARKS)
-)  # from a random start, since an earlier command had blocks too
+# The numbers start at random, since an earlier command had blocks too.
+_block_numbers = count(secrets.randbelow(MARKS))
 
 
 def block_variation(*, is_salted: bool) -> Callable[[Conversation, int], Conversation]:

@@ -181,9 +181,8 @@ def _dates_s(column: Column, day_first: bool | None) -> Floats:
         "is not a date, or its zone or order of day and month differs from other rows'. Use ISO 8601",
     )
     other = readings[0] - readings[0].min()
-    if not np.isnan(other).any() and not re.search(
-        r"\d\.\d+\.\d", hours[0]
-    ):  # 01.02.2024 is always day first
+    # A date with dots, such as 01.02.2024, always has the day first.
+    if not np.isnan(other).any() and not re.search(r"\d\.\d+\.\d", hours[0]):
         problem = "could have the day or the month first. Set workload.day_first to true or false"
         column.require(best - best.min() == other, problem)
     return np.asarray(best - best.min() + within_s)

@@ -59,9 +59,8 @@ def _message(item: Any, position: int) -> Message:
         return {"role": "user", "content": item}
     if not isinstance(item, dict):
         raise ValueError("must be an object with role and content")
-    if len(item) == 2 and isinstance(
-        text := item.get("value", item.get("content")), str
-    ):  # nearly all messages
+    if len(item) == 2 and isinstance(text := item.get("value", item.get("content")), str):
+        # Nearly all messages are plain text, so they take this short path.
         speaker = str(item.get("from") or item.get("role"))
         if speaker != "function_call" and (role := SPEAKERS.get(speaker, speaker)) in ROLES:
             return {"role": role, "content": text}

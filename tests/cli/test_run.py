@@ -196,9 +196,8 @@ def test_an_overloaded_client_says_so(serve, tmp_path):
 def test_a_slow_server_is_not_blamed_on_the_client(serve, tmp_path):
     load = ["workload=poisson", "workload.rate=20", "workload.num_prompts=15", "workload.output_len=2"]
     result = llmbench(*attached(serve(steady(2.0, 0.2))), *load, folder=tmp_path)
-    was_held_up = (
-        max(each["started_s"] - each["ready_s"] for each in result.records) > 0.02
-    )  # by a busy machine
+    # A busy machine can hold the client up.
+    was_held_up = max(each["started_s"] - each["ready_s"] for each in result.records) > 0.02
     assert result.summary["completed"] == 15
     assert result.checks == {} or was_held_up
 

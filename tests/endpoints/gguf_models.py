@@ -110,9 +110,8 @@ def _projector_writer(whole, out):
     writer.add_vision_projection_dim(whole["text_config"]["hidden_size"])
     writer.add_vision_projector_scale_factor(whole["scale_factor"])
     writer.add_vision_image_size(config["image_size"])
-    writer.add_vision_preproc_image_size(
-        config["image_size"]
-    )  # one tile for each image keeps a CPU run short
+    # One tile for each image keeps a CPU run short.
+    writer.add_vision_preproc_image_size(config["image_size"])
     writer.add_vision_patch_size(config["patch_size"])
     writer.add_vision_embedding_length(config["hidden_size"])
     writer.add_vision_feed_forward_length(config.get("intermediate_size", 3072))

@@ -73,9 +73,8 @@ def test_the_probes_of_several_settings_share_their_plain_requests(serve_toy, op
     toy = serve_toy(adapters=("a",))
     found = outcomes(opened(url=toy.url), {"repetition_penalty": 1.1, "extra_args": {"depth": 1}}, ["a"])
     assert set(found.values()) == {"applied"}
-    assert (
-        len(toy.bodies) == 3 * (1 + 5) + 5
-    )  # for each setting its own value and five tries, and five without
+    # For each setting its own value and five tries, and five without.
+    assert len(toy.bodies) == 3 * (1 + 5) + 5
 
 
 @pytest.mark.slow

@@ -32,9 +32,8 @@ class Toy:
     bias_entries_read: int | None = None
     checks_names: bool = True
     speculates: bool = False
-    routes: dict = field(
-        default_factory=dict
-    )  # a path's status, body and headers, or a function of the handler
+    # A path's status, body and headers, or a function of the handler.
+    routes: dict = field(default_factory=dict)
     api_prefix: str = "/v1"
     lists_models: bool = True
     url: str = ""

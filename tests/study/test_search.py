@@ -107,9 +107,9 @@ def test_a_speed_that_follows_the_load_is_not_taken_for_a_wandering_one():
 def test_a_wandering_speed_lowers_the_capacity_and_widens_its_interval():
     capacity, low, high = estimate_from(*steep_curve())
     assert (capacity, low < 10 < high < 1.12 * low) == (pytest.approx(10, rel=0.01), True)
-    capacity, low, high = estimate_from(*steep_curve(0.1))
+    capacity, wide_low, wide_high = estimate_from(*steep_curve(0.1))
     assert capacity < 9.85
-    assert high > 1.3 * low
+    assert wide_high - wide_low > 2 * (high - low)
 
 
 def test_misses_that_come_in_bursts_are_less_evidence():
