@@ -21,7 +21,7 @@ MIN_ROUNDS = 8
 MIN_DRIFTING_LOAD_S = 60.0
 # How congestion widens an open loop's interval. Both were fitted to the scenarios of benchmarks/verdict_accuracy.py.
 HARMLESS_CONGESTION = 0.04
-CONGESTION_FACTOR = 9.0
+CONGESTION_FACTOR = 12.0
 MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper end
 
 
