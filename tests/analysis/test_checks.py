@@ -32,6 +32,7 @@ def raised(record=None, **facts):
         ("concurrency_cap", {"wait_s": 0.4}, {}),
         ("output_length", {"asked_output_tokens": 4}, {}),
         ("prompt_length", {"asked_prompt_tokens": 999}, {}),
+        ("prompt_length", {"asked_prompt_tokens": 1150}, {}),  # another tokenizer's count, and not a cut
         ("unplanned_cache_hits", {"cached_tokens": 900}, {}),
         ("buffering", {"chunk_ms": bursts(500, 0, 50)}, {}),
         ("buffering", {"chunk_ms": [500 + 0.05 * each for each in range(50)]}, {}),

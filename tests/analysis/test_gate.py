@@ -78,6 +78,7 @@ def test_an_interval_without_an_upper_end_forecasts_no_load():
     [
         (Failures((0, 24), (20, 24)), "regression"),
         (Failures((0, 240), (1, 240)), "undecided"),
+        (Failures((0, 100), (1, 1000)), "undecided"),
         (Failures((10, 1000), (20, 1000)), "undecided"),
         (Failures((10, 1000), (11, 1000)), "equivalent"),
         (Failures((20, 24), (0, 24)), "equivalent"),

@@ -77,6 +77,11 @@ def test_cached_tokens_are_read():
     assert captured("llamacpp-b9222/chat-stream-immediate-eos").cached_tokens == 33
 
 
+def test_more_cached_tokens_than_prompt_tokens_were_counted_apart():
+    reply = decode_reply(delta("stop", content="a") + usage(50, 10, cached_tokens=100) + DONE)
+    assert (reply.prompt_tokens, reply.cached_tokens) == (110, 100)
+
+
 @pytest.mark.parametrize(("uncached", "cached"), [(10, 100), (100, 10)])
 def test_cached_and_reasoning_tokens_that_are_both_counted_apart_are_both_added(uncached, cached):
     counts = usage(50, uncached, cached_tokens=cached, reasoning_tokens=20, total_tokens=180)

@@ -112,6 +112,11 @@ def test_a_wandering_speed_lowers_the_capacity_and_widens_its_interval():
     assert wide_high - wide_low > 2 * (high - low)
 
 
+def test_more_probes_cannot_rule_out_a_slow_spell_that_lasts_through_them_all():
+    _, low, high = estimate_from(*steep_curve(0.1) * 10)
+    assert high > 1.11 * low
+
+
 def test_misses_that_come_in_bursts_are_less_evidence():
     (_, low, high), (_, wide_low, wide_high) = (
         estimate_from(*steep_curve(in_flight=each)) for each in (2, 200)
