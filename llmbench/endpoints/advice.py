@@ -12,6 +12,7 @@ REFUSAL_WORDS = re.compile(
 CHAT_ONLY_WORDS = re.compile(r"chat[ /_](model|completion)", re.I)
 # Gemini does not say which penalty it refuses.
 ANY_PENALTY_WORDS = re.compile(r"(?<![\w ])penalty is not", re.I)
+UNPARSED_ANSWER_WORDS = re.compile(r"Failed to parse input at pos|output that does not match the expected")
 
 
 def explain_refusal(endpoint: str, status: int, body: bytes, optional_fields: Iterable[str]) -> str:
@@ -26,6 +27,11 @@ def _advice(endpoint: str, status: int, text: str, optional_fields: Iterable[str
     may_be_chat_only = is_missing or (status < 500 and CHAT_ONLY_WORDS.search(text))
     if ENDPOINTS[endpoint].takes == "text" and may_be_chat_only:
         return "If the server has only the chat API, set workload.endpoint=chat"
+    if status == 500 and UNPARSED_ANSWER_WORDS.search(text):
+        return (
+            "llama.cpp could not parse its own answer, as happens when that is not valid UTF-8. If the prompts "
+            "are random tokens, set workload.text=spec_bench"
+        )
     if status not in (400, 422):
         return None
     # FastAPI's errors repeat the request, which names every field.

@@ -51,9 +51,8 @@ class ReplyDecoder:
         self._stray = b""  # lines that are not part of any event, such as a page of HTML
         self._thoughts: list[str] = []
         self._calls: dict[object, tuple[str | None, list[str], list[str]]] = {}
-        self._usages: list[
-            Usage
-        ] = []  # the first and the latest, since the latest may lack the prompt's count
+        # The first usage is kept beside the latest, which may lack the prompt's count.
+        self._usages: list[Usage] = []
         self._finish_end = 0
 
     def take_whole(self, body: bytes, end: int) -> None:

@@ -263,6 +263,7 @@ def test_prose_from_a_model_that_may_choose_is_neither_valid_nor_invalid():
         ("chat", 400, "'max_tokens' is too large for a context of 512 tokens", None),
         ("completions", 404, "The model `x` does not exist", None),
         ("chat", 500, "temperature sensor failed", None),
+        ("completions", 500, "Failed to parse input at pos 0: \ufffd", "workload.text=spec_bench"),
     ],
 )
 def test_a_refusal_suggests_the_override_that_would_help(endpoint, status, message, advice):
