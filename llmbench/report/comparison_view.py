@@ -29,12 +29,10 @@ GATE_WORDS = {
 def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
     """A sentence for each deciding metric of each variant."""
     lines = [GATE_WORDS[gate_status(comparison)]] if as_gate else []
+    warned = {each.message for each in comparison.warnings}  # these follow the answer anyway
+    uncompared = [each for each in comparison.uncompared if each not in warned]
     if len(comparison.variants) == 1:
-        return [
-            *lines,
-            "All the runs have the same config, so there is nothing to compare.",
-            *comparison.uncompared,
-        ]
+        return [*lines, "All the runs have the same config, so there is nothing to compare.", *uncompared]
     changes = gated_changes(comparison)
     if len(changes) > MAX_SENTENCES:
         counts = ", ".join(
@@ -44,7 +42,7 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
         changes = [each for each in changes if each.decision in ("regression", "improvement")][:MAX_SENTENCES]
     lines += [_sentence(change) for change in changes]
     failing = [] if any(change.fails_more for change in changes) else comparison.failing
-    return list(dict.fromkeys([*lines, *failing, *comparison.uncompared]))
+    return list(dict.fromkeys([*lines, *failing, *uncompared]))
 
 
 def method(comparison: Comparison) -> str:
@@ -214,4 +212,6 @@ def _speedup_grids(comparison: Comparison) -> Iterator[Grid]:
             notes.append(f"The acceptance length is {number(each.acceptance_length)}.")
         if each.equal_output_share is not None:
             notes.append(f"{percent(each.equal_output_share)} of the outputs equal the baseline's.")
+            if each.equal_output_share < 1:
+                notes.append("In a 16-bit type, rounding alone can make them differ.")
         yield Grid(f"Speed-up of {each.variant}", ["", "speed-up", "95% interval"], rows, " ".join(notes))

@@ -73,8 +73,8 @@ RESULTS = {
     ],
     "Answers": ["{valid_share} fit their JSON schema or tools"],
     "Server": [
-        "up to {max_running?} requests running",
-        "up to {max_queued?} queued",
+        "running requests peaked at {max_running?}",
+        "the queue peaked at {max_queued?}",
         "KV cache up to {max_kv_cache_usage?} full",
         "{preemptions?} preemptions",
     ],

@@ -10,6 +10,7 @@ from llmbench.analysis.matchups import Matchup
 from llmbench.analysis.variants import Repeats, SavedRun
 from llmbench.errors import UserError
 from llmbench.records import Acceptance, Check
+from llmbench.report.comparison_view import answer
 from tests.report.saved_runs import at_pace, failure, record, save_run, save_sweep
 
 PENALTY = "sampling.frequency_penalty"
@@ -262,5 +263,6 @@ def test_a_sweep_folder_gives_its_jobs_in_order_and_what_was_swept(tmp_path):
     runs = find_runs([tmp_path])
     assert [run.path.name for run in runs] == ["2", "10"]
     assert list(warnings(compare(runs))) == ["lost_jobs"]
+    assert "left no run" not in " ".join(answer(compare(runs)))  # the warning says it, once
     with pytest.raises(UserError, match="holds no run"):
         find_runs([tmp_path / "absent"])
