@@ -17,7 +17,7 @@ def record(arguments: list[str]) -> int:
     parser.add_argument(
         "--text",
         action="store_true",
-        help="keep prompts and answers; by default only lengths and hashes are kept",
+        help="keep the requests' text; by default only lengths and hashes are kept",
     )
     parser.add_argument(
         "--ca-file", type=Path, metavar="FILE", help="PEM certificates to trust for an https upstream"

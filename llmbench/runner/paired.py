@@ -56,7 +56,10 @@ def _needs_more_load(variants: Collection[PairedVariant], folder: SweepFolder) -
     if not all(each.blocks for each in variants):
         return True
     if _look(folder):
-        say(f"The comparison in {folder.path} is decided already.")
+        say(
+            f"The comparison in {folder.path} is decided already, so nothing was sent, and the answer below is the "
+            "saved one. If a server has changed since then, set hydra.sweep.dir to a new folder."
+        )
     elif not _budget(variants).fits_another_round:
         say(f"The comparison in {folder.path} has spent its budget. To go on, raise verdict.budget_s.")
     else:
