@@ -299,7 +299,7 @@ def test_a_request_larger_than_the_sockets_buffer_is_written_whole(monkeypatch, 
 def test_loads_on_other_threads_leave_the_process_as_it_was(serve):
     def settings():
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return gc.get_threshold(), gc.get_freeze_count(), sys.getswitchinterval(), limit
+        return gc.get_threshold(), gc.isenabled(), sys.getswitchinterval(), limit
 
     before, during = settings(), set()
     with ThreadPoolExecutor(2) as threads:
