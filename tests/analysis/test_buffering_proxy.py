@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.commands import llmbench, wait_for
-from tests.embedded.support import REAL_MODEL, free_port, running_server
+from tests.embedded.support import REAL_MODEL, running_server
+from tests.ports import free_port
 
 NGINX_CONFIG = """
 daemon off;

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -23,6 +22,7 @@ from llmbench.embedded.options import Options
 from llmbench.embedded.scheduler import Scheduler
 from llmbench.embedded.sequence import SamplingParams, Sequence
 from llmbench.embedded.startup import load_engine
+from tests.ports import free_port
 
 REPOSITORY = Path(__file__).parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -145,12 +145,6 @@ def prompt_of_each_group():
     lines = (REPOSITORY / "traces" / "spec_bench_sample.jsonl").read_text("utf-8").splitlines()
     by_label = {row["category"]: row["turns"][0] for row in map(json.loads, lines)}
     return [by_label[x] for x in ("writing", "translation", "summarization", "qa", "math_reasoning", "rag")]
-
-
-def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
 
 
 def engine_command(port, *flags):

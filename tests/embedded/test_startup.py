@@ -12,7 +12,8 @@ from llmbench.embedded import __main__ as entry
 from llmbench.embedded.__main__ import bind, parse_adapters
 from llmbench.embedded.options import StartupError
 from llmbench.embedded.processors import import_processor
-from tests.embedded.support import REPOSITORY, free_port, start_engine
+from tests.embedded.support import REPOSITORY, start_engine
+from tests.ports import free_port
 
 # The entry point, with a stand-in for the module that would import torch and serve.
 WITHOUT_A_MODEL = """

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from socketserver import StreamRequestHandler, TCPServer
 
 import psutil
 import pytest
@@ -17,7 +18,10 @@ from llmbench.errors import UserError
 from llmbench.report.comparison_report import write_comparison_report
 from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.tracking import fetch_runs, log_folder, log_run, rest, serve_ui
+from llmbench.tracking.store import Store
+from llmbench.tracking.ui import _serve
 from tests.commands import new_mlflow_store
+from tests.ports import free_port
 from tests.report.browser import browser_page, needs_chromium
 from tests.report.saved_runs import at_pace, save_run
 
@@ -32,9 +36,7 @@ def ui(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ui")
     config = MlflowConfig(tracking_uri=new_mlflow_store(folder / "outputs"))
     log_run(save_run(folder / "first", at_pace(1)), config)
-    with closing(socket.create_server(("127.0.0.1", 0))) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "llmbench", "ui", "--port", str(port)]
+    command = [sys.executable, "-m", "llmbench", "ui", "--port", str(free_port())]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, cwd=folder) as process:
         try:
@@ -137,3 +139,18 @@ def test_a_busy_port_and_a_missing_store_are_named(config):
         serve_ui(config, busy.getsockname()[1])
     with pytest.raises(UserError, match="no MLflow store"):
         serve_ui(MlflowConfig(tracking_uri="sqlite:///absent.db"))
+
+
+def test_a_port_that_another_protocol_takes_while_mlflow_starts_is_named(config):
+    class NotHttp(StreamRequestHandler):
+        def handle(self):
+            self.rfile.readline()
+            self.wfile.write(b"\x00\x00\x18\x04\n")
+
+    with TCPServer(("127.0.0.1", 0), NotHttp) as other, ThreadPoolExecutor() as pool:
+        pool.submit(other.serve_forever, 0.05)
+        try:
+            with pytest.raises(UserError, match="already in use"):
+                _serve(Store.of(config), other.server_address[1], "the link")
+        finally:
+            other.shutdown()
