@@ -17,8 +17,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from llmbench.records import Record
-from llmbench.run_folder import RunFolder
+from llmbench.core.records import Record
+from llmbench.core.run_folder import RunFolder
 
 SMALL_RUN = Path(__file__).parents[1] / "tests/saved/format-1/0"  # it lends its config and provenance
 RATE = 200

@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from llmbench.config.workload import SPEC_BENCH_GROUPS
-from llmbench.run_folder import RunFolder
+from llmbench.core.run_folder import RunFolder
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 TARGETS = {"ngram": SMALL, "eagle": SMALL, "draft": LARGE}

@@ -5,7 +5,7 @@ The names in `__all__` are the public Python API, described in docs/python.md. E
 
 from typing import TYPE_CHECKING, Any
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 if TYPE_CHECKING:
     from llmbench.api import (

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field, fields
 
 from aiohttp import web
 
-from llmbench.records import Record, Sample
+from llmbench.core.records import Record, Sample
 
 CACHE_BLOCK = 16
 WANDER_TICK_S = 0.1

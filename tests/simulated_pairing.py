@@ -4,16 +4,16 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-from llmbench.analysis.changes import Evidence, Failures, judge
-from llmbench.analysis.intervals import ALPHA
-from llmbench.analysis.measurement import measure_records
-from llmbench.analysis.paired import Pairing, Side
-from llmbench.metrics import find_metric
-from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
-from llmbench.records import Provenance
-from llmbench.study.blocks import cut_block
-from llmbench.study.loop import conduct
-from llmbench.study.paired import Budget, PairedStudy
+from llmbench.comparison.blocks import cut_block
+from llmbench.comparison.changes import Evidence, Failures, judge
+from llmbench.comparison.intervals import ALPHA
+from llmbench.comparison.pairing import Pairing, Side
+from llmbench.comparison.schedule import Budget, PairedStudy
+from llmbench.core.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.core.records import Provenance
+from llmbench.core.study import conduct
+from llmbench.measure.measurement import measure_records
+from llmbench.measure.metrics import find_metric
 from tests import queueing
 
 QUICK = queueing.Model(slots=8, step_s=0.012, per_sequence_s=0.001, prefill_s=0.00005, wander=0.1)

@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 from msgspec import structs
 
-from llmbench.analysis.cost import Prices
-from llmbench.analysis.measurement import measure_records
+from llmbench.capacity.conclusion import conclude
+from llmbench.capacity.probe_evidence import judge_probe
+from llmbench.capacity.probe_plan import ProbeWatch
+from llmbench.capacity.search import CapacitySearch
+from llmbench.capacity.searched_load import SearchedLoad
+from llmbench.capacity.state import SearchState
 from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
-from llmbench.records import Record
-from llmbench.study.loop import conduct
-from llmbench.study.probe_evidence import judge_probe
-from llmbench.study.probe_plan import ProbeWatch
-from llmbench.study.search import CapacitySearch
-from llmbench.study.search_result import conclude
-from llmbench.study.search_state import SearchState
-from llmbench.study.searched_load import SearchedLoad
+from llmbench.core.records import Record
+from llmbench.core.study import conduct
+from llmbench.measure.cost import Prices
+from llmbench.measure.measurement import measure_records
 from llmbench.workloads.arrivals import draw_times
 from tests.queueing import Model, Simulation, requests
 

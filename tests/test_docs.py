@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from llmbench.analysis.checks import CHECKS
 from llmbench.cli.entry import VERBS
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
+from llmbench.measure.checks import CHECKS
 from tests.commands import llmbench
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llmbench.errors import NOT_IN_CLIENT
+from llmbench.core.errors import NOT_IN_CLIENT
 from tests.commands import FEW, attached
 
 ROOT = Path(__file__).parents[1]

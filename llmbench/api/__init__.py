@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from llmbench.api import commands
 from llmbench.api.guest import as_guest
 from llmbench.api.results import Comparison, Run, Sweep
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Turn
 
 if TYPE_CHECKING:
     from llmbench.config.compose import CommandLine

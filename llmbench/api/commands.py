@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from llmbench.config.job import Invocation
 from llmbench.config.rules import require_range
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
-from llmbench.redaction import mask_override
-from llmbench.run_folder import RunFolder
-from llmbench.sweep_folder import SweepFolder, find_runs
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_override
+from llmbench.core.run_folder import RunFolder
+from llmbench.core.sweep_folder import SweepFolder, find_runs
 
 if TYPE_CHECKING:
-    from llmbench.analysis.choice import Choice
-    from llmbench.analysis.comparison import Comparison
+    from llmbench.capacity.choice import Choice
+    from llmbench.comparison.comparison import Comparison
     from llmbench.config.compose import CommandLine
 
 FETCHED_DIR = Path("outputs/fetched")
@@ -79,10 +79,10 @@ class CompareArguments:
 
 
 def compare(asked: CompareArguments) -> "Comparison | Choice":
-    from llmbench.analysis import comparison
-    from llmbench.analysis.gate import parse_gate
-    from llmbench.analysis.matchups import DEFAULT_DRIFT_PCT
-    from llmbench.metrics import find_metric
+    from llmbench.comparison import comparison
+    from llmbench.comparison.gate import parse_gate
+    from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT
+    from llmbench.measure.metrics import find_metric
     from llmbench.runner.search_conclusion import compare_searches, is_search
 
     if not asked.runs:

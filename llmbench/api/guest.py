@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import TextIO
 
 from llmbench.config.job import environment
-from llmbench.errors import UserError, missing_packages_refused
+from llmbench.core.errors import UserError, missing_packages_refused
 
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 WARNING = re.compile(r"(\x1b\[[\d;]*m)*warning\b", re.I)  # FORCE_COLOR puts a colour first

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from llmbench.errors import UserError, require_package
-from llmbench.records import Record
-from llmbench.run_folder import RunFolder, read_json
-from llmbench.sweep_folder import SweepFolder
+from llmbench.core.errors import UserError, require_package
+from llmbench.core.records import Record
+from llmbench.core.run_folder import RunFolder, read_json
+from llmbench.core.sweep_folder import SweepFolder
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from llmbench.analysis import comparison
-    from llmbench.analysis.choice import Choice
+    from llmbench.capacity.choice import Choice
+    from llmbench.comparison import comparison
 
 Json = dict[str, Any]
 REPORT_HEIGHT_PX = 720
@@ -40,7 +40,7 @@ class Run:
         saved = RunFolder(self.folder).read_summary()
         if saved is not None:
             return saved
-        from llmbench.analysis.summary import analyse
+        from llmbench.measure.summary import analyse
 
         return analyse(RunFolder(self.folder)).summary
 
@@ -66,7 +66,7 @@ class Run:
 
         `measured` is false for a request that the summary leaves out, such as one within `measure.skip_s`.
         """
-        from llmbench.analysis.summary import analyse
+        from llmbench.measure.summary import analyse
 
         folder = RunFolder(self.folder)
         frame = _frame(map(msgspec.to_builtins, folder.read_records()), Record.__struct_fields__)
@@ -151,7 +151,7 @@ class Sweep:
     @cached_property
     def best(self) -> list[Json]:
         """After a sweeper plugin: the best trial, or with several objectives each trial that no other beats."""
-        from llmbench.study.trials import read_trials
+        from llmbench.comparison.trials import read_trials
 
         trials = read_trials(self.folder)
         return [msgspec.to_builtins(each) for each in trials.best()] if trials else []
@@ -186,8 +186,8 @@ class Comparison:
     @property
     def status(self) -> str:
         """The result of a gate on this comparison: `passed`, `regression`, `cannot_tell` or `nothing_to_compare`."""
-        from llmbench.analysis.choice import Choice
-        from llmbench.analysis.gate import GateStatus, gate_status
+        from llmbench.capacity.choice import Choice
+        from llmbench.comparison.gate import GateStatus, gate_status
 
         compared = self._compared
         return (
@@ -250,7 +250,7 @@ def _swept_values(swept: list[str], job_name: str | None, config: Json) -> Json:
 
 def _went_well(folder: SweepFolder) -> bool:
     if folder.capacity_path.is_file():
-        from llmbench.analysis.capacity import Capacity
+        from llmbench.capacity.result import Capacity
 
         return read_json(folder.capacity_path, Capacity).went_well
     jobs = [_went_well(each) for each in folder.searches()] + [Run(each.path).ok for each in folder.runs()]

@@ -4,8 +4,8 @@ import argparse
 import re
 from typing import NoReturn
 
-from llmbench.errors import UserError
-from llmbench.redaction import mask_override
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_override
 
 EXIT_OK = 0
 EXIT_BAD_RESULT = 1

@@ -11,8 +11,8 @@ from llmbench.api import commands
 from llmbench.cli.arguments import EXIT_OK, Parser, exit_status
 from llmbench.config.job import Job
 from llmbench.config.run import RunConfig
-from llmbench.errors import UserError
-from llmbench.paths import installed_version
+from llmbench.core.errors import UserError
+from llmbench.core.paths import installed_version
 
 if TYPE_CHECKING:
     from llmbench.config.compose import CommandLine

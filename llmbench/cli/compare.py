@@ -9,10 +9,10 @@ import msgspec
 from llmbench.api import commands
 from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser, exit_status
 from llmbench.config.rules import require_range
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 if TYPE_CHECKING:
-    from llmbench.analysis.comparison import Comparison
+    from llmbench.comparison.comparison import Comparison
 
 
 def compare(arguments: list[str]) -> int:
@@ -32,8 +32,8 @@ def compare(arguments: list[str]) -> int:
     )
     compared = commands.compare(asked)
 
-    from llmbench.analysis.choice import Choice
-    from llmbench.analysis.gate import gate_status
+    from llmbench.capacity.choice import Choice
+    from llmbench.comparison.gate import gate_status
     from llmbench.runner.views import view_of
 
     view = view_of(
@@ -101,7 +101,7 @@ def _parser() -> Parser:
 
 
 def _is_free_of_regressions(comparison: "Comparison", threshold_pct: float) -> bool:
-    from llmbench.analysis.comparison import regressions
+    from llmbench.comparison.comparison import regressions
     from llmbench.report.grid import plain
 
     lines = list(comparison.failing)

@@ -12,7 +12,7 @@ from llmbench.api.guest import as_guest
 from llmbench.cli import benchmark, compare, record, saved
 from llmbench.cli.arguments import EXIT_MISTAKE
 from llmbench.config.rules import suggest
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 GARBAGE_THRESHOLD = 50_000  # objects; at Python's 700, collecting takes a third of a short command's time
 VERBS: dict[str, Callable[[list[str]], int]] = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmbench.config.rules import require_positive, require_range
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 MAX_WORKERS = 1024
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~\w-]+", re.ASCII)

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from llmbench.config.rules import require_choice, require_positive, require_range
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = ["embedded", "vllm", "sglang", "llamacpp", "openai"]

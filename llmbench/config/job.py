@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from llmbench.config.run import RunConfig
-from llmbench.errors import UserError
-from llmbench.redaction import Secrets, mask_config
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import Secrets, mask_config
 
 Hooks = Callable[[], AbstractContextManager[None]]
 

@@ -2,8 +2,8 @@
 
 from llmbench.config.rules import require_choice
 from llmbench.config.run import RunConfig
-from llmbench.errors import UserError
-from llmbench.metrics import find_metric
+from llmbench.core.errors import UserError
+from llmbench.measure.metrics import find_metric
 
 # The figures of capacity.json, and whether a higher value is better.
 OF_A_SEARCH = {

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Collection
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 
 def require_range(

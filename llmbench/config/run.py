@@ -11,7 +11,7 @@ from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
 from llmbench.config.verdict import VerdictConfig
 from llmbench.config.workload import WorkloadConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 MAX_WARMUP = 10_000
 

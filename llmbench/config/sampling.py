@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from llmbench.config.rules import require_positive, require_range
+from llmbench.core.errors import UserError
 from llmbench.endpoints.constraint import schema_mistake
-from llmbench.errors import UserError
 
 MAX_BIAS_ENTRIES = 1_000_000
 MAX_JSON_FILE_BYTES = 16 << 20

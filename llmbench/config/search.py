@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llmbench.config.rules import require_choice, require_positive, require_range
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 
 @dataclass

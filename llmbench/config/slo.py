@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmbench.config.rules import require_positive
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 
 @dataclass

@@ -6,7 +6,7 @@ from llmbench.config.client import ClientConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.config.slo import SloConfig
 from llmbench.config.workload import MixConfig, TenantConfig, WorkloadConfig, from_mapping
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 MERGED_SAMPLING = ("logit_bias", "extra_args", "extra_body")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from llmbench.config.job import Job
 from llmbench.config.run import RunConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 # For each option: the section, its keys that depend on the option (`*` is all of them), and a test of the section.
 DEPENDENT_KEYS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {

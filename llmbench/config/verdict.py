@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from llmbench.config.rules import require_choice, require_positive
-from llmbench.errors import UserError
-from llmbench.metrics import find_metric
+from llmbench.core.errors import UserError
+from llmbench.measure.metrics import find_metric
 
 MAX_BUDGET_S = 7 * 24 * 3600
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from llmbench.core.plan import Message
 from llmbench.endpoints.decoder import ReplyDecoder
 from llmbench.endpoints.reply import Reply
-from llmbench.plan import Message
 
 Fields = dict[str, Any]
 

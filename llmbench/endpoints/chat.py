@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from llmbench.core.plan import Message
 from llmbench.endpoints.base import Constraints, Endpoint, Fields, same_names
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
 from llmbench.endpoints.speculation import SpeculationFields, read_acceptance
 from llmbench.endpoints.usage import Usage
-from llmbench.plan import Message
 
 
 class _Function(Struct, gc=False):

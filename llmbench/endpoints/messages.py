@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from llmbench.core.plan import Message
 from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, without
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
 from llmbench.endpoints.reply import tool_call
 from llmbench.endpoints.usage import Usage
-from llmbench.plan import Message
 
 API_VERSION = "2023-06-01"
 TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from llmbench.plan import Message
-from llmbench.records import Acceptance, Status
+from llmbench.core.plan import Message
+from llmbench.core.records import Acceptance, Status
 
 MAX_MESSAGE_CHARS = 2000
 

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from llmbench.core.plan import Message
 from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, without
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
 from llmbench.endpoints.reply import tool_call
 from llmbench.endpoints.usage import Usage
-from llmbench.plan import Message
 
 TEXT_EVENTS = ("response.output_text.delta", "response.refusal.delta")
 THOUGHT_EVENTS = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta")

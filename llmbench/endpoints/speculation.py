@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from llmbench.records import Acceptance
+from llmbench.core.records import Acceptance
 
 
 class _VllmSpeculation(Struct):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmbench.config.engine import EngineConfig, LoraConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 # A random adapter changes each weight by this share of the standard deviation of the model's initial weights.
 STRENGTH = 0.5

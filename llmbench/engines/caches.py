@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
+from llmbench.core.records import Check
 from llmbench.engines.dialects.base import Dialect, ServerInfo
 from llmbench.engines.discovery import Replica
-from llmbench.records import Check
 
 STALE_CACHE = "The server's prefix cache could not be cleared, so an earlier run's prompts may lower TTFT."
 STALE_DRAFTER = (

@@ -21,9 +21,9 @@ from urllib.parse import unquote, urljoin, urlsplit
 import msgspec
 
 from llmbench.config.client import ClientConfig
-from llmbench.errors import UserError
-from llmbench.redaction import QUERY_VALUE, Secrets, header_secrets, mask_patterns
-from llmbench.target import Target
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import QUERY_VALUE, Secrets, header_secrets, mask_patterns
+from llmbench.core.target import Target
 
 if TYPE_CHECKING:
     import aiohttp

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from statistics import fmean
 
+from llmbench.core.records import Acceptance
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.prometheus import Labels, read_series
-from llmbench.records import Acceptance
 
 # Each server has its own prefix, so one table serves them all, behind engine=openai too.
 COMMON_NAMES = {series: name for dialect in DIALECTS.values() for series, name in dialect.metrics.items()}

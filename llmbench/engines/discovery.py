@@ -10,14 +10,14 @@ import msgspec
 from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig
+from llmbench.core.errors import UserError
+from llmbench.core.records import Check
+from llmbench.core.target import Target
 from llmbench.endpoints import ENDPOINTS, error_message
 from llmbench.engines.control import AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.dialects.base import Dialect, ServerInfo
 from llmbench.engines.process import READY_POLL_S
-from llmbench.errors import UserError
-from llmbench.records import Check
-from llmbench.target import Target
 
 API_PATHS = sorted((endpoint.path for endpoint in ENDPOINTS.values()), key=len, reverse=True)
 MAX_NAMES_SHOWN = 10

@@ -12,6 +12,9 @@ from typing import Any
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
+from llmbench.core.records import Acceptance, Check
+from llmbench.core.redaction import mask_config
 from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus
 from llmbench.engines.caches import clear_caches
@@ -23,9 +26,6 @@ from llmbench.engines.launch import launch, wait_until_ready
 from llmbench.engines.process import ServerProcess
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
-from llmbench.errors import UserError
-from llmbench.records import Acceptance, Check
-from llmbench.redaction import mask_config
 
 DRAIN_POLL_S = 0.02
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
+from llmbench.core.errors import UserError
 from llmbench.engines.adapters import prepare_adapters
 from llmbench.engines.control import Control, build_target
 from llmbench.engines.dialects.base import Launcher
 from llmbench.engines.process import HOST, ServerProcess, free_port
-from llmbench.errors import UserError
 
 
 def launch(

@@ -2,7 +2,7 @@
 
 import time
 
-from llmbench.engines.prober import ProbeError, Prober
+from llmbench.engines.preflight.prober import ProbeError, Prober
 
 MIN_BODY_BYTES = 32 * 2**10  # smaller bodies take no time worth a probe
 MAX_PADDING_BYTES = 2**20

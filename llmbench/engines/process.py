@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 HOST = "127.0.0.1"
 LOG_TAIL_BYTES = 6000

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig, merge_fields, overlay
+from llmbench.core.target import Route
 from llmbench.endpoints import ENDPOINTS, Endpoint, Prompt
 from llmbench.endpoints.base import Constraints, Fields, without
 from llmbench.endpoints.constraint import Constraint, output_schema
 from llmbench.engines.dialects.base import Dialect, ServerInfo
-from llmbench.target import Route
 
 CHAT = ENDPOINTS["chat"]
 TOOL_KEYS = ("tools", "tool_choice")

@@ -7,11 +7,11 @@ from typing import Any
 
 from llmbench.config.engine import EXTENSIONS, EngineConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.dialects import DIALECTS, dialect_of
 from llmbench.engines.dialects.base import Dialect, overridden_keys
 from llmbench.engines.request_format import sent_keys, wire_names
-from llmbench.errors import UserError
 
 NEUTRAL = SamplingConfig()
 BIAS_SOURCES = {"logit_bias_file": "logit_bias", "random_bias_count": "logit_bias"}

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.records import Record, WorkerStats
 from llmbench.load.driver import LoadHooks, drive
 from llmbench.load.http import LEAD_S
 from llmbench.load.shard import Shard, split, usable_workers
 from llmbench.load.slots import SlotBroker
 from llmbench.load.worker import News, RemoteWorker, WorkerLostError
 from llmbench.load.worker_count import local_workers, wanted_workers
-from llmbench.records import Record, WorkerStats
 
 CLOCK_READINGS = 20
 POLL_S = 0.02

@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from llmbench.core.plan import Conversation, Message, Turn
+from llmbench.core.records import Record, Status
+from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS
 from llmbench.load.exchange import Exchange, Patience
 from llmbench.load.http import Sender, new_exchange
 from llmbench.load.pacing import Arrival, Departure
 from llmbench.load.recording import note_answer, note_times
 from llmbench.load.shard import Shard
-from llmbench.plan import Conversation, Message, Turn
-from llmbench.records import Record, Status
-from llmbench.target import Request
 
 UNANSWERED_IN_A_ROW = {"timeout": 2, "error": 3}
 ENDLESS_PATIENCE = Patience()

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
+from llmbench.core.records import Record, WorkerStats
 from llmbench.load.courier import HttpCourier
 from llmbench.load.event_loop import EventLoop
 from llmbench.load.host import CpuMeter
@@ -20,7 +21,6 @@ from llmbench.load.pacing import Pacer
 from llmbench.load.process_setup import require_files, undisturbed
 from llmbench.load.shard import Shard
 from llmbench.load.slots import BorrowedSlots, SlotMessage, Slots
-from llmbench.records import Record, WorkerStats
 
 TICK_S = 0.01
 QUIET_S = 0.005  # bodies are encoded when the next write is at least this far off

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llmbench.config.client import ClientConfig
+from llmbench.core.records import Status
 from llmbench.load.tape import Tape
-from llmbench.records import Status
 
 CLOSE_GRACE_S = 0.1
 CUT_MESSAGE = "the connection was cut in the middle of the reply"

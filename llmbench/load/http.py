@@ -21,6 +21,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from llmbench.config.client import ClientConfig
+from llmbench.core.target import Request, Route, Target
 from llmbench.load import sockets
 from llmbench.load.batch_reader import BatchReader
 from llmbench.load.event_loop import EventLoop
@@ -28,7 +29,6 @@ from llmbench.load.exchange import CUT_MESSAGE, Exchange, Patience, Watchdog
 from llmbench.load.sockets import SocketFactory, StampedSocket
 from llmbench.load.tape import Tape
 from llmbench.load.tls import with_known_inputs
-from llmbench.target import Request, Route, Target
 
 MAX_ERROR_BYTES = 64 << 10
 MAX_REPLY_BYTES = 16 << 20

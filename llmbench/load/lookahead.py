@@ -3,8 +3,8 @@
 import time
 from collections import deque
 
+from llmbench.core.target import Request
 from llmbench.load.shard import Bodies, Lane
-from llmbench.target import Request
 
 MAX_BODIES = 4096
 MAX_BYTES = 96 << 20

@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from llmbench.core.plan import Conversation, Message
+from llmbench.core.records import Status
+from llmbench.core.target import Request
 from llmbench.load.shard import Lane
 from llmbench.load.slots import Order, Slots
-from llmbench.plan import Conversation, Message
-from llmbench.records import Status
-from llmbench.target import Request
 
 STARTS_AT_ONCE = 16  # a burst starts in groups, so that its first requests leave before its last are set up
 

@@ -8,7 +8,7 @@ from asyncio.sslproto import SSLProtocol
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 SPARE_FILES = 64
 WANTED_FILES = 1 << 20

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.load.shard import Shard
 from llmbench.load.worker import Command, News, Worker, WorkerLostError
 

@@ -14,7 +14,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.load.shard import Shard
 from llmbench.load.worker import Command, News, Worker, WorkerLostError
 

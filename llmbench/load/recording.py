@@ -8,13 +8,13 @@ from email.utils import parsedate_to_datetime
 
 import numpy as np
 
+from llmbench.core.plan import Message
+from llmbench.core.records import Record
+from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.endpoints.advice import explain_refusal
 from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
-from llmbench.plan import Message
-from llmbench.records import Record
-from llmbench.target import Request
 
 DECODE_SLICE_BYTES = 16 << 10
 NOT_STREAMED = "the reply was not an event stream. If the server cannot stream, set workload.stream=false"

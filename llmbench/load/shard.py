@@ -7,11 +7,11 @@ from typing import Protocol
 import msgspec
 
 from llmbench.config.client import ClientConfig
+from llmbench.core.plan import Conversation, Message, Plan
+from llmbench.core.records import Record
+from llmbench.core.redaction import Secrets
+from llmbench.core.target import Request, Target
 from llmbench.load.slots import Steps
-from llmbench.plan import Conversation, Message, Plan
-from llmbench.records import Record
-from llmbench.redaction import Secrets
-from llmbench.target import Request, Target
 
 
 class Bodies(Protocol):

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
+from llmbench.core.records import Record, WorkerStats
 from llmbench.load.driver import LoadHooks, drive
 from llmbench.load.shard import Shard
 from llmbench.load.slots import SlotMessage
-from llmbench.records import Record, WorkerStats
 
 News = Record | SlotMessage | WorkerStats
 Command = Literal["stop", "drain", "grant"]

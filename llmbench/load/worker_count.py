@@ -5,9 +5,9 @@ import math
 from collections import defaultdict
 from urllib.parse import urlsplit
 
+from llmbench.core.plan import Synthetic, Turn
 from llmbench.load.host import free_cores, usable_cores
 from llmbench.load.shard import Lane, Shard
-from llmbench.plan import Synthetic, Turn
 
 # A worker's CPU time, as measured by benchmarks/client_accuracy.py.
 REQUEST_CPU_S = 1.2e-3

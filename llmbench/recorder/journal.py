@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.recorder.relay import Capture
 from llmbench.recorder.rows import RowMaker
 from llmbench.workloads.files import COMPRESSED_SUFFIXES

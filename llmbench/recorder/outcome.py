@@ -4,8 +4,8 @@ import zlib
 from bisect import bisect_left
 from itertools import accumulate
 
+from llmbench.core.plan import Recorded
 from llmbench.endpoints import ENDPOINTS, Reply
-from llmbench.plan import Recorded
 from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
 from llmbench.workloads.recordings import USUAL_BYTES_PER_TOKEN
 

@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.recorder.journal import UNREADABLE, Journal
 from llmbench.recorder.relay import Relay
 from llmbench.recorder.rows import RowMaker

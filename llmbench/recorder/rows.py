@@ -12,11 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_OUTPUT_TOKENS
+from llmbench.core.plan import Message, Recorded, Synthetic, Turn
+from llmbench.core.redaction import SECRET_NAME
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply
-from llmbench.plan import Message, Recorded, Synthetic, Turn
 from llmbench.recorder.outcome import decompressed, read_outcome
 from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
-from llmbench.redaction import SECRET_NAME
 from llmbench.workloads.left_out import UnusableRowError
 from llmbench.workloads.native import VERSION, Header, check_conversation
 from llmbench.workloads.nested import is_too_deep

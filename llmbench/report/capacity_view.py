@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmbench.analysis.capacity import Capacity, Probe
+from llmbench.capacity.probe_plan import ProbePlan
+from llmbench.capacity.result import Capacity, Probe
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
 from llmbench.report.run_answer import slo_in_words
 from llmbench.report.study_page import LOAD_UNITS, load_figure, load_in_words, print_study, write_study
-from llmbench.study.probe_plan import ProbePlan
 
 if TYPE_CHECKING:
     from llmbench.report.charts import Chart

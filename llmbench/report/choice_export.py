@@ -3,8 +3,8 @@
 import csv
 from pathlib import Path
 
-from llmbench.analysis.capacity import Capacity
-from llmbench.analysis.choice import Choice
+from llmbench.capacity.choice import Choice
+from llmbench.capacity.result import Capacity
 from llmbench.report.choice_view import choice_answer, choice_grid
 from llmbench.report.export import csv_cell, write_markdown_study
 

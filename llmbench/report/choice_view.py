@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmbench.analysis.capacity import Capacity
-from llmbench.analysis.choice import Choice
+from llmbench.capacity.choice import Choice
+from llmbench.capacity.result import Capacity
 from llmbench.report.capacity_view import capacity_answer, dollars, with_interval
 from llmbench.report.grid import ABSENT, Grid, listed, number
 from llmbench.report.run_answer import slo_in_words

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmbench.analysis.comparison import Comparison
+from llmbench.comparison.comparison import Comparison
 from llmbench.report import comparison_view as view
 from llmbench.report.study_page import print_study, write_study
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from llmbench.analysis.changes import Change
-from llmbench.analysis.comparison import Comparison, Estimate
-from llmbench.analysis.gate import GateStatus, gate_status, gated_changes
-from llmbench.analysis.variants import OPTION_KEYS
-from llmbench.metrics import find_metric
+from llmbench.comparison.changes import Change
+from llmbench.comparison.comparison import Comparison, Estimate
+from llmbench.comparison.gate import GateStatus, gate_status, gated_changes
+from llmbench.comparison.variants import OPTION_KEYS
+from llmbench.measure.metrics import find_metric
 from llmbench.report.grid import ABSENT, Grid, counted, number, percent
 
 MAX_SENTENCES = 6

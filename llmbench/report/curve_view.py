@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from llmbench.analysis.comparison import Comparison
-from llmbench.analysis.curves import Curve, Curves
-from llmbench.analysis.slo import JUDGED_LATENCY
-from llmbench.metrics import LIMITS, METRICS, PERCENTILES, SHARE
-from llmbench.records import Check
+from llmbench.comparison.comparison import Comparison
+from llmbench.comparison.curves import Curve, Curves
+from llmbench.core.records import Check
+from llmbench.measure.metrics import LIMITS, METRICS, PERCENTILES, SHARE
+from llmbench.measure.slo import JUDGED_LATENCY
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
 from llmbench.report.run_answer import slo_in_words
 from llmbench.report.run_view import has_follow_ups

@@ -4,9 +4,9 @@ import csv
 import re
 from pathlib import Path
 
-from llmbench.analysis.changes import Change
-from llmbench.analysis.comparison import Comparison
-from llmbench.records import Check
+from llmbench.comparison.changes import Change
+from llmbench.comparison.comparison import Comparison
+from llmbench.core.records import Check
 from llmbench.report import comparison_view
 from llmbench.report.grid import Grid, one_line
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmbench.metrics import PERCENTILES, SHARE, Metric, has_enough_samples
+from llmbench.measure.metrics import PERCENTILES, SHARE, Metric, has_enough_samples
 
 ABSENT = "-"
 FEW_SAMPLES = "*"

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from llmbench.analysis.summary import Analysis
-from llmbench.analysis.variants import flatten
-from llmbench.metrics import METRICS, SHARE
-from llmbench.records import Metrics, Record
+from llmbench.comparison.variants import flatten
+from llmbench.core.records import Metrics, Record
+from llmbench.measure.metrics import METRICS, SHARE
+from llmbench.measure.summary import Analysis
 from llmbench.report import run_charts, run_view
 from llmbench.report.grid import marked_figure, number, plain
 from llmbench.report.run_answer import answer

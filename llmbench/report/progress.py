@@ -12,8 +12,8 @@ from typing import Protocol
 from rich.console import Console
 from rich.text import Text
 
-from llmbench.metrics import find_metric
-from llmbench.records import Metrics, Record
+from llmbench.core.records import Metrics, Record
+from llmbench.measure.metrics import find_metric
 from llmbench.report.grid import number, percent, plain
 
 LIVE_EVERY_S = 0.5

@@ -1,11 +1,11 @@
 """The sentences that open a run's report: the SLO's outcome and its cause, then speed, then cost."""
 
-from llmbench.analysis.causes import CAUSES
-from llmbench.analysis.measurement import Measurement
-from llmbench.analysis.summary import Analysis
 from llmbench.config.slo import SloConfig
-from llmbench.metrics import LIMITS, METRICS
-from llmbench.records import Metrics
+from llmbench.core.records import Metrics
+from llmbench.measure.causes import CAUSES
+from llmbench.measure.measurement import Measurement
+from llmbench.measure.metrics import LIMITS, METRICS
+from llmbench.measure.summary import Analysis
 from llmbench.report.grid import counted, figure, listed, number, percent
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from llmbench.analysis.series import over_time
-from llmbench.analysis.summary import Analysis
-from llmbench.analysis.table import Floats
-from llmbench.metrics import METRICS
-from llmbench.records import Metrics
+from llmbench.core.records import Metrics
+from llmbench.measure.metrics import METRICS
+from llmbench.measure.series import over_time
+from llmbench.measure.summary import Analysis
+from llmbench.measure.table import Floats
 from llmbench.report import charts
 from llmbench.report.charts import Chart, chart
 from llmbench.report.run_view import LATENCY_NAMES, shown_groups

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from llmbench.analysis.summary import Analysis
-from llmbench.metrics import LATENCIES, METRICS, PERCENTILES
-from llmbench.records import Metrics, Provenance, Record, Stage
+from llmbench.core.records import Metrics, Provenance, Record, Stage
+from llmbench.measure.metrics import LATENCIES, METRICS, PERCENTILES
+from llmbench.measure.summary import Analysis
 from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, number, percent
 
 MAX_GROUP_ROWS = 64

@@ -3,9 +3,9 @@
 import math
 from itertools import cycle
 
-from llmbench.analysis.comparison import Comparison, Variant
-from llmbench.analysis.variants import short_name
-from llmbench.metrics import find_metric
+from llmbench.comparison.comparison import Comparison, Variant
+from llmbench.comparison.variants import short_name
+from llmbench.measure.metrics import find_metric
 from llmbench.report import charts
 from llmbench.report.charts import Chart, chart
 from llmbench.report.comparison_view import shown_metrics

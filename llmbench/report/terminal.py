@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmbench.analysis.summary import Analysis
-from llmbench.records import Record
+from llmbench.core.records import Record
+from llmbench.measure.summary import Analysis
 from llmbench.report import run_view
 from llmbench.report.grid import Grid, number, one_line, plain
 from llmbench.report.run_answer import answer

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from llmbench.config.sampling import SamplingConfig
 from llmbench.config.tenants import TenantSettings
+from llmbench.core.plan import Conversation, Message, Plan, Recorded, Synthetic, Turn
+from llmbench.core.records import Record
+from llmbench.core.target import Request, Route, bearer_token
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
 from llmbench.endpoints.base import parts_of
 from llmbench.engines.engine import Engine
 from llmbench.engines.request_format import RequestFormat
-from llmbench.plan import Conversation, Message, Plan, Recorded, Synthetic, Turn
-from llmbench.records import Record
-from llmbench.target import Request, Route, bearer_token
 from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.tokenizer import Tokenizer
 

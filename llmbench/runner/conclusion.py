@@ -4,15 +4,15 @@ import io
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from llmbench.analysis.comparison import compare
+from llmbench.comparison.comparison import compare
+from llmbench.comparison.trials import Trial, Trials, read_trials
+from llmbench.core.run_folder import RunFolder, write_json
+from llmbench.core.sweep_folder import SweepFolder, find_runs
 from llmbench.report import terminal
 from llmbench.report.grid import plain
-from llmbench.run_folder import RunFolder, write_json
 from llmbench.runner.jobs import rebuild
 from llmbench.runner.search_conclusion import conclude_search, is_search
 from llmbench.runner.views import view_of
-from llmbench.study.trials import Trial, Trials, read_trials
-from llmbench.sweep_folder import SweepFolder, find_runs
 
 SHOWN_TRIALS = 10
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from llmbench.config.job import Job
+from llmbench.core.redaction import Secrets
 from llmbench.engines.engine import Engine, configured_for, open_engine
-from llmbench.redaction import Secrets
 from llmbench.report.progress import say
 
 

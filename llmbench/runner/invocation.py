@@ -4,11 +4,11 @@ from contextlib import ExitStack
 
 from llmbench import tracking
 from llmbench.config.job import Invocation
+from llmbench.core.sweep_folder import SweepFolder
 from llmbench.report.progress import print_whereabouts, say
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.jobs import JobRunner, open_runner, run_single
 from llmbench.runner.resuming import reuse_first_release_searches, with_defaults_of_saved_runs
-from llmbench.sweep_folder import SweepFolder
 
 
 def run_invocation(invocation: Invocation) -> bool:

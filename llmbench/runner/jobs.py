@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from llmbench import tracking
-from llmbench.analysis.summary import Analysis, analyse
 from llmbench.config.job import Job
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.run_folder import RunFolder
+from llmbench.measure.summary import Analysis, analyse
 from llmbench.report import terminal
 from llmbench.report.progress import print_whereabouts
-from llmbench.run_folder import RunFolder
 from llmbench.runner.engine_host import EngineHost, open_host
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.measure import ReadyJob, Watch, measure

@@ -11,19 +11,19 @@ from statistics import median_low
 from typing import Literal, Protocol
 
 from llmbench.config.job import Job
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan
+from llmbench.core.records import Check, PreflightFinding, Provenance, Record, Sample
+from llmbench.core.run_folder import RunFolder, line_writer
 from llmbench.engines.counters import acceptance_between
 from llmbench.engines.engine import Engine
 from llmbench.engines.link import upload_bytes_per_s
 from llmbench.engines.preflight import preflight_plan, prober_for
 from llmbench.engines.telemetry import sample_telemetry
-from llmbench.errors import UserError
 from llmbench.load.coordinator import LoadResult, run_load
 from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard
-from llmbench.plan import Plan
-from llmbench.records import Check, PreflightFinding, Provenance, Record, Sample
 from llmbench.report.progress import say, show_progress
-from llmbench.run_folder import RunFolder, line_writer
 from llmbench.runner.bodies import RequestBodies
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.preparation import PreparedPlan

@@ -5,20 +5,20 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from random import Random
 
-from llmbench.analysis.comparison import compare
+from llmbench.comparison.blocks import OpenBlock
+from llmbench.comparison.comparison import compare
+from llmbench.comparison.schedule import Budget, PairedStudy, Round
 from llmbench.config.job import Job
+from llmbench.core.errors import UserError
+from llmbench.core.study import conduct
+from llmbench.core.sweep_folder import SweepFolder
 from llmbench.engines.sharing import launch_conflict
-from llmbench.errors import UserError
 from llmbench.report.comparison_view import progress_line
 from llmbench.report.progress import say
 from llmbench.runner.engine_host import EngineHost, engine_identity, open_host
 from llmbench.runner.jobs import rebuild, went_well
 from llmbench.runner.paired_variant import PairedVariant, StoppedError
 from llmbench.runner.sweep_run import SweepRun
-from llmbench.study.blocks import OpenBlock
-from llmbench.study.loop import conduct
-from llmbench.study.paired import Budget, PairedStudy, Round
-from llmbench.sweep_folder import SweepFolder
 
 
 def run_paired(jobs: Sequence[Job], sweep: SweepRun) -> list[str]:

@@ -6,20 +6,20 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from llmbench.comparison.blocks import OpenBlock, cut_block
+from llmbench.comparison.schedule import Round
 from llmbench.config.job import Job
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan
+from llmbench.core.records import Block, Check, Provenance, Sample, WorkerStats
+from llmbench.core.run_folder import RunFolder, append_lines, drop_torn_line
 from llmbench.engines.counters import acceptance_between, add_acceptance
 from llmbench.engines.engine import Engine
-from llmbench.errors import UserError
-from llmbench.plan import Plan
-from llmbench.records import Block, Check, Provenance, Sample, WorkerStats
-from llmbench.run_folder import RunFolder, append_lines, drop_torn_line
 from llmbench.runner.engine_host import EngineHost
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.jobs import secrets_masked
 from llmbench.runner.measure import ReadyJob
 from llmbench.runner.preparation import JobPlanner, PreparedPlan
-from llmbench.study.blocks import OpenBlock, cut_block
-from llmbench.study.paired import Round
 from llmbench.workloads.blocks import block_variation
 from llmbench.workloads.scaling import lasting
 

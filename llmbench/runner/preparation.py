@@ -8,11 +8,11 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.config.slo import Slos
 from llmbench.config.tenants import TenantSettings, tenant_settings, tenant_slos
 from llmbench.config.workload import BASE_MODEL, MixConfig, WorkloadConfig
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan, Synthetic
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
 from llmbench.engines.support import check_support, check_tool_choice
-from llmbench.errors import UserError
-from llmbench.plan import Plan, Synthetic
 from llmbench.workloads.adapter_mix import assign_adapters
 from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_answers
 from llmbench.workloads.build import build_plan

@@ -13,9 +13,9 @@ import msgspec
 import psutil
 
 from llmbench.config.job import Job
+from llmbench.core.plan import Plan, Synthetic
+from llmbench.core.records import Provenance, Stage
 from llmbench.engines.engine import Engine
-from llmbench.plan import Plan, Synthetic
-from llmbench.records import Provenance, Stage
 
 PACKAGES = (
     "llmbench",

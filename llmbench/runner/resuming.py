@@ -8,9 +8,9 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Any
 
 from llmbench.config.job import Invocation, Job
+from llmbench.core.run_folder import RunFolder
+from llmbench.core.sweep_folder import SweepFolder
 from llmbench.report.progress import say
-from llmbench.run_folder import RunFolder
-from llmbench.sweep_folder import SweepFolder
 
 UNMEASURED_KEYS = ("mlflow.", "print_output", "verdict.margin_pct", "verdict.budget_s", "verdict.metrics")
 FIRST_RELEASE_WORKERS = 1

@@ -8,30 +8,30 @@ from pathlib import Path
 
 from msgspec import structs
 
-from llmbench.analysis.capacity import Capacity, Probe
-from llmbench.analysis.cost import Prices
-from llmbench.analysis.summary import Analysis, analyse
+from llmbench.capacity.conclusion import conclude
+from llmbench.capacity.probe_evidence import judge_probe
+from llmbench.capacity.probe_plan import ProbePlan, ProbeWatch
+from llmbench.capacity.result import Capacity, Probe
+from llmbench.capacity.search import CapacitySearch
+from llmbench.capacity.searched_load import SearchedLoad
+from llmbench.capacity.state import SearchState
 from llmbench.config.job import Job
 from llmbench.config.measure import MeasureConfig
 from llmbench.config.search import SearchConfig
 from llmbench.config.slo import Slos
-from llmbench.metrics import METRICS
-from llmbench.records import Check
+from llmbench.core.records import Check
+from llmbench.core.run_folder import read_json, write_json
+from llmbench.core.study import conduct
+from llmbench.core.sweep_folder import Listing, SweepFolder
+from llmbench.measure.cost import Prices
+from llmbench.measure.metrics import METRICS
+from llmbench.measure.summary import Analysis, analyse
 from llmbench.report import capacity_view
 from llmbench.report.progress import say
-from llmbench.run_folder import read_json, write_json
 from llmbench.runner.jobs import JobRunner, secrets_masked
 from llmbench.runner.search_conclusion import conclude_search
 from llmbench.runner.search_setup import searched_load
 from llmbench.runner.sweep_run import SweepRun, open_sweep, refuse_other_run
-from llmbench.study.loop import conduct
-from llmbench.study.probe_evidence import judge_probe
-from llmbench.study.probe_plan import ProbePlan, ProbeWatch
-from llmbench.study.search import CapacitySearch
-from llmbench.study.search_result import conclude
-from llmbench.study.search_state import SearchState
-from llmbench.study.searched_load import SearchedLoad
-from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.workloads import scaling
 
 BACKLOG_TIMEOUT_S = 300.0

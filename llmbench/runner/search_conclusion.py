@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmbench.analysis.capacity import Capacity
-from llmbench.analysis.choice import Candidate, Choice, choose
-from llmbench.analysis.comparison import compare
-from llmbench.run_folder import read_json, write_json
-from llmbench.sweep_folder import SweepFolder
+from llmbench.capacity.choice import Candidate, Choice, choose
+from llmbench.capacity.result import Capacity
+from llmbench.comparison.comparison import compare
+from llmbench.core.run_folder import read_json, write_json
+from llmbench.core.sweep_folder import SweepFolder
 
 
 def is_search(folder: SweepFolder) -> bool:

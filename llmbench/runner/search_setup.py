@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmbench.analysis.table import Floats
+from llmbench.capacity.searched_load import SearchedLoad, Trace
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import MixConfig, WorkloadConfig
-from llmbench.plan import Synthetic, Turn
+from llmbench.core.plan import Synthetic, Turn
+from llmbench.measure.table import Floats
 from llmbench.runner.preparation import JobPlanner
-from llmbench.study.searched_load import SearchedLoad, Trace
 from llmbench.workloads import scaling
 from llmbench.workloads.arrivals import draw_times
 from llmbench.workloads.variation import salt_of

@@ -1,13 +1,13 @@
 """Runs a sweep whose jobs are capacity searches, and ends with the choice among them."""
 
 from llmbench.config.job import Invocation
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.report.progress import say
 from llmbench.runner.jobs import JobRunner
 from llmbench.runner.search import run_search, validate_search
 from llmbench.runner.search_conclusion import conclude_search
 from llmbench.runner.sweep_run import open_sweep
-from llmbench.sweep_folder import Listing, SweepFolder
 
 
 def run_searches(sweep: Invocation, runner: JobRunner) -> bool:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from llmbench.comparison.blocks import refuse_uncuttable
 from llmbench.config.job import Invocation, Job
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.report.progress import say
 from llmbench.runner.conclusion import conclude_sweep
 from llmbench.runner.jobs import JobRunner, what_went_wrong
 from llmbench.runner.paired import run_paired
 from llmbench.runner.searches import run_searches
 from llmbench.runner.sweep_run import SweepRun, open_sweep, refuse_other_run
-from llmbench.study.blocks import refuse_uncuttable
-from llmbench.sweep_folder import Listing, SweepFolder
 
 
 def run_sweep(sweep: Invocation, runner: JobRunner) -> bool:

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from llmbench import tracking
-from llmbench.analysis.summary import Analysis, analyse
 from llmbench.config.job import Job
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.run_folder import RunFolder
+from llmbench.core.sweep_folder import Listing, SweepFolder
+from llmbench.measure.summary import Analysis, analyse
 from llmbench.report.progress import print_whereabouts, say, say_brief
-from llmbench.run_folder import RunFolder
 from llmbench.runner.jobs import JobRunner, rebuild, went_well
 from llmbench.runner.measure import Watch
 from llmbench.runner.resuming import changed_keys, is_from_first_release
-from llmbench.sweep_folder import Listing, SweepFolder
 
 SHOWN_KEYS = 5
 

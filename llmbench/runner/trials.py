@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
+from llmbench.comparison.trials import Trial, Trials, write_trials
 from llmbench.config.job import Invocation, Job, Tuning
-from llmbench.errors import UserError
-from llmbench.metrics import find_metric
+from llmbench.core.errors import UserError
+from llmbench.core.sweep_folder import Listing, SweepFolder
+from llmbench.measure.metrics import find_metric
 from llmbench.report.progress import say
 from llmbench.runner.conclusion import conclude_sweep
 from llmbench.runner.jobs import JobRunner, what_went_wrong
 from llmbench.runner.search import run_search, validate_search
 from llmbench.runner.sweep_run import SweepRun, open_sweep
-from llmbench.study.trials import Trial, Trials, write_trials
-from llmbench.sweep_folder import Listing, SweepFolder
 
 
 def run_trials(invocation: Invocation, tuning: Tuning, runner: JobRunner) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from llmbench.analysis.choice import Choice
-from llmbench.analysis.comparison import Comparison
-from llmbench.analysis.curves import find_curves
+from llmbench.capacity.choice import Choice
+from llmbench.comparison.comparison import Comparison
+from llmbench.comparison.curves import find_curves
 from llmbench.report import choice_export, choice_view, comparison_report, curve_view, export
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from llmbench.run_folder import read_json
-from llmbench.study.trials import read_trials
-from llmbench.sweep_folder import SweepFolder
+from llmbench.comparison.trials import read_trials
+from llmbench.core.run_folder import read_json
+from llmbench.core.sweep_folder import SweepFolder
 from llmbench.tracking.entries import MAX_VALUE_CHARS, safe_name
 
 MAX_CHANGES = 500

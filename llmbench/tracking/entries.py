@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llmbench.analysis.series import over_time
-from llmbench.analysis.summary import Analysis
-from llmbench.analysis.variants import flatten
-from llmbench.metrics import METRICS
+from llmbench.comparison.variants import flatten
+from llmbench.measure.metrics import METRICS
+from llmbench.measure.series import over_time
+from llmbench.measure.summary import Analysis
 from llmbench.report.export import markdown_text
 from llmbench.report.run_answer import answer
 from llmbench.report.run_view import command_line

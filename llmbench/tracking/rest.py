@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 
 import requests
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.tracking.client import Dataset, Experiment, Point, StoredRun
 
 BATCH_LIMITS = {"metrics": 1000, "params": 100, "tags": 100}

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from llmbench.analysis.summary import Analysis, analyse
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.run_folder import RunFolder, read_json, write_json
+from llmbench.core.sweep_folder import SweepFolder
+from llmbench.measure.summary import Analysis, analyse
 from llmbench.report.progress import say
-from llmbench.run_folder import RunFolder, read_json, write_json
-from llmbench.sweep_folder import SweepFolder
 from llmbench.tracking import entries
 from llmbench.tracking.client import Client, Dataset, Point, StoredRun
 from llmbench.tracking.conclusions import conclusion

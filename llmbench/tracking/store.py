@@ -16,8 +16,8 @@ from filelock import FileLock
 
 from llmbench.config.job import environment
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
-from llmbench.redaction import Secrets, mask_patterns
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import Secrets, mask_patterns
 from llmbench.report.progress import say
 from llmbench.tracking.client import Client, LibraryClient
 

@@ -14,7 +14,7 @@ import psutil
 
 from llmbench.config.rules import require_range
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.tracking.store import UI_PORT, Store, settings
 
 HOST = "127.0.0.1"

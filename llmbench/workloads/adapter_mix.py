@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import BASE_MODEL, WorkloadConfig
-from llmbench.errors import UserError
-from llmbench.plan import Plan
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan
 from llmbench.workloads.native import FORMAT
 from llmbench.workloads.seeds import random_stream
 

@@ -3,8 +3,8 @@
 from itertools import count as count_up
 
 from llmbench.config.workload import MAX_REQUESTS, AgentConfig, length_bounds
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import schedule_untimed
 from llmbench.workloads.seeds import random_stream
 

@@ -5,8 +5,8 @@ from functools import cache
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_OUTPUT_TOKENS
-from llmbench.errors import UserError
-from llmbench.plan import Plan, Recorded, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan, Recorded, Turn
 from llmbench.workloads.tokenizer import Tokenizer
 
 

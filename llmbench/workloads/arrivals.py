@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S, RecordingConfig, TraceConfig, WorkloadConfig
-from llmbench.errors import UserError
-from llmbench.plan import Source, Stage
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Source, Stage
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.stages import expected_arrivals, plan_stages, stretch_over, user_seconds
 

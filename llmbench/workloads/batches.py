@@ -12,9 +12,9 @@ from llmbench.config.workload import (
     RecordingConfig,
     WorkloadConfig,
 )
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Synthetic, Turn
 from llmbench.workloads.options import map_turns
 from llmbench.workloads.prompts import plain_text
 from llmbench.workloads.variation import salt_of

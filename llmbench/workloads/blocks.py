@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from llmbench.plan import Conversation, Synthetic, Turn
+from llmbench.core.plan import Conversation, Synthetic, Turn
 from llmbench.workloads.variation import salt_of, varied
 
 MARKS = 10**6  # text is marked with a salt's last six digits

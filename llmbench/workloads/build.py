@@ -15,8 +15,8 @@ from llmbench.config.workload import (
     TraceConfig,
     WorkloadConfig,
 )
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Source, Synthetic, Turn
 from llmbench.workloads.agent import load_agent
 from llmbench.workloads.batches import batch_size_of, load_batches
 from llmbench.workloads.corpus import add_real_text

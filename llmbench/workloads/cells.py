@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND, RecordingConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.arrivals import Floats, Integers
 from llmbench.workloads.columns import UNIT_IN_NAME
 from llmbench.workloads.files import Row, RowFile

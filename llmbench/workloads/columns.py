@@ -2,7 +2,7 @@
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import RecordingConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.files import RowFile, plain_name
 from llmbench.workloads.nested import split_path
 

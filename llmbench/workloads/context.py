@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from llmbench.config.workload import WorkloadConfig
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
 from llmbench.workloads.prefixes import planned_reuse
 from llmbench.workloads.prompts import applies_template, as_messages, as_text, plain_text, with_history
 from llmbench.workloads.tokenizer import Tokenizer, message_text

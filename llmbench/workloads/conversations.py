@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import DatasetConfig, FileConfig, RecordingConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Endpoint, Plan, Source
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Endpoint, Plan, Source
 from llmbench.workloads.arrivals import Schedule, schedule_in_order, schedule_recorded
 from llmbench.workloads.transcripts import brings_tool_result
 from llmbench.workloads.variation import lap_salt, varied

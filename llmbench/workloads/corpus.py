@@ -5,8 +5,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from llmbench.config.workload import DatasetConfig, SpecBenchConfig
-from llmbench.errors import UserError
-from llmbench.plan import Plan, Synthetic
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan, Synthetic
 from llmbench.workloads.files import open_text
 from llmbench.workloads.prompts import plain_text
 from llmbench.workloads.spec_bench import load_spec_bench

@@ -15,8 +15,8 @@ import msgspec
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig, PythonConfig, TraceConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Source
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.dataset import load_dataset
 from llmbench.workloads.native import load_native, write_trace

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads.cells import Column, parse_numbers, seconds
 from llmbench.workloads.columns import Roles, describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import assemble, schedule_conversations

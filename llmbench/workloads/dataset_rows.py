@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from llmbench.config.sampling import merge_fields
 from llmbench.config.workload import MAX_OUTPUT_TOKENS, MAX_SPAN_S, DatasetConfig
+from llmbench.core.plan import Conversation, Message, Recorded, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.plan import Conversation, Message, Recorded, Turn
 from llmbench.workloads.files import FieldError, Row, plain_name
 from llmbench.workloads.left_out import UnusableRowError
 from llmbench.workloads.nested import parse_cell

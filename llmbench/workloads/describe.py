@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from llmbench.config.workload import WorkloadConfig
-from llmbench.errors import UserError
-from llmbench.plan import Plan, Source, Stage, Synthetic
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan, Source, Stage, Synthetic
 from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_answers
 from llmbench.workloads.arrivals import Floats, Integers, mean_rate
 from llmbench.workloads.build import load_workload

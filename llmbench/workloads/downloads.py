@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.files import file_digest
 
 CONNECT_TIMEOUT_S = 2

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import msgspec
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.nested import MAX_NESTING, TOO_DEEP, dig, is_too_deep, split_path
 
 MAX_LINE_BYTES = 64 << 20

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmbench.plan import Message
+from llmbench.core.plan import Message
 from llmbench.workloads.files import Row, RowFile, plain_name
 from llmbench.workloads.left_out import NOT_A_REQUEST, UnusableRowError
 from llmbench.workloads.nested import dig, parse_cell

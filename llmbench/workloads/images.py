@@ -5,7 +5,7 @@ import io
 from functools import lru_cache
 from hashlib import shake_128
 
-from llmbench.plan import Images, Message
+from llmbench.core.plan import Images, Message
 
 PIXELS_PER_PATCH = 16  # blurred patches of colour compress about as well as a photograph
 JPEG_QUALITY = 75

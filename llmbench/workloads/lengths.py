@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmbench.config.workload import MAX_REQUESTS
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import Integers, Schedule
 from llmbench.workloads.prefixes import Blocks, ideal_reuse
 from llmbench.workloads.variation import lap_salt, varied

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from llmbench.config.sampling import MAX_BIAS_ENTRIES, SamplingConfig, validated_bias
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.files import MAX_LINE_BYTES, decode_json, open_text
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.tokenizer import Tokenizer

@@ -13,9 +13,9 @@ from llmbench.config.workload import (
     RecordingConfig,
     TraceConfig,
 )
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Asked
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
 from llmbench.workloads.cells import Column, parse_numbers, seconds
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import FieldError, Row, RowFile, file_digest

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, MixConfig, WorkloadConfig
-from llmbench.errors import UserError
-from llmbench.plan import Plan, Source
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan, Source
 from llmbench.workloads.variation import salt_of
 
 FORMAT = "mix"

@@ -20,9 +20,9 @@ from llmbench.config.workload import (
     MAX_SPAN_S,
     TraceConfig,
 )
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Endpoint, Plan, Source, Stage, Synthetic, Tenant, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Endpoint, Plan, Source, Stage, Synthetic, Tenant, Turn
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import (
     HEAD_CHARS,

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import WorkloadConfig, length_bounds
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Images, Plan, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Images, Plan, Turn
 from llmbench.workloads.prompts import images_of
 from llmbench.workloads.seeds import random_stream
 

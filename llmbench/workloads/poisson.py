@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from llmbench.config.workload import PoissonConfig, length_bounds
-from llmbench.plan import Source
+from llmbench.core.plan import Source
 from llmbench.workloads.arrivals import Integers, schedule_untimed
 from llmbench.workloads.lengths import LengthPlan
 from llmbench.workloads.prefixes import Blocks

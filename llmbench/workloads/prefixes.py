@@ -8,7 +8,7 @@ from itertools import accumulate, chain, count
 import numpy as np
 from numpy.typing import NDArray
 
-from llmbench.plan import Conversation, Synthetic
+from llmbench.core.plan import Conversation, Synthetic
 from llmbench.workloads.arrivals import Integers
 
 MAX_BLOCK_ROUNDING = 0.05

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
 from llmbench.workloads.images import count_images, with_images
 from llmbench.workloads.synthesis import Synthesizer
 from llmbench.workloads.tokenizer import Tokenizer, message_text

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from msgspec.structs import replace
 
-from llmbench.plan import Conversation, Recorded, Synthetic, Turn
+from llmbench.core.plan import Conversation, Recorded, Synthetic, Turn
 from llmbench.workloads.left_out import LeftOut
 from llmbench.workloads.sessions import LoggedRequest
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
 from llmbench.workloads.context import input_tokens
 from llmbench.workloads.prefixes import planned_reuse
 from llmbench.workloads.prompts import as_messages, images_of

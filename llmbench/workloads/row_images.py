@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from llmbench.plan import Message
+from llmbench.core.plan import Message
 from llmbench.workloads.files import FieldError
 from llmbench.workloads.nested import parse_cell
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from llmbench.config.sampling import RESERVED_FIELDS, SamplingConfig
 from llmbench.config.workload import MAX_OUTPUT_TOKENS
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Recorded, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
-from llmbench.errors import UserError
-from llmbench.plan import Recorded, Synthetic, Turn
 from llmbench.workloads.left_out import UnusableRowError
 from llmbench.workloads.nested import dig, parse_cell
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import MixConfig, RecordingConfig, WorkloadConfig
-from llmbench.errors import UserError
-from llmbench.plan import Plan
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.mix import blaming

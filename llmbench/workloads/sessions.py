@@ -15,8 +15,8 @@ from llmbench.config.workload import (
     RecordingConfig,
     TraceConfig,
 )
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Endpoint, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Endpoint, Synthetic, Turn
 from llmbench.workloads.prefixes import scale_recipe_blocks
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.transcripts import brings_tool_result

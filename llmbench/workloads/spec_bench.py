@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from llmbench.config.workload import SPEC_BENCH_GROUPS, SpecBenchConfig
-from llmbench.errors import UserError
-from llmbench.paths import TRACES_DIR
-from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.paths import TRACES_DIR
+from llmbench.core.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads import downloads
 from llmbench.workloads.arrivals import schedule_untimed
 from llmbench.workloads.conversations import assemble, require_categories

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmbench.config.workload import WorkloadConfig
-from llmbench.plan import Stage
+from llmbench.core.plan import Stage
 
 
 def plan_stages(workload: WorkloadConfig) -> tuple[Stage, ...]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmbench.errors import UserError
-from llmbench.plan import Synthetic
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Synthetic
 from llmbench.workloads.tokenizer import Tokenizer
 
 DRAW_VALUES = 1 << 16

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.cells import Column
 from llmbench.workloads.files import BATCH_ROWS, TOTAL_LABEL, RowFile, open_parquet, plain_name
 from llmbench.workloads.prefixes import Blocks

@@ -10,8 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
-from llmbench.errors import UserError
-from llmbench.plan import Message
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Message
 
 OPTIONAL_FILES = ["chat_template.jinja", "config.json", "tokenizer_config.json"]
 """The files to fetch beside tokenizer.json, in order. A cache that knows of the last one is complete."""

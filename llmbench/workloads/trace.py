@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, TraceConfig
+from llmbench.core.errors import UserError
+from llmbench.core.paths import TRACES_DIR
+from llmbench.core.plan import Plan, Source, Synthetic
 from llmbench.endpoints import ENDPOINTS
-from llmbench.errors import UserError
-from llmbench.paths import TRACES_DIR
-from llmbench.plan import Plan, Source, Synthetic
 from llmbench.workloads import downloads, native
 from llmbench.workloads.arrivals import Integers, schedule_in_order, schedule_recorded
 from llmbench.workloads.cells import seconds, token_counts

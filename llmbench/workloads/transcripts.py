@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND
-from llmbench.plan import Message
+from llmbench.core.plan import Message
 from llmbench.workloads.cells import unix_unit
 from llmbench.workloads.files import FieldError
 from llmbench.workloads.nested import parse_cell

@@ -5,8 +5,8 @@ import hashlib
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
 
 MARKS = 10**6
 MARK_TOKENS = 8  # the most that the digits before a text can add

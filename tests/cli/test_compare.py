@@ -1,4 +1,4 @@
-"""The exit statuses and flags of `compare`. The statistics behind them are tested in tests/analysis."""
+"""The exit statuses and flags of `compare`. The statistics behind them are tested in tests/comparison."""
 
 import json
 

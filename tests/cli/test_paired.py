@@ -10,9 +10,9 @@ from collections import Counter
 import pytest
 from mlflow import MlflowClient
 
+from llmbench.comparison import schedule as paired
+from llmbench.core.records import Check
 from llmbench.engines.engine import Engine
-from llmbench.records import Check
-from llmbench.study import paired
 from tests import queueing
 from tests.commands import attached, line_count, llmbench, new_mlflow_store
 from tests.queueing import Model, Queueing

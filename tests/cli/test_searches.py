@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from llmbench.capacity import probe_plan, search
+from llmbench.capacity import state as search_state
 from llmbench.engines.engine import Engine
-from llmbench.study import probe_plan, search, search_state
 from tests.commands import Result, attached, llmbench, new_mlflow_store
 from tests.endpoints.replies import embeddings
 from tests.queueing import Model, Queueing

@@ -6,7 +6,7 @@ import sys
 import pytest
 import trustme
 
-from llmbench.redaction import mask_config, mask_override
+from llmbench.core.redaction import mask_config, mask_override
 from tests.commands import attached, llmbench, new_mlflow_store
 from tests.scripted import steady
 

@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from llmbench import open_sweep
+from llmbench.comparison.trials import Trial, Trials
 from llmbench.config.compose import CommandLine, compose
-from llmbench.study.trials import Trial, Trials
 from tests.commands import attached, llmbench, new_mlflow_store
 from tests.scripted import steady
 

@@ -8,8 +8,8 @@ import pytest
 from llmbench.config.compose import CommandLine, compose
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
-from llmbench.errors import UserError
-from llmbench.paths import CONF_DIR
+from llmbench.core.errors import UserError
+from llmbench.core.paths import CONF_DIR
 from tests.commands import finish, llmbench, start
 
 

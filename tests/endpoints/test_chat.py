@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmbench.core.records import Acceptance
 from llmbench.endpoints import ENDPOINTS, error_message
-from llmbench.records import Acceptance
 from tests.scripted import DONE, delta, event, usage
 
 CAPTURES = {

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from llmbench.core.records import Record
+from llmbench.core.redaction import Secrets
+from llmbench.core.target import Request, Route
 from llmbench.load.exchange import Exchange
 from llmbench.load.recording import note_answer, note_times
 from llmbench.load.tape import Tape
-from llmbench.records import Record
-from llmbench.redaction import Secrets
-from llmbench.target import Request, Route
-from tests.analysis.made_records import checks_of, summary_of
 from tests.endpoints.replies import named
+from tests.measure.made_records import checks_of, summary_of
 from tests.scripted import DONE, delta, event
 
 NO_TOKENIZER = SimpleNamespace(secrets=Secrets(), bodies=SimpleNamespace(count_tokens=lambda _: None))

@@ -95,7 +95,9 @@ def test_token_counts_equal_the_servers_own_streamed_and_whole(server, tmp_path,
 
 @pytest.fixture
 def constrained(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("llmbench.engines.probes.CONSTRAINED_TOKENS", (24,))  # enough for this schema
+    monkeypatch.setattr(
+        "llmbench.engines.preflight.probes.CONSTRAINED_TOKENS", (24,)
+    )  # enough for this schema
     schema = "{type:object,properties:{ok:{type:boolean}},required:[ok],additionalProperties:false}"
     arguments = [*attached(server, "llamacpp"), *rows_in(tmp_path, {"prompt": "Is snow cold?"})]
     arguments += ["workload.output_len=24", "preflight=true", f"sampling.json_schema={schema}"]

@@ -4,6 +4,7 @@ import pytest
 
 from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.endpoints import ENDPOINTS, Batch, Reply
 from llmbench.endpoints.advice import explain_refusal
 from llmbench.endpoints.reply import tool_call
@@ -11,7 +12,6 @@ from llmbench.engines.dialects import dialect_of
 from llmbench.engines.dialects.base import ServerInfo
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support, check_tool_choice
-from llmbench.errors import UserError
 
 URL = "http://127.0.0.1:8000"
 CHATTING = ["chat", "responses", "messages"]

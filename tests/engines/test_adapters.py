@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from llmbench.config.engine import LORA_MODULES, EngineConfig, LoraConfig
+from llmbench.core.errors import UserError
 from llmbench.engines.adapters import prepare_adapters
-from llmbench.errors import UserError
 
 SHAPE = {
     "vocab_size": 99,

@@ -12,8 +12,8 @@ import trustme
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.engines.process import free_port
-from llmbench.errors import UserError
 
 SECRET = "dummy-secret-value"
 

@@ -4,8 +4,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from llmbench.config.engine import DEFAULT_MODEL, EngineConfig, GpuConfig, LoraConfig, SpeculativeConfig
-from llmbench.errors import UserError
-from llmbench.paths import CONF_DIR
+from llmbench.core.errors import UserError
+from llmbench.core.paths import CONF_DIR
 
 URL = "http://127.0.0.1:8000"
 GROUPS = {"engine": EngineConfig, "gpu": GpuConfig, "lora": LoraConfig, "speculative": SpeculativeConfig}

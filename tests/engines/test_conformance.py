@@ -131,7 +131,7 @@ def verdicts(result):
 
 def test_attached_every_setting_and_adapter_takes_effect(subject, attach, tmp_path, monkeypatch):
     if not NAMED:  # test_preflight.py tests the repeats that rule out noise, and here each takes real tokens
-        monkeypatch.setattr("llmbench.engines.prober.REPEATS", (True, False))
+        monkeypatch.setattr("llmbench.engines.preflight.prober.REPEATS", (True, False))
     settings = SETTINGS | {key: value for key, (value, names) in EXTENSIONS.items() if subject.name in names}
     if subject.launch and subject.name in PROCESSORS:
         settings["extra_args.no_repeat_ngram_size"] = 1

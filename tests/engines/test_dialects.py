@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from llmbench.config.engine import EngineConfig, GpuConfig, LimitsConfig, LoraConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.embedded.__main__ import build_parser
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.dialects import DIALECTS, dialect_of
 from llmbench.engines.dialects.base import ServerInfo
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
-from llmbench.errors import UserError
 
 URL = "http://127.0.0.1:8000"
 ADAPTERS = [Adapter("a", "one", 8), Adapter("b", "two", 24)]

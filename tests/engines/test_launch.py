@@ -9,9 +9,9 @@ import pytest
 
 from llmbench.config.engine import EngineConfig, GpuConfig, LoraConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.engines.engine import configured_for
 from llmbench.engines.support import check_support
-from llmbench.errors import UserError
 
 OWNER = """
 import json, pathlib, signal, sys, time

@@ -9,11 +9,11 @@ import pytest
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.plan import Conversation, Plan, Source, Turn
 from llmbench.engines import link
 from llmbench.engines.control import Response
 from llmbench.engines.preflight import preflight_plan
-from llmbench.engines.prober import Prober
-from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.engines.preflight.prober import Prober
 from tests.endpoints.replies import Answer
 
 SETTINGS = {
@@ -263,7 +263,7 @@ def test_custom_arguments_that_change_nothing_are_a_warning(serve_toy, opened):
 def test_still_counters_are_proof_only_where_a_draft_was_certain(
     opened, toy_command, monkeypatch, method, outcome
 ):
-    monkeypatch.setattr("llmbench.engines.probes.COUNTER_LAG_S", 0)
+    monkeypatch.setattr("llmbench.engines.preflight.probes.COUNTER_LAG_S", 0)
     engine = opened(
         command=toy_command, args=["speculation"], speculative=SpeculativeConfig(method, 3, "small")
     )

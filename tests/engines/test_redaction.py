@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-from llmbench.redaction import MASK, Secrets, mask_config, mask_override, masked_keys
+from llmbench.core.redaction import MASK, Secrets, mask_config, mask_override, masked_keys
 
 SECRET = "s3cr3t-dummy-value"
 

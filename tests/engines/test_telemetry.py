@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from llmbench.core.records import Acceptance
 from llmbench.engines import gpus, telemetry
 from llmbench.engines.counters import acceptance_between, read_acceptance, read_state
 from llmbench.engines.host_load import CpuReading, host_load
-from llmbench.records import Acceptance
 
 VLLM_PAGE = """vllm:num_requests_running{engine="0",model_name="a } b"} 3.0
 vllm:num_requests_running{engine="1",model_name="a } b"} 4.0

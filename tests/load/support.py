@@ -7,13 +7,13 @@ import trustme
 from msgspec.structs import replace
 
 from llmbench.config.client import ClientConfig
+from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.records import Record
+from llmbench.core.redaction import Secrets
+from llmbench.core.target import Request, Route, Target
 from llmbench.load.coordinator import run_load
 from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard
-from llmbench.plan import Conversation, Plan, Source, Turn
-from llmbench.records import Record
-from llmbench.redaction import Secrets
-from llmbench.target import Request, Route, Target
 
 SLACK_S = 0.002
 

@@ -2,8 +2,8 @@ import time
 
 import pytest
 
+from llmbench.core.plan import Conversation, Turn
 from llmbench.load.http import MAX_ERROR_BYTES, MAX_REPLY_BYTES
-from llmbench.plan import Conversation, Turn
 from tests.load.support import Load, Ticks, certified, singles
 from tests.scripted import DONE, delta, event, steady
 

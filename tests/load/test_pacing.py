@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmbench.plan import Conversation, Stage, Turn
+from llmbench.core.plan import Conversation, Stage, Turn
 from tests.load.simulated import LEAD_S, Simulation
 from tests.load.support import mix_of, plan_of, singles
 

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llmbench.core.plan import Conversation, Stage, Turn
 from llmbench.load import http, lookahead
 from llmbench.load.event_loop import EventLoop
 from llmbench.load.sockets import SocketFactory
-from llmbench.plan import Conversation, Stage, Turn
 from tests.load.support import Load, mix_of, plan_of, singles
 from tests.scripted import DONE, STREAM_HEAD, delta, steady
 

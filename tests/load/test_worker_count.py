@@ -6,9 +6,9 @@ import time
 import pytest
 
 from llmbench.config.client import ClientConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.target import Target
 from llmbench.load import host, worker_count
-from llmbench.target import Target
 from tests.load.support import plan_of, shard_of, singles
 
 REMOTE = "http://gpu.example"

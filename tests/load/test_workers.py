@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmbench.core.plan import Conversation, Turn
 from llmbench.load import coordinator
 from llmbench.load.coordinator import measure_clock
 from llmbench.load.shard import split, usable_workers
 from llmbench.load.worker import Worker
-from llmbench.plan import Conversation, Turn
 from tests.commands import attached, llmbench
 from tests.load.support import Load, mix_of, plan_of, shard_of, singles
 from tests.scripted import steady

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.recorder import journal, relay
 from llmbench.recorder.proxy import record as record_until_stopped
 from tests.scripted import DONE, delta, usage

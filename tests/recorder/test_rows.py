@@ -4,7 +4,7 @@ import random
 import pytest
 
 from llmbench.config.workload import TraceConfig
-from llmbench.plan import Synthetic
+from llmbench.core.plan import Synthetic
 from llmbench.recorder import rows
 from llmbench.recorder.journal import Journal
 from llmbench.recorder.relay import Capture

@@ -3,14 +3,14 @@
 import itertools
 from dataclasses import asdict
 
-from llmbench.analysis.summary import analyse
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.config.run import MlflowConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.config.slo import SloConfig
-from llmbench.records import Provenance, Record
-from llmbench.run_folder import RunFolder, line_writer
+from llmbench.core.records import Provenance, Record
+from llmbench.core.run_folder import RunFolder, line_writer
+from llmbench.measure.summary import analyse
 
 HOSTILE = "</svg><script>window.hacked=1</script><img src=x onerror=alert(1)>[bold]$\\frac$|\x1b[2J\x9b\u202e"
 STARTS_UNIX_S = itertools.count(1_700_000_000, 100)

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from llmbench.analysis.comparison import compare
-from llmbench.analysis.curves import find_curves
+from llmbench.comparison.comparison import compare
+from llmbench.comparison.curves import find_curves
 from llmbench.report.curve_view import curves_answer, print_curves, write_curve_report
 from tests.queueing import Model, closed_loop
 from tests.report.saved_runs import HOSTILE, at_pace, record, save_run

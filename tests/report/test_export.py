@@ -3,7 +3,7 @@ import csv
 import pytest
 from markdown_it import MarkdownIt
 
-from llmbench.analysis.comparison import compare
+from llmbench.comparison.comparison import compare
 from llmbench.report.export import write_csv, write_markdown
 from llmbench.report.grid import plain
 from tests.report.saved_runs import HOSTILE, at_pace, save_run, save_sweep

@@ -5,8 +5,8 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from llmbench.analysis.comparison import compare
-from llmbench.records import Acceptance, Check, Sample, Stage
+from llmbench.comparison.comparison import compare
+from llmbench.core.records import Acceptance, Check, Sample, Stage
 from llmbench.report.comparison_report import write_comparison_report
 from llmbench.report.grid import plain
 from llmbench.report.html import write_run_report

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from llmbench.analysis.comparison import compare
-from llmbench.records import Acceptance, Check, PreflightFinding, Sample, Stage
+from llmbench.comparison.comparison import compare
+from llmbench.core.records import Acceptance, Check, PreflightFinding, Sample, Stage
 from llmbench.report.comparison_report import print_comparison
 from llmbench.report.grid import number, percent
 from llmbench.report.terminal import (

@@ -10,9 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
-from llmbench.records import Acceptance, Check, Sample
-from llmbench.sweep_folder import Listing, SweepFolder
+from llmbench.core.errors import UserError
+from llmbench.core.records import Acceptance, Check, Sample
+from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.tracking import close_parent, entries, fetch_runs, log_folder, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient
 from llmbench.tracking.store import Store
@@ -26,9 +26,9 @@ LOG_IN_TWO_PROCESSES = """
 import multiprocessing, sys
 from pathlib import Path
 from llmbench import tracking
-from llmbench.analysis.summary import analyse
+from llmbench.measure.summary import analyse
 from llmbench.config.run import MlflowConfig
-from llmbench.run_folder import RunFolder
+from llmbench.core.run_folder import RunFolder
 
 def log(folder, uri=None):
     logged = tracking.log_run(analyse(RunFolder(Path(folder))), MlflowConfig(tracking_uri=uri))

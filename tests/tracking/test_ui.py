@@ -12,11 +12,11 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from llmbench.analysis.comparison import compare
+from llmbench.comparison.comparison import compare
 from llmbench.config.run import MlflowConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
+from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.report.comparison_report import write_comparison_report
-from llmbench.sweep_folder import Listing, SweepFolder
 from llmbench.tracking import fetch_runs, log_folder, log_run, rest, serve_ui
 from llmbench.tracking.store import Store
 from llmbench.tracking.ui import _serve

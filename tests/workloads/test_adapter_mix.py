@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from scipy import stats
 
 from llmbench.config.workload import DatasetConfig, PoissonConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.adapter_mix import assign_adapters
 from llmbench.workloads.build import build_plan, warmup_plan
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from llmbench.config.workload import AgentConfig
-from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.context import input_tokens
 from llmbench.workloads.prompts import PromptBuilder

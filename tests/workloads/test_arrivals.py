@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from llmbench.config.workload import PoissonConfig, SpecBenchConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan, warmup_plan
 
 

@@ -5,8 +5,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from llmbench.config.workload import WORKLOADS
-from llmbench.errors import UserError
-from llmbench.paths import CONF_DIR
+from llmbench.core.errors import UserError
+from llmbench.core.paths import CONF_DIR
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -80,7 +80,7 @@ def test_a_mistake_names_its_key_and_what_is_allowed(name, values, message):
 
 @pytest.mark.parametrize("name", ["spec_bench", "poisson", "trace", "dataset", "agent"])
 def test_a_search_can_replace_the_rate_or_the_concurrency_of_any_workload(name):
-    from llmbench.paths import TRACES_DIR
+    from llmbench.core.paths import TRACES_DIR
     from llmbench.workloads.build import build_plan
 
     workload = WORKLOADS[name](**({"path": str(TRACES_DIR / "prompts.jsonl")} if name == "dataset" else {}))

@@ -1,7 +1,7 @@
 import pytest
 
 from llmbench.config.workload import AgentConfig, DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.context import ContextLimits, fit_context
 from llmbench.workloads.prompts import PromptBuilder

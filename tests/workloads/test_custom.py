@@ -4,8 +4,8 @@ import pytest
 
 from llmbench.config.compose import CommandLine, compose
 from llmbench.config.workload import MixConfig, PythonConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Turn
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.custom import save_conversations
 

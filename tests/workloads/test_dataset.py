@@ -3,8 +3,8 @@ import json
 import pytest
 
 from llmbench.config.workload import DatasetConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Recorded, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Recorded, Turn
 from llmbench.workloads.answer_lengths import size_from_answers
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.prompts import PromptBuilder

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from llmbench.config.workload import DatasetConfig, PoissonConfig, TraceConfig
-from llmbench.errors import UserError
-from llmbench.paths import TRACES_DIR
+from llmbench.core.errors import UserError
+from llmbench.core.paths import TRACES_DIR
 from llmbench.workloads.describe import describe_workload
 
 TOTALS = ("requests", "input_tokens", "output_tokens", "span_s")

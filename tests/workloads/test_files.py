@@ -3,7 +3,7 @@ import json
 import pytest
 
 from llmbench.config.workload import DatasetConfig, TraceConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.nested import MAX_NESTING
 

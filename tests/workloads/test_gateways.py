@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from llmbench.config.workload import DatasetConfig, TraceConfig
-from llmbench.errors import UserError
-from llmbench.plan import Recorded, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Recorded, Synthetic, Turn
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.sessions import LoggedRequest, join_requests
 

@@ -1,7 +1,7 @@
 import pytest
 
 from llmbench.config.sampling import SamplingConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.logit_bias import resolve_logit_bias
 
 

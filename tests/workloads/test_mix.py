@@ -4,7 +4,7 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.config.slo import SloConfig
 from llmbench.config.tenants import tenant_settings, tenant_slos
 from llmbench.config.workload import MixConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan, warmup_plan
 from llmbench.workloads.describe import describe_workload
 from llmbench.workloads.prompts import PromptBuilder

@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from llmbench.config.workload import PoissonConfig, SpecBenchConfig, TraceConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Images, Plan, Recorded, Source, Stage, Synthetic, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Images, Plan, Recorded, Source, Stage, Synthetic, Turn
 from llmbench.workloads.adapter_mix import assign_adapters
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.native import read_trace, write_trace

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from llmbench.config.workload import AgentConfig, DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads.build import build_plan, warmup_plan
 from llmbench.workloads.describe import describe_workload
 from llmbench.workloads.options import route

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from llmbench.config.workload import DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
-from llmbench.errors import UserError
-from llmbench.plan import Conversation, Plan, Source, Turn
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Conversation, Plan, Source, Turn
 from llmbench.workloads.build import build_plan, warmup_plan
 from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.tokenizer import load_tokenizer

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from llmbench.config.workload import DatasetConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan
 
 TEXT = {"type": "text", "text": "What is it?"}

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from llmbench.config.compose import CommandLine, compose
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.runner.preparation import JobPlanner
 from llmbench.workloads.spec_bench import SAMPLE_PATH
 from tests.commands import attached, llmbench

@@ -11,7 +11,7 @@ from llmbench.config.workload import (
     SpecBenchConfig,
     TraceConfig,
 )
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.native import write_trace
 from llmbench.workloads.prompts import PromptBuilder

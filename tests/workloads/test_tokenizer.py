@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads.tokenizer import load_tokenizer
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from llmbench.config.workload import DatasetConfig, TraceConfig
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 from llmbench.workloads import files
 from llmbench.workloads.build import build_plan
 

@@ -27,8 +27,8 @@ from llmbench.config.compose.settings import (
 from llmbench.config.compose.tuning import edges, plan_tuning
 from llmbench.config.job import Invocation, Job
 from llmbench.config.unused import refuse_unused_keys
-from llmbench.errors import UserError
-from llmbench.redaction import mask_override
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_override
 
 __all__ = ["CommandLine", "SavedRun", "compose"]
 

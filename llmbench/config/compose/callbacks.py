@@ -18,9 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 from llmbench.config.compose.loader import as_current
 from llmbench.config.compose.settings import SILENT_LOGGING
 from llmbench.config.job import environment
-from llmbench.errors import UserError
-from llmbench.paths import importable_cwd
-from llmbench.redaction import mask_config, mask_patterns
+from llmbench.core.errors import UserError
+from llmbench.core.paths import importable_cwd
+from llmbench.core.redaction import mask_config, mask_patterns
 
 RESULT_NAMES = ("capacity.json", "summary.json")
 

@@ -22,7 +22,7 @@ from llmbench.config.compose.loader import SCHEMA_GROUP, CommandLine, as_current
 from llmbench.config.compose.mistakes import parse_overrides
 from llmbench.config.job import environment
 from llmbench.config.rules import require_choice
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 
 def help_text(line: CommandLine) -> str:

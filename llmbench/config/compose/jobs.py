@@ -21,8 +21,8 @@ from llmbench.config.rules import require_choice
 from llmbench.config.run import RunConfig
 from llmbench.config.unused import is_unused
 from llmbench.config.workload import WORKLOADS
-from llmbench.errors import UserError
-from llmbench.redaction import mask_config, mask_override
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_config, mask_override
 
 WHOLE_RUNS = "verdict.name=none"
 

@@ -26,9 +26,9 @@ from omegaconf.errors import OmegaConfBaseException
 from llmbench.config.compose.mistakes import explain
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
-from llmbench.errors import UserError
-from llmbench.paths import CONF_DIR
-from llmbench.redaction import mask_override
+from llmbench.core.errors import UserError
+from llmbench.core.paths import CONF_DIR
+from llmbench.core.redaction import mask_override
 
 SCHEMA_GROUP = "workload_schema"
 

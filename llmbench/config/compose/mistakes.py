@@ -19,8 +19,8 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from llmbench.config.rules import suggest
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
-from llmbench.errors import UserError
-from llmbench.redaction import mask_override, mask_patterns
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_override, mask_patterns
 
 GROUPS = ("engine/gpu", "engine/lora", "engine/speculative")
 MAY_HOLD_SECRET = re.compile(

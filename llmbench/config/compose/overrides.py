@@ -5,7 +5,7 @@ import math
 
 from hydra.core.override_parser.types import Override
 
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 MAX_JOBS = 10_000
 

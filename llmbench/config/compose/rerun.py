@@ -17,8 +17,8 @@ from omegaconf import OmegaConf
 from llmbench.config.compose.loader import CommandLine, SavedRun
 from llmbench.config.job import Job
 from llmbench.config.workload import WORKLOADS
-from llmbench.errors import UserError
-from llmbench.redaction import masked_keys
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import masked_keys
 
 SAVED_NAME = "saved_run"
 ENV_PREFIX = "hydra.job.env_set."

@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from llmbench.errors import UserError
-from llmbench.paths import CONF_DIR
+from llmbench.core.errors import UserError
+from llmbench.core.paths import CONF_DIR
 
 ONE_AT_A_TIME = (
     "llmbench runs jobs one at a time, because parallel jobs on one server or GPU would slow each other down. "

@@ -20,8 +20,8 @@ from llmbench.config.compose.loader import open_loader
 from llmbench.config.compose.overrides import choices_of, text_of, unescaped
 from llmbench.config.job import Job, RunTrial, Tuning
 from llmbench.config.objectives import is_maximized
-from llmbench.errors import UserError
-from llmbench.redaction import mask_override, mask_patterns
+from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_override, mask_patterns
 
 LAUNCHER = "hydra_plugins.llmbench_launcher.TrialLauncher"
 Batch = Sequence[Sequence[str]]

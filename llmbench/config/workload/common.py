@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from llmbench.config.rules import require_choice, require_positive, require_range, suggest
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 Schema = TypeVar("Schema")
 

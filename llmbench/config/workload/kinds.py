@@ -16,7 +16,7 @@ from llmbench.config.workload.common import (
     require_bounds,
     require_count,
 )
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 SPEC_BENCH_GROUPS: dict[str, str] = dict.fromkeys(_MT_BENCH, "mt_bench") | {

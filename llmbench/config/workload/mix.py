@@ -7,7 +7,7 @@ from typing import Any
 from llmbench.config.rules import require_choice, require_range
 from llmbench.config.workload.common import MAX_TENANTS, WorkloadConfig, from_mapping, require_label
 from llmbench.config.workload.kinds import SINGLE_WORKLOADS
-from llmbench.errors import UserError
+from llmbench.core.errors import UserError
 
 
 @dataclass

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from llmbench.config.engine import EngineConfig, LimitsConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import require_package
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.dialects import vllm
 from llmbench.engines.dialects.base import Launcher, flags
-from llmbench.errors import require_package
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.endpoints.base import Fields, same_names
 from llmbench.engines.adapters import Adapter
 from llmbench.engines.control import Control
 from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, ServerInfo, flag_value, flags
 from llmbench.engines.process import HOST
-from llmbench.errors import UserError
 
 SPECULATION_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "mtp": "draft-mtp"}
 DEFAULT_SLOTS = 4  # the server's own

@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig, LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.endpoints.base import same_names
 from llmbench.engines.adapters import Adapter, read_model_json
 from llmbench.engines.control import Control
 from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, ServerInfo, flags, is_scalar
 from llmbench.engines.process import HOST
-from llmbench.errors import UserError
 
 ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "eagle": "EAGLE", "eagle3": "EAGLE3", "mtp": "NEXTN"}
 DETERMINISTIC_FLAG = "--enable-deterministic-inference"

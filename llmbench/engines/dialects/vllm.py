@@ -7,6 +7,7 @@ from typing import Any
 
 from llmbench.config.engine import EngineConfig, LimitsConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.endpoints.base import same_names
 from llmbench.engines import gpus
 from llmbench.engines.adapters import Adapter
@@ -22,7 +23,6 @@ from llmbench.engines.dialects.base import (
 )
 from llmbench.engines.process import HOST
 from llmbench.engines.prometheus import read_series
-from llmbench.errors import UserError
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank takes these only
 

@@ -1,0 +1,123 @@
+"""Turns the state of a capacity search into its result: the capacity, its cost, and the reasons to doubt it."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from llmbench.capacity.result import Capacity, add_costs
+from llmbench.capacity.state import SearchState, rounded
+from llmbench.core.records import Check
+from llmbench.measure.cost import Prices
+
+# After the default budget, an interval up to this many times as wide as search.precision raises no warning.
+USUAL_WIDTH = 3
+
+
+def conclude(state: SearchState, prices: Prices) -> Capacity:
+    met, missed, config = state.highest_met, state.lowest_missed, state.config
+    result = Capacity(
+        search=config.name,
+        slo=state.slos.run,
+        tenant_slos=dict(state.slos.tenants),
+        tenant=config.tenant,
+        highest_met=met.load if met else None,
+        lowest_missed=missed.load if missed else None,
+        target_rate=config.target_rate,
+        probes=list(state.probes),
+        caveats=[*_failures(state), *_ending_caveats(state), *_probe_caveats(state)],
+    )
+    loads = [state.capacity, state.low, state.high if state.high < math.inf else None]
+    loads = [each and (round if state.counts_users else rounded)(each) for each in loads]
+    result.set_interval("capacity", *loads)
+    if capacity := result.capacity:
+        largest = max(state.passed, key=lambda each: each.requests)
+        rates = (each and rounded(_rate_at(state, each) * largest.turns) for each in loads)
+        result.set_interval("request_rate", *rates)
+        if state.searched.trace:
+            result.speedup = rounded(_rate_at(state, capacity) / state.searched.trace.rate)
+        add_costs(result, largest, prices)
+    return result
+
+
+def _rate_at(state: SearchState, load: float) -> float:
+    """Conversations a second at a load.
+
+    A closed loop's rate is interpolated between the probes. A probe that missed with failed requests is left out,
+    because quick failures inflate its rate.
+    """
+    if (rate := state.searched.rate_at(load)) is not None:
+        return rate
+    ordered = sorted(state.probes, key=lambda each: (each.load, each.duration_s))
+    rates = {each.load: each.completed_rate or 0 for each in ordered if each.passed or not each.failed}
+    return float(np.interp(load, [0, *rates], np.maximum.accumulate([0, *rates.values()])))
+
+
+def _failures(state: SearchState) -> Iterator[Check]:
+    if not state.probes:
+        return
+    lightest = min(state.probes, key=lambda each: each.load)
+    if state.probes[-1].fault:
+        yield state.probes[-1].fault
+    elif not state.passed and lightest.failed > (1 - state.attainment) * lightest.requests:
+        failed, sent = sum(each.failed for each in state.probes), sum(each.requests for each in state.probes)
+        yield Check(
+            "requests_failed", f"{failed:,} of {sent:,} requests failed, mostly with: {lightest.error}"
+        )
+
+
+def _ending_caveats(state: SearchState) -> Iterator[Check]:
+    ending, precision = state.ending, state.config.precision
+    is_usual = state.is_bracketed and state.high <= state.low * (1 + USUAL_WIDTH * precision)
+    if ending == "no_upper_end":
+        yield Check(ending, "Even search.max met the SLO, so the capacity may be higher. Raise search.max.")
+    elif ending == "no_lower_end":
+        yield Check(
+            ending, "Even search.min missed the SLO. That probe's report shows its latencies and errors."
+        )
+    elif ending in (None, "max_probes") or (ending == "budget" and (state.config.budget_s or not is_usual)):
+        why, change = {
+            None: ("was stopped", "the same command"),
+            "max_probes": ("ran out of probes", "a larger search.max_probes"),
+            "budget": (f"spent its {state.budget_s:,.0f} s", "a larger search.budget_s"),
+        }[ending]
+        yield Check(
+            "unfinished",
+            f"The search {why} before it reached search.precision={precision:g}. To go on, use {change}, "
+            "with hydra.sweep.dir set to the search's folder.",
+        )
+
+
+def _probe_caveats(state: SearchState) -> Iterator[Check]:
+    searched, name = state.searched, state.config.name
+    if met := state.highest_met:
+        if (count := state.met_requests) < state.needed_requests:
+            yield Check(
+                "too_few_requests",
+                f"The probes near {name} {met.load:g} had too few requests: {count:,}, where it takes "
+                f"{state.needed_requests:,} to show the SLO's attainment. Raise search.budget_s.",
+            )
+        if searched.trace and not any(
+            each.evidence and each.evidence.is_whole_trace for each in state.passed
+        ):
+            yield Check(
+                "part_of_trace",
+                "No probe that met the SLO had time to replay the whole trace, so the interval allows for busier "
+                "parts than were sent. Raise search.budget_s, or choose a part with workload.start_s and "
+                "workload.duration_s.",
+            )
+        if searched.other_traces:
+            yield Check(
+                "part_of_trace",
+                f"The probes may have replayed only the start of the trace of {', '.join(searched.other_traces)}. "
+                "Choose its busiest part with start_s and duration_s.",
+            )
+        if state.counts_users and (met.max_in_flight or met.load) < met.load:
+            message = f"The probe at {name} {met.load:g} never had more than {met.max_in_flight} requests in flight."
+            yield Check("load_not_reached", message)
+    if (missed := state.lowest_missed) and missed.client_limit:
+        yield Check(
+            "client_limit",
+            f"In the probe at {name} {missed.load:g}, the client held requests back, so the server may sustain more. "
+            "That probe's report says why.",
+        )

@@ -1,0 +1,227 @@
+"""Compares variants: each metric's change from the baseline, its interval, a verdict and a decision."""
+
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from llmbench.comparison.changes import Change, judge
+from llmbench.comparison.intervals import ALPHA, mean_half_width
+from llmbench.comparison.likeness import find_unlikeness
+from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT, Lineup, Matchup, line_up
+from llmbench.comparison.speedup import Speedup, find_speedups
+from llmbench.comparison.variants import Repeats, SavedRun, differing_settings, read_runs
+from llmbench.core.errors import UserError
+from llmbench.core.records import Check
+from llmbench.core.run_folder import FORMAT, RunFolder
+from llmbench.core.sweep_folder import SweepFolder, find_runs
+from llmbench.measure.metrics import find_metric
+
+__all__ = [
+    "MAIN_METRICS",
+    "Change",
+    "Comparison",
+    "Estimate",
+    "Variant",
+    "compare",
+    "find_runs",
+    "regressions",
+]
+
+MAIN_METRICS = ("output_throughput", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "request_goodput")
+
+
+class Estimate(Struct):
+    mean: float
+    half_width: float | None
+    """Half the width of the mean's own 95% interval."""
+    values: list[float]
+
+
+class Variant(Struct):
+    label: str
+    axes: dict[str, str]
+    runs: list[str]
+    metrics: dict[str, Estimate]
+
+
+class Rounds(Struct):
+    """What a paired comparison rests on."""
+
+    count: int
+    load_s: float
+    budget_s: float
+    launches: int
+    """How often each variant's engine was launched. It is 0 if the variants were attached to running servers."""
+
+
+class Comparison(Struct, kw_only=True):
+    format: int = FORMAT
+    subject: str
+    """The baseline's data, model and engine."""
+    variants: list[Variant]
+    """The first is the baseline."""
+    differing: dict[str, list[str]]
+    """Each config key that differs, with its value in each variant."""
+    comparisons: list[Change]
+    speedups: list[Speedup]
+    warnings: list[Check]
+    deciding: list[str] = []
+    """The metrics that the answer is about. The others are shown for context."""
+    rounds: Rounds | None = None
+    uncompared: list[str] = []
+    """For each variant or deciding metric that could not be compared, a sentence that says why."""
+    failing: list[str] = []
+    """For each variant that clearly fails more often than its baseline, a sentence with the counts."""
+
+
+def compare(
+    runs: Sequence[RunFolder],
+    swept: Collection[str] | None = None,
+    *,
+    margins_pct: Mapping[str, float | None] | None = None,
+    nights: Sequence[RunFolder] = (),
+    drift_pct: float = DEFAULT_DRIFT_PCT,
+    only_deciding: bool = False,
+) -> Comparison:
+    """Compares each variant among `runs` with its baseline.
+
+    `swept` names the keys that were varied on purpose, and defaults to those that the runs' sweep folders list.
+    `margins_pct` names the metrics to compare, each with its own margin or None for the runs' own. `nights` are
+    earlier runs of the same command, which become the baseline and show how much results drift over time.
+    `only_deciding` leaves out the other metrics and the speed-ups, for a quick look at a sweep that is running.
+    """
+    if not runs:
+        raise UserError("There is no run to compare")
+    folders = map(SweepFolder, dict.fromkeys(run.path.parent for run in runs))
+    sweeps = [folder for folder in folders if folder.holds_sweep()]
+    if swept is None:
+        swept = [key for folder in sweeps for key in folder.read_listing().swept]
+    swept = [key.lstrip("+~") for key in swept]
+    saved, is_compared = read_runs([*nights, *runs]), {id(run) for run in runs}
+    latest, earlier = (
+        [run for run in saved if (id(run.folder) in is_compared) == side] for side in (True, False)
+    )
+    lineup = line_up(latest, earlier, swept, drift_pct)
+    first = lineup.variants[0].runs[0]
+    deciding = list(margins_pct or deciding_metrics(latest[0]))
+    keys = deciding if margins_pct or only_deciding else _shown_metrics(first, deciding)
+    margins = {key: (margins_pct or {}).get(key) for key in keys}
+    changes = find_changes(lineup.matchups, margins, deciding)
+    lost = ", ".join(str(job.path) for folder in sweeps for job in folder.jobs() if not job.holds_run())
+    warnings = [Check("lost_jobs", f"These jobs left no run, and are not compared: {lost}.")] if lost else []
+    uncompared = _uncompared(lineup, changes, deciding)
+    engine = first.provenance.engine
+    return Comparison(
+        subject=f"{first.summary['data']} on {engine.get('model')} ({engine.get('name')})",
+        variants=[_described(variant, [*MAIN_METRICS, *keys]) for variant in lineup.variants],
+        differing=differing_settings([variant.runs[0] for variant in lineup.variants]),
+        comparisons=changes,
+        speedups=[] if only_deciding else find_speedups(lineup.matchups),
+        warnings=warnings + find_unlikeness(lineup, swept),
+        deciding=deciding,
+        rounds=_rounds(lineup.matchups),
+        failing=[
+            f"{each.variant.label}: {each.failures}."
+            for each in lineup.matchups
+            if each.failures.are_clearly_more
+        ],
+        uncompared=uncompared + [each.message for each in warnings],
+    )
+
+
+def deciding_metrics(run: SavedRun) -> list[str]:
+    """The metrics that the answer is about. An open loop gets a latency, since its throughput is the offered rate."""
+    if run.verdict.metrics:
+        return list(run.verdict.metrics)
+    if run.provenance.open_loop or run.summary.get("groups", {}).get("tenant"):
+        return ["median_e2el_ms"]
+    return _throughput_keys(run)[:1]
+
+
+def find_changes(
+    matchups: Sequence[Matchup], margins_pct: Mapping[str, float | None], deciding: Collection[str]
+) -> list[Change]:
+    # Bonferroni's rule makes a family of intervals hold together. In a paired sweep, the family is the deciding
+    # metrics of all variants. With whole runs, it is every interval that is shown.
+    family = sum(
+        key in deciding if each.pairing else bool(each.baseline.values(key) and each.variant.values(key))
+        for each in matchups
+        for key in margins_pct
+    )
+    changes = []
+    for matchup in matchups:
+        variant = matchup.variant
+        for key, margin_pct in margins_pct.items():
+            metric = find_metric(key)
+            if evidence := matchup.evidence(metric, ALPHA / max(family, 1)):
+                change = judge(
+                    evidence,
+                    metric,
+                    variant.runs[0].verdict.margin_pct if margin_pct is None else margin_pct,
+                    matchup.failures,
+                    names=(matchup.baseline.label, variant.label),
+                    flaw=matchup.flaw,
+                )
+                if matchup.has_partial_side:
+                    change.caveat = "one side has only partial runs"
+                changes.append(change)
+    return changes
+
+
+def regressions(comparison: Comparison, threshold_pct: float) -> list[Change]:
+    """The changes on which `--fail-on-regression` fails.
+
+    These are the changes for the worse by more than the threshold, unless repeats show that they may be noise, and
+    all changes of a variant that clearly fails more often.
+    """
+    signs = {"higher": -1, "lower": 1, None: 0}
+    return [
+        change
+        for change in comparison.comparisons
+        if change.fails_more
+        or (
+            change.verdict in ("worse", "needs_repeats")
+            and (change.change_pct or 0) * signs[find_metric(change.metric).better] > threshold_pct
+        )
+    ]
+
+
+def _throughput_keys(run: SavedRun) -> list[str]:
+    """Embeddings and reranking generate no tokens, and their work is their inputs."""
+    has_output = run.value(find_metric("output_throughput")) is not None
+    return ["output_throughput"] if has_output else ["inputs_per_s", "input_token_throughput"]
+
+
+def _shown_metrics(run: SavedRun, deciding: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*_throughput_keys(run), *MAIN_METRICS[1:], *deciding]))
+
+
+def _described(variant: Repeats, keys: Sequence[str]) -> Variant:
+    measured = {key: values for key in keys if (values := variant.values(key))}
+    metrics = {key: Estimate(fmean(each), mean_half_width(each), each) for key, each in measured.items()}
+    return Variant(variant.label, variant.axes, [str(run.folder.path) for run in variant.runs], metrics)
+
+
+def _uncompared(lineup: Lineup, changes: Sequence[Change], deciding: Sequence[str]) -> list[str]:
+    found = [f"Only one side ran {label}, so it is not compared." for label in lineup.unmatched]
+    compared = {(change.variant, change.metric) for change in changes}
+    for matchup in lineup.matchups:
+        for metric in (find_metric(key) for key in deciding if (matchup.variant.label, key) not in compared):
+            side = matchup.baseline if matchup.variant.values(metric.key) else matchup.variant
+            why = metric.why_unknown(side.counted[0].summary) or ""
+            found.append(
+                f"{side.label} has no value for {metric.key}, so that is not compared. {why}".strip()
+            )
+    return list(dict.fromkeys(found))
+
+
+def _rounds(matchups: Sequence[Matchup]) -> Rounds | None:
+    pairings = [each.pairing for each in matchups if each.pairing]
+    if not pairings:
+        return None
+    runs = [each.variant.runs[0] for each in matchups]
+    launches = min(0 if run.config["engine"].get("url") else run.provenance.launches for run in runs)
+    return Rounds(
+        min(len(each.rounds) for each in pairings), pairings[0].load_s, pairings[0].budget_s, launches
+    )

@@ -1,0 +1,1 @@
+"""What every other package builds on: plans, records, checks, folders and redaction."""

@@ -1,0 +1,1 @@
+"""What one run measured: its metrics, its checks and its summary, all computed from its saved records."""

@@ -1,0 +1,44 @@
+"""A run checks itself. A check returns its evidence and a remedy, or None. A healthy run raises none."""
+
+from collections.abc import Callable
+
+from llmbench.core.records import Check, Provenance
+from llmbench.measure.checks import counts, load, outcomes, server, stream
+from llmbench.measure.measurement import Measurement
+
+CHECKS: dict[str, Callable[[Measurement, Provenance], str | None]] = {
+    "partial": outcomes.partial,
+    "failures": outcomes.failures,
+    "rate_limited": outcomes.rate_limited,
+    "finish_reasons": outcomes.finish_reasons,
+    "invalid_answers": outcomes.invalid_answers,
+    "slo_coverage": outcomes.slo_coverage,
+    "buffering": stream.buffering,
+    "large_first_chunk": stream.large_first_chunk,
+    "early_first_chunk": stream.early_first_chunk,
+    "late_finish": stream.late_finish,
+    "slow_upload": stream.slow_upload,
+    "client_limit": load.client_limit,
+    "busy_host": server.busy_host,
+    "concurrency_cap": load.concurrency_cap,
+    "queue_growing": load.queue_growing,
+    "short_steady_state": load.short_steady_state,
+    "output_length": counts.output_length,
+    "output_limit_ignored": counts.output_limit_ignored,
+    "prompt_length": counts.prompt_length,
+    "prompt_truncated": counts.prompt_truncated,
+    "unplanned_cache_hits": server.unplanned_cache_hits,
+    "token_counts": counts.token_counts,
+    "implausible_usage": counts.implausible_usage,
+    "hidden_reasoning": counts.hidden_reasoning,
+    "counter_reset": server.counter_reset,
+    "speculation_on_synthetic": server.speculation_on_synthetic,
+    "speculation_statistics": server.speculation_statistics,
+    "preflight": server.preflight,
+}
+
+
+def raise_checks(measurement: Measurement, provenance: Provenance) -> list[Check]:
+    from_data = [Check(name, message) for name, message in provenance.data.get("warnings", {}).items()]
+    found = [Check(name, text) for name, check in CHECKS.items() if (text := check(measurement, provenance))]
+    return from_data + found + provenance.checks

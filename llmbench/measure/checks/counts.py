@@ -1,0 +1,117 @@
+"""Checks for token counts that are not what they seem."""
+
+import numpy as np
+
+from llmbench.core.records import Provenance
+from llmbench.measure.measurement import Measurement
+from llmbench.measure.table import Mask
+
+CUT_PROMPT_SHARE = 0.8  # tokenizers differ by less than this, and a cut prompt usually by more
+LEEWAY_TOKENS = 16
+OUTPUT_LEEWAY_TOKENS = 2  # some servers count an end token beyond the limit
+
+
+def output_length(m: Measurement, _: Provenance) -> str | None:
+    remedy = "The server cannot force a length, or lowered it to fit its context. Compare only runs of equal lengths."
+    return _length_mismatch(m, "output", ~_over_output_limit(m), remedy)
+
+
+def prompt_length(m: Measurement, _: Provenance) -> str | None:
+    remedy = "The server adds tokens of its own, or engine.tokenizer is not its tokenizer."
+    return _length_mismatch(m, "prompt", ~_truncated(m), remedy)
+
+
+def _length_mismatch(m: Measurement, kind: str, unexplained: Mask, remedy: str) -> str | None:
+    asked, served = m.requests[f"asked_{kind}_tokens"], m.requests[f"{kind}_tokens"]
+    differs = m.requests.ok & unexplained & (np.abs(served - asked) > 0)
+    if not differs.any():
+        return None
+    return (
+        f"{differs.sum():,} requests had a different {kind} length than was asked for: {served[differs].sum():,.0f} "
+        f"tokens served against {asked[differs].sum():,.0f} asked. {remedy}"
+    )
+
+
+def output_limit_ignored(m: Measurement, _: Provenance) -> str | None:
+    if not (over := _over_output_limit(m)).any():
+        return None
+    served, allowed = (m.requests[name][over].sum() for name in ("output_tokens", "max_tokens"))
+    return (
+        f"The server ignored the output limit of {over.sum():,} requests: {served:,.0f} tokens came where "
+        f"{allowed:,.0f} were allowed, so it did more work than the workload describes. It may read only one of "
+        "max_tokens and max_completion_tokens, or leave reasoning out of the limit. Choose the engine that matches "
+        "the server, or send its own field with sampling.extra_body."
+    )
+
+
+def _over_output_limit(m: Measurement) -> Mask:
+    requests = m.requests
+    # Another tokenizer than the server's may count more than the server generated.
+    leeway = np.where(requests.has("token_source", "tokenizer"), 0.5 * requests["max_tokens"], 0)
+    return requests.ok & (requests["output_tokens"] > requests["max_tokens"] + leeway + OUTPUT_LEEWAY_TOKENS)
+
+
+def prompt_truncated(m: Measurement, _: Provenance) -> str | None:
+    if not (cut := _truncated(m)).any():
+        return None
+    sent = np.fmax(m.requests["least_prompt_tokens"], m.requests["asked_prompt_tokens"])[cut]
+    return (
+        f"The server cut the prompts of {cut.sum():,} requests: it counted "
+        f"{np.median(m.requests['prompt_tokens'][cut]):,.0f} tokens where at least {np.median(sent):,.0f} were "
+        "sent, at the median. TTFT is that of the shorter prompts. Raise the server's context length (num_ctx "
+        "in Ollama), or send shorter prompts."
+    )
+
+
+def _truncated(m: Measurement) -> Mask:
+    requests = m.requests
+    least = np.fmax(requests["least_prompt_tokens"], CUT_PROMPT_SHARE * requests["asked_prompt_tokens"])
+    return requests.ok & (requests["prompt_tokens"] > 0) & (requests["prompt_tokens"] < least - LEEWAY_TOKENS)
+
+
+def token_counts(m: Measurement, _: Provenance) -> str | None:
+    batch = np.isfinite(m.requests["inputs"])
+    counts = np.where(batch, m.requests["prompt_tokens"], m.requests["output_tokens"])
+    if uncounted := np.count_nonzero(m.requests.ok & np.isnan(counts)):
+        return (
+            f"The server sent no usage for {uncounted:,} requests, and their tokens could not be counted here, "
+            "so token totals and throughputs leave them out. For generated text, set engine.tokenizer to get "
+            "an estimate."
+        )
+    sources = m.requests.select(m.requests.ok).count_by("token_source")
+    ways = {"chunks": "by counting chunks", "tokenizer": "with the local tokenizer"}
+    if not (estimated := sum(sources[source] for source in ways)):
+        return None
+    return (
+        f"The server sent no usage for {estimated:,} requests, so their output tokens were estimated "
+        f"{' or '.join(way for source, way in ways.items() if sources[source])}. Throughput and TPOT are estimates "
+        "too. For exact counts, the server and any gateway must honour stream_options.include_usage."
+    )
+
+
+def implausible_usage(m: Measurement, _: Provenance) -> str | None:
+    requests = m.requests
+    too_few = requests.ok & (requests["output_tokens"] < requests["chunks"] / 2 - OUTPUT_LEEWAY_TOKENS)
+    no_prompt = requests.ok & (requests["prompt_tokens"] == 0)
+    if too_few.any():
+        return (
+            f"The usage of {too_few.sum():,} replies counts {requests['output_tokens'][too_few].sum():,.0f} output "
+            f"tokens for {requests['chunks'][too_few].sum():,.0f} chunks. Either a gateway cuts the text into smaller "
+            "pieces, and ITL is not the model's, or the usage is not a total, and throughput and TPOT are wrong. "
+            "Compare one reply's text in requests.jsonl with its count."
+        )
+    if no_prompt.any():
+        return (
+            f"The usage of {no_prompt.sum():,} replies counts no prompt token, so the input totals are too low. "
+            "A gateway may be filling in the usage itself. Point engine.url at the server to get its own counts."
+        )
+    return None
+
+
+def hidden_reasoning(m: Measurement, _: Provenance) -> str | None:
+    if not (hidden := m.total("hidden_reasoning_tokens")):
+        return None
+    return (
+        f"The usage counts {hidden:,} reasoning tokens that were never streamed. TTFT includes their time, and TPOT "
+        "is too low. Read median_decode_tpot_ms, which leaves them out and which the SLO uses."
+    )

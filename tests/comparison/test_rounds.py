@@ -1,0 +1,117 @@
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from llmbench.comparison.comparison import compare
+from llmbench.comparison.pairing import Pairing, Side
+from llmbench.comparison.rounds import half_width, look_alpha
+from llmbench.config.verdict import VerdictConfig
+from llmbench.core.records import Block, Provenance
+from llmbench.measure.measurement import measure_records
+from llmbench.measure.metrics import find_metric
+from tests.report.saved_runs import record, save_run
+
+
+def width_of_mean(values, alpha=0.05, drift_prior=1e-9):
+    return half_width(lambda rounds: values[rounds].mean(), range(len(values)), alpha, drift_prior)
+
+
+@pytest.mark.parametrize("count", [2, 8, 32])
+def test_independent_rounds_get_students_interval(count):
+    values = np.random.default_rng(count).normal(size=count)
+    assert width_of_mean(values) == pytest.approx(stats.t.ppf(0.975, count - 1) * stats.sem(values), rel=0.01)
+
+
+def test_the_same_values_get_a_wider_interval_when_neighbours_are_alike():
+    values = np.random.default_rng(0).normal(size=40)
+    assert width_of_mean(np.sort(values), drift_prior=0.01) > 3 * width_of_mean(values, drift_prior=0.01)
+
+
+def test_a_half_without_an_estimate_or_a_single_round_gives_no_interval():
+    assert half_width(lambda rounds: 1.0 if 0 in rounds else None, range(8), 0.05, 0.5) is None
+    assert width_of_mean(np.ones(1)) is None
+
+
+def test_looking_whenever_the_load_has_grown_keeps_the_error_rate():
+    shares = 1.15 ** -np.arange(28)[::-1]
+    steps = np.random.default_rng(0).normal(size=(20_000, len(shares))) * np.sqrt(np.diff(shares, prepend=0))
+    z = np.abs(steps.cumsum(axis=1)) / np.sqrt(shares)
+    limits = stats.norm.isf([look_alpha(0.05, share) / 2 for share in shares])
+    assert 0.03 < (z > limits).any(axis=1).mean() <= 0.05
+    assert (z > 1.96).any(axis=1).mean() > 0.25  # a plain 95% interval at every look
+
+
+def test_a_smooth_drift_that_lasts_half_the_comparison_stays_inside_the_interval():
+    apart = np.abs(np.subtract.outer(np.arange(16), np.arange(16))) / 16
+    drifts = np.random.default_rng(0).multivariate_normal(np.zeros(16), np.exp(-apart / 0.6), 300)
+    holds = [abs(each.mean()) <= width_of_mean(each, look_alpha(0.05, 1), 0.5) for each in drifts]
+    assert np.mean(holds) >= 0.95
+
+
+def paired_changes(path, slownesses, *, block_s=1.0, two_servers=False, settings=None, **verdict):
+    """Each variant has its slowness in each round, and the baseline's is always 1. Returns the changes by metric."""
+    runs = []
+    for job, own in enumerate([[1] * len(slownesses[0]), *slownesses]):
+        records = [record(at, 100 * each, 10 * each, gap_s=block_s, round=at) for at, each in enumerate(own)]
+        blocks = [Block(at, at * block_s, block_s, 0.2 * each) for at, each in enumerate(own)]
+        config = {"engine.max_batch" if two_servers else "seed": job + 1, **(settings or {})}
+        config["verdict"] = asdict(VerdictConfig("paired", **verdict))
+        runs.append(save_run(path / str(job), records, config, blocks=blocks, started_unix_s=0).folder)
+    return {each.metric: each for each in compare(runs, only_deciding=True).comparisons}
+
+
+def noisy(slowness, rounds):
+    return (slowness * np.random.default_rng(0).lognormal(0, 0.01, rounds)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("rounds", "options", "decision"),
+    [
+        (7, {}, "undecided"),
+        (8, {}, "regression"),
+        (7, {"budget_s": 28}, "regression"),
+        (8, {"two_servers": True}, "undecided"),
+        (8, {"two_servers": True, "block_s": 4}, "regression"),
+    ],
+)
+def test_an_early_decision_needs_eight_rounds_and_on_two_servers_a_minute(
+    tmp_path, rounds, options, decision
+):
+    change = paired_changes(tmp_path, [noisy(2, rounds)], **options)["output_throughput"]
+    assert (change.design, change.verdict, change.decision) == ("paired", "worse", decision)
+    assert change.change_pct == pytest.approx(-50, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("variants", "options"),
+    [(3, {"budget_s": 32}), (1, {"budget_s": 600}), (1, {"budget_s": 32, "two_servers": True})],
+)
+def test_more_variants_an_earlier_look_or_a_second_server_widen_the_interval(tmp_path, variants, options):
+    def width(name, variants, **options):
+        change = paired_changes(tmp_path / name, [noisy(1, 16)] * variants, **options)["output_throughput"]
+        return change.high_pct - change.low_pct
+
+    assert width("wide", variants, **options) > 1.1 * width("plain", 1, budget_s=32)
+
+
+def test_a_queue_in_an_open_loop_stretches_the_interval_away_from_no_change():
+    def interval(window_s):
+        """Its TTFTs spread widely, as waits in a queue do. Blocks without a window are a closed loop's."""
+        blocks = [Block(at, at, 1, 1, window_s, lead_in_s=0.5) for at in range(16)]
+        provenance, sides = Provenance(0, [], {}, {}, {}, {}, "", None, True, True, blocks=blocks), []
+        for slownesses in ([1] * 16, noisy(1.2, 16)):
+            records = [record(at, (100 + 20 * at) * each, round=at) for at, each in enumerate(slownesses)]
+            sides.append(Side(measure_records(records, {}, provenance), blocks))
+        return Pairing(*sides, True, 32, 32).evidence(find_metric("mean_ttft_ms"), 0.05).interval
+
+    (low, high), (open_low, open_high) = interval(None), interval(1.0)
+    assert 1.1 < low == open_low < 1.2 < high < 1.3 < 2 < open_high
+
+
+def test_a_goodput_that_falls_to_zero_is_a_regression_and_no_failures_on_either_side_are_equivalent(tmp_path):
+    metrics = ["request_goodput", "failure_rate"]
+    changes = paired_changes(tmp_path, [noisy(3, 8)], settings={"slo.e2el_ms": 300}, metrics=metrics)
+    assert (changes["request_goodput"].value, changes["request_goodput"].decision) == (0, "regression")
+    assert changes["failure_rate"].decision == "equivalent"
