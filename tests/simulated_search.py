@@ -12,8 +12,8 @@ from llmbench.capacity.probe_plan import ProbeWatch
 from llmbench.capacity.search import CapacitySearch
 from llmbench.capacity.searched_load import SearchedLoad
 from llmbench.capacity.state import SearchState
-from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
+from llmbench.config.study import SearchConfig
 from llmbench.core.records import Record
 from llmbench.core.study import conduct
 from llmbench.measure.cost import Prices

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from llmbench.capacity.result import Capacity
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.core.run_folder import FORMAT
 
 # The candidates are ranked by the first of these figures that all of them have. The hourly cost of a target rate

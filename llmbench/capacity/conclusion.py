@@ -7,7 +7,7 @@ import numpy as np
 
 from llmbench.capacity.result import Capacity, add_costs
 from llmbench.capacity.state import SearchState, rounded
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.measure.cost import Prices
 
 # After the default budget, an interval up to this many times as wide as search.precision raises no warning.

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from llmbench.config.slo import SloConfig
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.core.run_folder import FORMAT
 from llmbench.measure.cost import HOUR_S, MILLION, Prices
 

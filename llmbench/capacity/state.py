@@ -9,8 +9,8 @@ from llmbench.capacity.estimate import LEAST_ALLOWED_SHARE, CapacityEstimate, es
 from llmbench.capacity.probe_plan import MIN_SCOUT_S, SCOUT_LATENCIES
 from llmbench.capacity.result import Probe
 from llmbench.capacity.searched_load import SearchedLoad
-from llmbench.config.search import SearchConfig
 from llmbench.config.slo import Slos
+from llmbench.config.study import SearchConfig
 
 DEFAULT_BUDGET_S = 260.0
 # Slow requests get a budget of this many latencies. A server whose requests take a second when it is idle may take

@@ -11,8 +11,8 @@ from llmbench.comparison.likeness import find_unlikeness
 from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT, Lineup, Matchup, line_up
 from llmbench.comparison.speedup import Speedup, find_speedups
 from llmbench.comparison.variants import Repeats, SavedRun, differing_settings, read_runs
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
-from llmbench.core.records import Check
 from llmbench.core.run_folder import FORMAT, RunFolder
 from llmbench.core.sweep_folder import SweepFolder, find_runs
 from llmbench.measure.metrics import find_metric

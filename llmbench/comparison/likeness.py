@@ -6,7 +6,7 @@ from statistics import fmean
 
 from llmbench.comparison.matchups import Lineup, Matchup
 from llmbench.comparison.variants import Repeats, SavedRun
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 
 MOVED_SHARE = 0.02
 MOVED_CACHE_SHARE = 0.05

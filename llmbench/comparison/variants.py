@@ -8,7 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from llmbench.config.verdict import VerdictConfig
+from llmbench.config.study import VerdictConfig
 from llmbench.core.records import Metrics, Provenance
 from llmbench.core.run_folder import RunFolder
 from llmbench.core.sweep_folder import SweepFolder

@@ -3,10 +3,18 @@
 import re
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from llmbench.config.rules import require_choice, require_positive, require_range
+from llmbench.config.rules import (
+    Between,
+    Needs,
+    OneOf,
+    Positive,
+    Section,
+    require_choice,
+    require_range,
+)
 from llmbench.core.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,19 +38,21 @@ MAX_REPLICAS = 256
 MAX_ADAPTERS = 1024
 MAX_RANK = 512
 MAX_DRAFT_TOKENS = 64
+RANDOM_ONLY = Needs("engine/lora=random", lambda it: it.name == "random")
+NGRAM_ONLY = Needs("engine/speculative=ngram", lambda it: it.method == "ngram")
 
 
 @dataclass
-class GpuConfig:
-    name: str = "auto"
+class GpuConfig(Section):
+    section = "engine.gpu"
+
+    name: Annotated[str, OneOf(["auto", "cpu", "single", "tensor_parallel"])] = "auto"
     devices: Any = field(default_factory=list)  # one index or UUID, or several; a list of text once validated
-    tensor_parallel: int = 1
-    memory_fraction: float | None = None
+    tensor_parallel: Annotated[int, Between(1)] = 1
+    memory_fraction: Annotated[float | None, Positive(1)] = None
 
     def __post_init__(self) -> None:
-        require_choice("engine.gpu.name", self.name, ["auto", "cpu", "single", "tensor_parallel"])
-        require_range("engine.gpu.tensor_parallel", self.tensor_parallel, 1)
-        require_positive("engine.gpu.memory_fraction", self.memory_fraction, 1)
+        super().__post_init__()
         self.devices = _items(self.devices)
         if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", device) for device in self.devices):
             raise UserError(
@@ -60,19 +70,20 @@ class GpuConfig:
 
 
 @dataclass
-class LoraConfig:
-    name: str = "none"
-    adapters: dict[str, str] = field(default_factory=dict)
-    count: int = 4
-    rank: int = 16
-    seed: int = 0
-    target_modules: Any = field(default_factory=lambda: ["q_proj", "v_proj"])
+class LoraConfig(Section):
+    section = "engine.lora"
+
+    name: Annotated[str, OneOf(["none", "adapters", "random"])] = "none"
+    adapters: Annotated[dict[str, str], Needs("engine/lora=adapters", lambda it: it.name == "adapters")] = (
+        field(default_factory=dict)
+    )
+    count: Annotated[int, Between(0, MAX_ADAPTERS), RANDOM_ONLY] = 4
+    rank: Annotated[int, Between(1, MAX_RANK), RANDOM_ONLY] = 16
+    seed: Annotated[int, Between(0), RANDOM_ONLY] = 0
+    target_modules: Annotated[Any, RANDOM_ONLY] = field(default_factory=lambda: ["q_proj", "v_proj"])
 
     def __post_init__(self) -> None:
-        require_choice("engine.lora.name", self.name, ["none", "adapters", "random"])
-        require_range("engine.lora.count", self.count, 0, MAX_ADAPTERS)
-        require_range("engine.lora.rank", self.rank, 1, MAX_RANK)
-        require_range("engine.lora.seed", self.seed, 0)
+        super().__post_init__()
         self.target_modules = _items(self.target_modules)
         for module in self.target_modules or [""]:
             require_choice("engine.lora.target_modules", module, LORA_MODULES)
@@ -96,17 +107,21 @@ class LoraConfig:
 
 
 @dataclass
-class SpeculativeConfig:
-    method: str = "none"
-    num_tokens: int = 4
-    model: str | None = None
-    ngram_min: int = 2
-    ngram_max: int = 4
+class SpeculativeConfig(Section):
+    section = "engine.speculative"
+
+    method: Annotated[str, OneOf(SPECULATIVE_METHODS)] = "none"
+    num_tokens: Annotated[
+        int, Between(1, MAX_DRAFT_TOKENS), Needs("engine/speculative=METHOD", lambda it: it.method != "none")
+    ] = 4
+    model: Annotated[
+        str | None, Needs("engine/speculative=draft, eagle or eagle3", lambda it: it.needs_model)
+    ] = None
+    ngram_min: Annotated[int, Between(1), NGRAM_ONLY] = 2
+    ngram_max: Annotated[int, NGRAM_ONLY] = 4
 
     def __post_init__(self) -> None:
-        require_choice("engine.speculative.method", self.method, SPECULATIVE_METHODS)
-        require_range("engine.speculative.num_tokens", self.num_tokens, 1, MAX_DRAFT_TOKENS)
-        require_range("engine.speculative.ngram_min", self.ngram_min, 1)
+        super().__post_init__()
         require_range("engine.speculative.ngram_max", self.ngram_max, self.ngram_min)
 
     @property
@@ -116,53 +131,55 @@ class SpeculativeConfig:
 
 
 @dataclass
-class LimitsConfig:
+class LimitsConfig(Section):
     """The largest values that a server accepts. Where the user sets None, the dialect's limit applies."""
 
-    logit_bias_entries: int | None = None
-    stop_strings: int | None = None
-    temperature: float | None = None
-    repetition_penalty: float | None = None
+    section = "engine.limits"
 
-    def __post_init__(self) -> None:
-        for name, limit in vars(self).items():
-            require_range(f"engine.limits.{name}", limit, 0)
+    logit_bias_entries: Annotated[int | None, Between(0)] = None
+    stop_strings: Annotated[int | None, Between(0)] = None
+    temperature: Annotated[float | None, Between(0)] = None
+    repetition_penalty: Annotated[float | None, Between(0)] = None
 
 
 @dataclass
-class EngineConfig:
-    name: str = "embedded"
+class EngineConfig(Section):
+    section = "engine"
+
+    name: Annotated[str, OneOf(ENGINES)] = "embedded"
     model: str | None = None
     tokenizer: str | None = None
     url: Any = field(default=None, repr=False)  # one address or a list of replicas; it may hold credentials
-    routing: str = "round_robin"
+    routing: Annotated[str, OneOf(ROUTINGS), Needs("engine.url=[A,B,...]", lambda it: len(it.urls) > 1)] = (
+        "round_robin"
+    )
     api_key_env: str | None = None
     dtype: str | None = None
-    max_model_len: int | None = None
-    max_batch: int | None = None
+    max_model_len: Annotated[int | None, Positive()] = None
+    max_batch: Annotated[int | None, Positive()] = None
     logits_processors: Any = field(default_factory=list)
     command: Any = None  # a command line or a list of words; a list once validated, like `args`
     args: Any = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    port: int | None = None
-    startup_timeout_s: float = 1800.0  # an attached server is waited for only if this is changed
+    port: Annotated[int | None, Between(1, 65535)] = None
+    startup_timeout_s: Annotated[float, Positive()] = (
+        1800.0  # an attached server is waited for only if this is changed
+    )
     extensions: Any = field(default_factory=list)
     limits: LimitsConfig = field(default_factory=LimitsConfig)
     gpu: GpuConfig = field(default_factory=GpuConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     speculative: SpeculativeConfig = field(default_factory=SpeculativeConfig)
     # These only price the results. Configs that differ in them alone are equal, and so share one server.
-    usd_per_hour: float | None = field(default=None, compare=False)  # of one replica
-    gpus: float | None = field(default=None, compare=False)  # of one replica; a MIG slice is a fraction
-    usd_per_million_input_tokens: float | None = field(default=None, compare=False)
-    usd_per_million_output_tokens: float | None = field(default=None, compare=False)
+    usd_per_hour: Annotated[float | None, Between(0)] = field(default=None, compare=False)  # of one replica
+    gpus: Annotated[float | None, Positive()] = field(
+        default=None, compare=False
+    )  # of one replica; a MIG slice is a fraction
+    usd_per_million_input_tokens: Annotated[float | None, Between(0)] = field(default=None, compare=False)
+    usd_per_million_output_tokens: Annotated[float | None, Between(0)] = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        require_choice("engine.name", self.name, ENGINES)
-        require_positive("engine.max_model_len", self.max_model_len)
-        require_positive("engine.max_batch", self.max_batch)
-        require_range("engine.port", self.port, 1, 65535)
-        require_positive("engine.startup_timeout_s", self.startup_timeout_s)
+        super().__post_init__()
         self.command = _words("engine.command", self.command)
         self.args = _words("engine.args", self.args)
         self.logits_processors = _items(self.logits_processors)
@@ -176,7 +193,6 @@ class EngineConfig:
             )
         if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise UserError("engine.api_key_env must be the name of an environment variable, not the key")
-        require_choice("engine.routing", self.routing, ROUTINGS)
         self._validate_prices()
         if self.url is None:
             self._validate_launch()
@@ -190,9 +206,6 @@ class EngineConfig:
         return [] if self.url is None else self.url if isinstance(self.url, list) else [self.url]
 
     def _validate_prices(self) -> None:
-        for key in PRICE_KEYS:
-            require_range(f"engine.{key}", getattr(self, key), 0)
-        require_positive("engine.gpus", self.gpus)
         per_token = [self.usd_per_million_input_tokens, self.usd_per_million_output_tokens]
         if self.usd_per_hour is not None and per_token != [None, None]:
             raise UserError(

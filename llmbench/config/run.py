@@ -1,15 +1,14 @@
 """The root of the config, and its small groups."""
 
 from dataclasses import asdict, dataclass, field
+from typing import Annotated
 
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
-from llmbench.config.measure import MeasureConfig
-from llmbench.config.rules import require_range
+from llmbench.config.rules import Between, Section
 from llmbench.config.sampling import SamplingConfig
-from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
-from llmbench.config.verdict import VerdictConfig
+from llmbench.config.study import SearchConfig, VerdictConfig
 from llmbench.config.workload import WorkloadConfig
 from llmbench.core.errors import UserError
 
@@ -17,14 +16,27 @@ MAX_WARMUP = 10_000
 
 
 @dataclass
-class MlflowConfig:
-    enabled: bool = True
-    tracking_uri: str | None = None
-    experiment: str = "llmbench"
+class MeasureConfig(Section):
+    section = "measure"
+
+    skip_s: Annotated[float | None, Between(0)] = None
+    """Leaves out this many seconds at the start, and the drain at the end. 0 leaves out only the drain."""
 
 
 @dataclass
-class RunConfig:
+class MlflowConfig(Section):
+    section = "mlflow"
+
+    enabled: bool = True
+    """Whether results are logged to MLflow after they are saved."""
+    tracking_uri: str | None = None
+    """The store. By default it is `MLFLOW_TRACKING_URI`, or else `outputs/mlflow.db`."""
+    experiment: str = "llmbench"
+    """The experiment that the runs are logged under."""
+
+
+@dataclass
+class RunConfig(Section):
     engine: EngineConfig
     workload: WorkloadConfig
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
@@ -34,15 +46,19 @@ class RunConfig:
     verdict: VerdictConfig = field(default_factory=VerdictConfig)
     client: ClientConfig = field(default_factory=ClientConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
-    seed: int = 0
+    seed: Annotated[int, Between(0, 2**63 - 1)] = 0
+    """Seeds the plan: the choice of prompts, their lengths, the arrival times, the adapters and a random bias."""
     repeat: int = 0
-    warmup: int = 1
+    """A label that changes nothing. Sweep it to measure the same plan several times."""
+    warmup: Annotated[int, Between(0, MAX_WARMUP)] = 1
+    """How many requests are sent first, with other prompts, and left out of the results."""
     preflight: bool = True
+    """Whether to check, before the load, that each setting in use takes effect."""
     print_output: bool = False
+    """Prints every prompt and answer."""
 
     def __post_init__(self) -> None:
-        require_range("seed", self.seed, 0, 2**63 - 1)
-        require_range("warmup", self.warmup, 0, MAX_WARMUP)
+        super().__post_init__()
         if self.search.name != "none" and not Slos.of(asdict(self)).is_set:
             raise UserError(
                 f"search={self.search.name} needs a limit to meet: set slo.ttft_ms, slo.tpot_ms or slo.e2el_ms"

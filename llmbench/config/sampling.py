@@ -3,9 +3,15 @@
 import json
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from llmbench.config.rules import require_positive, require_range
+from llmbench.config.rules import (
+    Between,
+    Needs,
+    Positive,
+    Section,
+    require_range,
+)
 from llmbench.core.errors import UserError
 from llmbench.endpoints.constraint import schema_mistake
 
@@ -36,23 +42,27 @@ RESERVED_FIELDS = {
 
 
 @dataclass
-class SamplingConfig:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 or -1: off
-    min_p: float = 0.0
-    seed: int | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+class SamplingConfig(Section):
+    section = "sampling"
+
+    temperature: Annotated[float, Between(0)] = 0.0
+    top_p: Annotated[float, Positive(1)] = 1.0
+    top_k: Annotated[int, Between(-1)] = 0  # 0 or -1: off
+    min_p: Annotated[float, Between(0, 1)] = 0.0
+    seed: Annotated[int | None, Between(0, 2**63 - 1)] = None
+    frequency_penalty: Annotated[float, Between(-2, 2)] = 0.0
+    presence_penalty: Annotated[float, Between(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, Positive()] = 1.0
     logit_bias: dict[Any, float] = field(default_factory=dict)  # Hydra gives ids as text or as numbers
     logit_bias_file: str | None = None
-    random_bias_count: int = 0
-    random_bias_value: float = -100.0
+    random_bias_count: Annotated[int, Between(0, MAX_BIAS_ENTRIES)] = 0
+    random_bias_value: Annotated[
+        float, Between(-100, 100), Needs("sampling.random_bias_count=N", lambda it: it.random_bias_count > 0)
+    ] = -100.0
     stop: Any = field(default_factory=list)  # one string or several; a list once validated
     ignore_eos: bool = False
-    min_tokens: int = 0
-    truncate_prompt_tokens: int | None = None
+    min_tokens: Annotated[int, Between(0)] = 0
+    truncate_prompt_tokens: Annotated[int | None, Positive()] = None
     extra_args: dict[str, Any] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
     json_schema: Any = None  # a schema, or the path of a JSON file; the schema once validated
@@ -61,18 +71,7 @@ class SamplingConfig:
     omit: Any = field(default_factory=list)  # one name or several; a list once validated
 
     def __post_init__(self) -> None:
-        require_range("sampling.temperature", self.temperature, 0)
-        require_positive("sampling.top_p", self.top_p, 1)
-        require_range("sampling.top_k", self.top_k, -1)
-        require_range("sampling.min_p", self.min_p, 0, 1)
-        require_range("sampling.seed", self.seed, 0, 2**63 - 1)
-        require_range("sampling.frequency_penalty", self.frequency_penalty, -2, 2)
-        require_range("sampling.presence_penalty", self.presence_penalty, -2, 2)
-        require_positive("sampling.repetition_penalty", self.repetition_penalty)
-        require_range("sampling.random_bias_count", self.random_bias_count, 0, MAX_BIAS_ENTRIES)
-        require_range("sampling.random_bias_value", self.random_bias_value, -100, 100)
-        require_range("sampling.min_tokens", self.min_tokens, 0)
-        require_positive("sampling.truncate_prompt_tokens", self.truncate_prompt_tokens)
+        super().__post_init__()
         self.top_k = max(self.top_k, 0)
         self.logit_bias = validated_bias("sampling.logit_bias", self.logit_bias)
         self.stop = _strings("sampling.stop", self.stop)

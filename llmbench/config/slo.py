@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from llmbench.config.rules import require_positive
+from llmbench.config.rules import Positive, Section
 from llmbench.core.errors import UserError
 
 
 @dataclass
-class SloConfig:
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
-    e2el_ms: float | None = None
-    attainment: float = 0.95  # the share of requests that must meet every limit
+class SloConfig(Section):
+    section = "slo"
 
-    def __post_init__(self) -> None:
-        for name, limit in self.limits_ms.items():
-            require_positive(f"slo.{name}_ms", limit)
-        require_positive("slo.attainment", self.attainment, 1)
+    ttft_ms: Annotated[float | None, Positive()] = None
+    """The limit on the time from a request's scheduled start to its first token."""
+    tpot_ms: Annotated[float | None, Positive()] = None
+    """The limit on a request's time for each output token after its first chunk."""
+    e2el_ms: Annotated[float | None, Positive()] = None
+    """The limit on the time from a request's scheduled start to its end."""
+    attainment: Annotated[float, Positive(1)] = 0.95
+    """The share of requests that must keep every limit."""
 
     @property
     def limits_ms(self) -> dict[str, float]:

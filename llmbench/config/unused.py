@@ -4,37 +4,14 @@
 key, so that `engine/lora=none,random engine.lora.count=8` compares the base model with eight adapters.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import MISSING, Field, fields
-from functools import reduce
 from typing import Any
 
 from llmbench.config.job import Job
+from llmbench.config.rules import Needs, Section, constraints_of
 from llmbench.config.run import RunConfig
 from llmbench.core.errors import UserError
-
-# For each option: the section, its keys that depend on the option (`*` is all of them), and a test of the section.
-DEPENDENT_KEYS: dict[str, tuple[str, str, Callable[[Any], bool]]] = {
-    "engine/lora=random": ("engine.lora", "count rank seed target_modules", lambda it: it.name == "random"),
-    "engine/lora=adapters": ("engine.lora", "adapters", lambda it: it.name == "adapters"),
-    "engine/speculative=METHOD": ("engine.speculative", "num_tokens", lambda it: it.method != "none"),
-    "engine/speculative=draft, eagle or eagle3": ("engine.speculative", "model", lambda it: it.needs_model),
-    "engine/speculative=ngram": (
-        "engine.speculative",
-        "ngram_min ngram_max",
-        lambda it: it.method == "ngram",
-    ),
-    "engine.url=[A,B,...]": ("engine", "routing", lambda it: len(it.urls) > 1),
-    "search=rate or another search": ("search", "*", lambda it: it.name != "none"),
-    "verdict=paired": ("verdict", "budget_s", lambda it: it.is_paired),
-    "sampling.random_bias_count=N": ("sampling", "random_bias_value", lambda it: it.random_bias_count > 0),
-    "workload.images=N": ("workload", "image_size", lambda it: it.images > 0 or it.name == "mix"),
-    "workload.adapter_mix=zipf": (
-        "workload",
-        "zipf_exponent",
-        lambda it: it.adapter_mix == "zipf" or it.name == "mix",
-    ),
-}
 
 
 def refuse_unused_keys(jobs: list[Job], given: Collection[str], *, is_saved: bool) -> None:
@@ -54,13 +31,15 @@ def is_unused(key: str, config: RunConfig) -> bool:
     return any(_is_within(key, each) for each, _, _ in _unused(config))
 
 
-def _unused(config: RunConfig) -> Iterator[tuple[str, str, bool]]:
+def _unused(section: Section) -> Iterator[tuple[str, str, bool]]:
     """Yields each key that has no effect, the option that it needs, and whether it differs from its default."""
-    for option, (path, names, is_chosen) in DEPENDENT_KEYS.items():
-        section: Any = reduce(getattr, path.split("."), config)
-        for field in () if is_chosen(section) else fields(section):
-            if field.name in names.split() or (names == "*" and field.name != "name"):
-                yield f"{path}.{field.name}", option, getattr(section, field.name) != _default(field)
+    constraints = constraints_of(type(section))  # type: ignore[arg-type]
+    for field in fields(section):  # type: ignore[arg-type]
+        if isinstance(value := getattr(section, field.name), Section):
+            yield from _unused(value)
+        for mark in constraints.get(field.name, ()):
+            if isinstance(mark, Needs) and not mark.is_chosen(section):
+                yield f"{section.section}.{field.name}", mark.option, value != _default(field)
 
 
 def _is_within(key: str, parent: str) -> bool:

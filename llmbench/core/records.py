@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from llmbench.core.checks import Check
+
 Status = Literal["ok", "error", "timeout", "empty", "cancelled", "gave_up"]
 """`gave_up` means that a simulated user stopped waiting, as planned, and is not a failure. `cancelled` means
 that the run stopped the request or never sent it, and is a failure."""
@@ -103,13 +105,6 @@ class Record(Struct, gc=False):
     """The turn's own text. None for a synthetic prompt."""
     text: str | None = None
     chunk_ms: list[float] = []
-
-
-class Check(Struct, frozen=True):
-    """A warning: a reason to doubt a run's numbers."""
-
-    name: str
-    message: str
 
 
 class PreflightFinding(Struct, frozen=True):

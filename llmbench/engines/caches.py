@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.engines.dialects.base import Dialect, ServerInfo
 from llmbench.engines.discovery import Replica
 

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
-from llmbench.core.records import Check
 from llmbench.core.target import Target
 from llmbench.endpoints import ENDPOINTS, error_message
 from llmbench.engines.control import AZURE_DEPLOYMENTS, Control, NoReplyError, Response

@@ -12,8 +12,9 @@ from typing import Any
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
-from llmbench.core.records import Acceptance, Check
+from llmbench.core.records import Acceptance
 from llmbench.core.redaction import mask_config
 from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus

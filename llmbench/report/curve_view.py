@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from llmbench.comparison.comparison import Comparison
 from llmbench.comparison.curves import Curve, Curves
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.measure.metrics import LIMITS, METRICS, PERCENTILES, SHARE
 from llmbench.measure.slo import JUDGED_LATENCY
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent

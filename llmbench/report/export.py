@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import Comparison
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.report import comparison_view
 from llmbench.report.grid import Grid, one_line
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.report import terminal
 from llmbench.report.grid import Grid, one_line
 

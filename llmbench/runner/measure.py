@@ -11,9 +11,10 @@ from statistics import median_low
 from typing import Literal, Protocol
 
 from llmbench.config.job import Job
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
-from llmbench.core.records import Check, PreflightFinding, Provenance, Record, Sample
+from llmbench.core.records import PreflightFinding, Provenance, Record, Sample
 from llmbench.core.run_folder import RunFolder, line_writer
 from llmbench.engines.counters import acceptance_between
 from llmbench.engines.engine import Engine

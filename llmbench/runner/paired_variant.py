@@ -9,9 +9,10 @@ from msgspec import structs
 from llmbench.comparison.blocks import OpenBlock, cut_block
 from llmbench.comparison.schedule import Round
 from llmbench.config.job import Job
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
-from llmbench.core.records import Block, Check, Provenance, Sample, WorkerStats
+from llmbench.core.records import Block, Provenance, Sample, WorkerStats
 from llmbench.core.run_folder import RunFolder, append_lines, drop_torn_line
 from llmbench.engines.counters import acceptance_between, add_acceptance
 from llmbench.engines.engine import Engine

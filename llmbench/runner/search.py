@@ -16,10 +16,10 @@ from llmbench.capacity.search import CapacitySearch
 from llmbench.capacity.searched_load import SearchedLoad
 from llmbench.capacity.state import SearchState
 from llmbench.config.job import Job
-from llmbench.config.measure import MeasureConfig
-from llmbench.config.search import SearchConfig
+from llmbench.config.run import MeasureConfig
 from llmbench.config.slo import Slos
-from llmbench.core.records import Check
+from llmbench.config.study import SearchConfig
+from llmbench.core.checks import Check
 from llmbench.core.run_folder import read_json, write_json
 from llmbench.core.study import conduct
 from llmbench.core.sweep_folder import Listing, SweepFolder

@@ -3,7 +3,7 @@ import pytest
 from llmbench.capacity.choice import Candidate, choose
 from llmbench.capacity.result import Capacity, Probe, add_costs
 from llmbench.config.slo import SloConfig
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.measure.cost import Prices
 from llmbench.report.capacity_view import capacity_answer
 from llmbench.report.choice_view import choice_answer

@@ -14,8 +14,8 @@ from llmbench.capacity.search import CapacitySearch
 from llmbench.capacity.searched_load import SearchedLoad, Trace
 from llmbench.capacity.state import SearchState
 from llmbench.capacity.typical_arrivals import most_typical
-from llmbench.config.search import SearchConfig
 from llmbench.config.slo import SloConfig, Slos
+from llmbench.config.study import SearchConfig
 from llmbench.measure.cost import Prices
 from llmbench.measure.measurement import measure_records
 from llmbench.report.capacity_view import capacity_answer

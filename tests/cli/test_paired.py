@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 from llmbench.comparison import schedule as paired
-from llmbench.core.records import Check
+from llmbench.core.checks import Check
 from llmbench.engines.engine import Engine
 from tests import queueing
 from tests.commands import attached, line_count, llmbench, new_mlflow_store

@@ -8,8 +8,9 @@ import pytest
 from llmbench.comparison.comparison import MAIN_METRICS, compare, find_changes, find_runs, regressions
 from llmbench.comparison.matchups import Matchup
 from llmbench.comparison.variants import Repeats, SavedRun
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
-from llmbench.core.records import Acceptance, Check
+from llmbench.core.records import Acceptance
 from llmbench.report.comparison_view import answer
 from tests.report.saved_runs import at_pace, failure, record, save_run, save_sweep
 

@@ -7,7 +7,7 @@ from scipy import stats
 from llmbench.comparison.comparison import compare
 from llmbench.comparison.pairing import Pairing, Side
 from llmbench.comparison.rounds import half_width, look_alpha
-from llmbench.config.verdict import VerdictConfig
+from llmbench.config.study import VerdictConfig
 from llmbench.core.records import Block, Provenance
 from llmbench.measure.measurement import measure_records
 from llmbench.measure.metrics import find_metric

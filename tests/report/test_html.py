@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from llmbench.comparison.comparison import compare
-from llmbench.core.records import Acceptance, Check, Sample, Stage
+from llmbench.core.checks import Check
+from llmbench.core.records import Acceptance, Sample, Stage
 from llmbench.report.comparison_report import write_comparison_report
 from llmbench.report.grid import plain
 from llmbench.report.html import write_run_report

@@ -3,7 +3,8 @@ import re
 import pytest
 
 from llmbench.comparison.comparison import compare
-from llmbench.core.records import Acceptance, Check, PreflightFinding, Sample, Stage
+from llmbench.core.checks import Check
+from llmbench.core.records import Acceptance, PreflightFinding, Sample, Stage
 from llmbench.report.comparison_report import print_comparison
 from llmbench.report.grid import number, percent
 from llmbench.report.terminal import (

@@ -10,8 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from llmbench.config.run import MlflowConfig
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
-from llmbench.core.records import Acceptance, Check, Sample
+from llmbench.core.records import Acceptance, Sample
 from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.tracking import close_parent, entries, fetch_runs, log_folder, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient

@@ -3,11 +3,21 @@
 import math
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from llmbench.config.rules import require_choice, require_positive, require_range, suggest
+from llmbench.config.rules import (
+    Between,
+    Count,
+    Needs,
+    OneOf,
+    Positive,
+    Section,
+    require_choice,
+    require_range,
+    suggest,
+)
 from llmbench.core.errors import UserError
 
 Schema = TypeVar("Schema")
@@ -31,8 +41,8 @@ UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @dataclass
-class StageConfig:
-    duration_s: float
+class StageConfig(Section):
+    duration_s: Annotated[float, Positive(MAX_SPAN_S)]
     rate: float | None = None
     to_rate: float | None = None
     concurrency: int | None = None
@@ -40,7 +50,7 @@ class StageConfig:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        require_positive("duration_s", self.duration_s, MAX_SPAN_S)
+        super().__post_init__()
         if (self.rate is None) == (self.concurrency is None):
             raise UserError(
                 "set either rate or concurrency. To cap a rate's requests, set workload.concurrency"
@@ -56,52 +66,57 @@ class StageConfig:
 
 
 @dataclass
-class WorkloadConfig:
+class WorkloadConfig(Section):
+    section = "workload"
+
     name: str = ""
     num_prompts: int | None = None  # None: the workload's default, or what fills duration_s. 0 or less: all
-    duration_s: float | None = None
+    duration_s: Annotated[float | None, Positive(MAX_SPAN_S)] = None
     output_len: Any = None  # a count; poisson also takes [low, high]
     rate: float | None = None
     burstiness: float | None = None  # None: Poisson, or a file's own times
-    concurrency: Any = None  # a count, None for no cap, or "auto": a cap only in a closed loop
+    concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = (
+        None  # a count, None for no cap, or "auto": a cap only in a closed loop
+    )
     stages: list[Any] = field(default_factory=list)  # mappings with the keys of StageConfig
     endpoint: str | None = None
     stream: bool | None = None  # None: as a row says, or else streamed
-    batch_size: int | None = None
-    images: int = 0
-    image_size: Any = 512  # the side in pixels, or [width, height]
-    cancel_share: float | None = None  # None: every request, if a limit below is set
-    cancel_after_s: float | None = None
-    cancel_after_tokens: int | None = None
+    batch_size: Annotated[int | None, Count(MAX_BATCH_SIZE)] = None
+    images: Annotated[int, Between(0, MAX_IMAGES)] = 0
+    image_size: Annotated[Any, Needs("workload.images=N", lambda it: it.images > 0 or it.name == "mix")] = (
+        512  # the side in pixels, or [width, height]
+    )
+    cancel_share: Annotated[float | None, Between(0, 1)] = (
+        None  # None: every request, if a limit below is set
+    )
+    cancel_after_s: Annotated[float | None, Positive(MAX_SPAN_S)] = None
+    cancel_after_tokens: Annotated[int | None, Count(MAX_OUTPUT_TOKENS)] = None
     unique_prompts: bool = False
-    overflow: str = "error"
+    overflow: Annotated[str, OneOf(["error", "skip", "truncate"])] = "error"
     adapter_mix: Any = "round_robin"  # a name, or a mapping of adapters to weights
-    base_share: float = 0.0
-    zipf_exponent: float = 1.0
+    base_share: Annotated[float, Between(0, 1)] = 0.0
+    zipf_exponent: Annotated[
+        float,
+        Between(0, 100),
+        Needs("workload.adapter_mix=zipf", lambda it: it.adapter_mix == "zipf" or it.name == "mix"),
+    ] = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.num_prompts is not None and self.num_prompts > 0:
             require_range("workload.num_prompts", self.num_prompts, 1, MAX_REQUESTS)
-        require_positive("workload.duration_s", self.duration_s, MAX_SPAN_S)
         for key, value in (("rate", self.rate), ("burstiness", self.burstiness)):
             if value is not None and not value > 0:
                 raise UserError(f"workload.{key} must be above 0, inf or null, not {value}")
         if self.rate == math.inf and self.duration_s is not None and self.num_prompts is None:
             raise UserError("workload.rate=inf sends everything at once: set workload.num_prompts")
-        if self.concurrency != "auto":
-            require_count("concurrency", self.concurrency, MAX_CONCURRENCY)
         self._check_stages()
         self._check_giving_up()
-        require_count("batch_size", self.batch_size, MAX_BATCH_SIZE)
-        require_range("workload.images", self.images, 0, MAX_IMAGES)
         sides = length_bounds(self.image_size)
         if len(sides) != 2 or None in sides:
             raise UserError(f"workload.image_size must be a side in pixels or [width,height], not {sides}")
         for side in sides:
-            require_count("image_size", side, MAX_IMAGE_SIDE)
-        require_choice("workload.overflow", self.overflow, ["error", "skip", "truncate"])
-        require_range("workload.base_share", self.base_share, 0, 1)
-        require_range("workload.zipf_exponent", self.zipf_exponent, 0, 100)
+            Count(MAX_IMAGE_SIDE).require("workload.image_size", side)
         if isinstance(self.adapter_mix, dict):
             _require_weights(self.adapter_mix)
         else:
@@ -120,7 +135,7 @@ class WorkloadConfig:
             raise UserError("workload.stages must all set a rate, or all set a concurrency")
         if not any(each.rate or each.to_rate or each.concurrency or each.to_concurrency for each in stages):
             raise UserError("workload.stages sends nothing: give a stage a rate or a concurrency above 0")
-        require_positive("The length of workload.stages", sum(each.duration_s for each in stages), MAX_SPAN_S)
+        Positive(MAX_SPAN_S).require("The length of workload.stages", sum(each.duration_s for each in stages))
         names = [stage.name or str(number) for number, stage in enumerate(stages, 1)]
         if len(set(names)) < len(names):
             raise UserError(f"workload.stages must have different names, not {', '.join(names)}")
@@ -133,9 +148,6 @@ class WorkloadConfig:
                 )
 
     def _check_giving_up(self) -> None:
-        require_range("workload.cancel_share", self.cancel_share, 0, 1)
-        require_positive("workload.cancel_after_s", self.cancel_after_s, MAX_SPAN_S)
-        require_count("cancel_after_tokens", self.cancel_after_tokens, MAX_OUTPUT_TOKENS)
         if self.cancel_share and self.cancel_after_s is None and self.cancel_after_tokens is None:
             raise UserError(
                 "workload.cancel_share needs the moment at which users give up: "
@@ -157,20 +169,6 @@ def from_mapping(schema: type[Schema], values: Any, where: str) -> Schema:
 
 def length_bounds(length: Any) -> list[int]:
     return length if isinstance(length, list) else [length, length]
-
-
-def require_count(key: str, value: Any, high: int) -> None:
-    if value is not None and type(value) is not int:
-        raise UserError(f"workload.{key} must be a whole number in [1, {high}], not {value!r}")
-    require_range(f"workload.{key}", value, 1, high)
-
-
-def require_bounds(key: str, value: Any, high: int) -> None:
-    bounds = length_bounds(value)
-    for bound in bounds:
-        require_count(key, bound, high)
-    if len(bounds) != 2 or None in bounds or bounds[0] > bounds[1]:
-        raise UserError(f"workload.{key} must be a count or [low,high], not {value}")
 
 
 def require_label(name: str) -> None:

@@ -1,11 +1,20 @@
 """Each workload's own keys."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from llmbench.config.rules import require_choice, require_positive, require_range
+from llmbench.config.rules import (
+    Between,
+    Count,
+    CountOrRange,
+    OneOf,
+    Positive,
+    require_choice,
+    require_range,
+)
 from llmbench.config.workload.common import (
     MAX_AGENT_CALLS,
+    MAX_CONCURRENCY,
     MAX_INPUT_TOKENS,
     MAX_OUTPUT_TOKENS,
     MAX_REQUESTS,
@@ -13,8 +22,6 @@ from llmbench.config.workload.common import (
     UNITS_PER_SECOND,
     WorkloadConfig,
     length_bounds,
-    require_bounds,
-    require_count,
 )
 from llmbench.core.errors import UserError
 
@@ -27,48 +34,39 @@ SPEC_BENCH_GROUPS: dict[str, str] = dict.fromkeys(_MT_BENCH, "mt_bench") | {
 @dataclass
 class PoissonConfig(WorkloadConfig):
     name: str = "poisson"
-    input_len: Any = 64
-    output_len: Any = 16
+    input_len: Annotated[Any, CountOrRange(MAX_INPUT_TOKENS)] = 64
+    output_len: Annotated[Any, CountOrRange(MAX_OUTPUT_TOKENS)] = 16
     prefix_len: int = 0
-    num_prefixes: int = 1
-    query_len: int | None = None
+    num_prefixes: Annotated[int, Between(1, MAX_REQUESTS)] = 1
+    query_len: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
     text: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_bounds("input_len", self.input_len, MAX_INPUT_TOKENS)
-        require_bounds("output_len", self.output_len, MAX_OUTPUT_TOKENS)
-        require_count("query_len", self.query_len, MAX_INPUT_TOKENS)
         shortest = length_bounds(self.input_len)[0]
         if not 0 <= self.prefix_len <= shortest:
             raise UserError(
                 f"workload.prefix_len is a part of workload.input_len, so it must be in [0, {shortest}], "
                 f"not {self.prefix_len}"
             )
-        require_range("workload.num_prefixes", self.num_prefixes, 1, MAX_REQUESTS)
         _require_end(self)
 
 
 @dataclass
 class AgentConfig(WorkloadConfig):
     name: str = "agent"
-    concurrency: Any = "auto"
-    system_len: int = 512
-    input_len: Any = 64
-    steps: Any = 4
+    concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
+    system_len: Annotated[int, Between(0, MAX_INPUT_TOKENS)] = 512
+    input_len: Annotated[Any, CountOrRange(MAX_INPUT_TOKENS)] = 64
+    steps: Annotated[Any, CountOrRange(MAX_AGENT_CALLS)] = 4
     branches: int = 1
-    tool_result_len: Any = 96
+    tool_result_len: Annotated[Any, CountOrRange(MAX_INPUT_TOKENS)] = 96
     tool_delay_s: Any = 0.2
-    output_len: Any = 16
+    output_len: Annotated[Any, CountOrRange(MAX_OUTPUT_TOKENS)] = 16
     text: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("workload.system_len", self.system_len, 0, MAX_INPUT_TOKENS)
-        require_bounds("input_len", self.input_len, MAX_INPUT_TOKENS)
-        require_bounds("tool_result_len", self.tool_result_len, MAX_INPUT_TOKENS)
-        require_bounds("output_len", self.output_len, MAX_OUTPUT_TOKENS)
-        require_bounds("steps", self.steps, MAX_AGENT_CALLS)
         fewest, most = length_bounds(self.steps)
         require_range("workload.branches", self.branches, 1, MAX_AGENT_CALLS // most)
         if self.branches > 1 and fewest < 3:
@@ -88,15 +86,13 @@ class FileConfig(WorkloadConfig):
 
     path: str | None = None
     category: Any = None  # one label or several
-    max_turns: int | None = None
-    think_s: float = 0.0
+    max_turns: Annotated[int | None, Between(1)] = None
+    think_s: Annotated[float, Between(0, MAX_SPAN_S)] = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (isinstance(self, DatasetConfig) and self.output_len == "answers"):
-            require_count("output_len", self.output_len, MAX_OUTPUT_TOKENS)
-        require_range("workload.max_turns", self.max_turns, 1)
-        require_range("workload.think_s", self.think_s, 0, MAX_SPAN_S)
+            Count(MAX_OUTPUT_TOKENS).require("workload.output_len", self.output_len)
 
     @property
     def categories(self) -> list[str]:
@@ -109,7 +105,7 @@ class FileConfig(WorkloadConfig):
 class SpecBenchConfig(FileConfig):
     name: str = "spec_bench"
     output_len: Any = 64
-    concurrency: Any = "auto"
+    concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
     require_official: bool = False
 
     def __post_init__(self) -> None:
@@ -125,20 +121,16 @@ class SpecBenchConfig(FileConfig):
 class RecordingConfig(FileConfig):
     """A file whose rows may have times."""
 
-    start_s: float = 0.0
-    speedup: float = 1.0
-    laps: int = 1
+    start_s: Annotated[float, Between(0, MAX_SPAN_S)] = 0.0
+    speedup: Annotated[float, Positive()] = 1.0
+    laps: Annotated[int, Between(1, MAX_REQUESTS)] = 1
     keep_times: bool = True
-    time_unit: str | None = None
+    time_unit: Annotated[str | None, OneOf(UNITS_PER_SECOND)] = None
     day_first: bool | None = None
     columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("workload.start_s", self.start_s, 0, MAX_SPAN_S)
-        require_positive("workload.speedup", self.speedup)
-        require_range("workload.laps", self.laps, 1, MAX_REQUESTS)
-        require_choice("workload.time_unit", self.time_unit, UNITS_PER_SECOND)
         if self.stages and self.speedup != 1:
             raise UserError("workload.stages replaces the rows' times, so workload.speedup must be 1")
 
@@ -147,9 +139,9 @@ class RecordingConfig(FileConfig):
 class TraceConfig(RecordingConfig):
     name: str = "trace"
     source: str | None = None
-    input_len: int | None = None
-    length_scale: float = 1.0
-    block_size: int | None = None
+    input_len: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
+    length_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
+    block_size: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
     shuffle: bool = False
     text: str | None = None
 
@@ -157,26 +149,21 @@ class TraceConfig(RecordingConfig):
         super().__post_init__()
         if self.path is not None and self.source is not None:
             raise UserError("Set workload.path or workload.source, not both")
-        require_count("input_len", self.input_len, MAX_INPUT_TOKENS)
-        require_count("block_size", self.block_size, MAX_INPUT_TOKENS)
-        require_range("workload.length_scale", self.length_scale, 1e-6, 1000)
 
 
 @dataclass
 class DatasetConfig(RecordingConfig):
     name: str = "dataset"
-    concurrency: Any = "auto"
-    answers: str = "live"
+    concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
+    answers: Annotated[str, OneOf(["live", "recorded"])] = "live"
     split_turns: bool | None = None
     shuffle: bool = False
-    tool_delay_s: float | None = None
+    tool_delay_s: Annotated[float | None, Between(0, MAX_SPAN_S)] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("workload.tool_delay_s", self.tool_delay_s, 0, MAX_SPAN_S)
         if self.path is None and not isinstance(self, PythonConfig):
             raise UserError("workload=dataset needs workload.path: a file with `prompt` or `messages`")
-        require_choice("workload.answers", self.answers, ["live", "recorded"])
 
 
 @dataclass

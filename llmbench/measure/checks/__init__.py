@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from llmbench.core.records import Check, Provenance
+from llmbench.core.checks import Check
+from llmbench.core.records import Provenance
 from llmbench.measure.checks import counts, load, outcomes, server, stream
 from llmbench.measure.measurement import Measurement
 
