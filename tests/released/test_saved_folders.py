@@ -9,8 +9,8 @@ from tests.commands import llmbench
 from tests.released.folders import COMMANDS, FOLDERS, copy_of, leaves
 
 ANSWERS = ("summary.json", "comparison.json", "capacity.json", "choice.json", "trials.json")
-# Sentences may be reworded, and `runs` holds the paths that the command was given.
-PROSE = {"message", "runs", "reason", "headline", "warnings"}
+# Sentences may be reworded, and `runs` and `folder` hold the paths that the command was given.
+PROSE = {"message", "runs", "folder", "reason", "warnings"}
 
 
 def figures(document):
