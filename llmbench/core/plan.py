@@ -2,7 +2,9 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -82,10 +84,10 @@ class Turn(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     after: tuple[int, ...] | None = None
     """The earlier turns that this turn waits for. None means the turn before it, and () means that it starts when
     the conversation does. It takes its history from the first turn named."""
-    endpoint: Endpoint | None = None
-    """None: the plan's."""
+    endpoint: Endpoint = ""
+    """A plan always has it. A file or a user's code may leave it to the workload."""
     stream: bool | None = None
-    """None: the plan's."""
+    """Whether the reply is streamed. Like `endpoint`, it is settled when the plan is built."""
     inputs: tuple[str, ...] | Synthetic | None = None
     """The texts to embed or the documents to rank. Without them, `prompt` is the one text to embed."""
     images: Images | None = None
@@ -174,38 +176,27 @@ class Source(Struct, frozen=True, omit_defaults=True):
     ideal_prefix_reuse: float | None = None
     """The share of input tokens, 0 to 1, that an unbounded prefix cache would serve."""
 
-
-class Tenant(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One workload of a mix. It has the fields of that workload's own plan, except the conversations."""
-
-    source: Source
-    seed: int
-    concurrency: int | None = None
-    duration_s: float | None = None
-    stages: tuple[Stage, ...] = ()
-    corpus: str | None = None
+    def noting(self, *notes: str, **warnings: str) -> "Source":
+        return replace(self, notes=(*self.notes, *notes), warnings=self.warnings | warnings)
 
 
-class Plan(Struct, frozen=True, omit_defaults=True):
+class Lane(Struct, frozen=True):
+    """Conversations that share one load: a tenant of a mix, or the whole of any other workload."""
+
     conversations: tuple[Conversation, ...]
-    """In order of sending, tenant after tenant. Within a tenant, either every first turn has a time (an open loop)
-    or no first turn has one (a closed loop)."""
+    """In order of sending. Either every first turn has a time (an open loop) or none has (a closed loop)."""
     source: Source
-    endpoint: Endpoint
-    seed: int
+    seed: int = 0
     """Seeds synthetic prompts and images."""
     concurrency: int | None = None
     """A closed loop's users (with stages, the most at any time), or an open loop's cap on requests."""
     duration_s: float | None = None
     """A closed loop starts no conversation after this."""
-    stream: bool = True
     stages: tuple[Stage, ...] = ()
-    """The stages follow one another from 0. In a mix they only label requests, and each tenant's own stages set its
-    load."""
+    """The stages follow one another from 0."""
     corpus: str | None = None
     """Real text that synthetic prompts are cut from, in place of random tokens."""
-    tenants: dict[str, Tenant] = {}
-    """Empty unless it is a mix. A mix has no concurrency or duration of its own: see `by_tenant`."""
+    tenant: str | None = None
 
     def turns(self) -> Iterator[Turn]:
         return (turn for conversation in self.conversations for turn in conversation.turns)
@@ -216,16 +207,7 @@ class Plan(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_open_loop(self) -> bool:
-        """A mix is an open loop only if each of its tenants is."""
-        deciding = self.conversations if self.tenants else self.conversations[:1]
-        return bool(deciding) and all(each.turns[0].at_s is not None for each in deciding)
-
-    @property
-    def ends_by_time(self) -> bool:
-        """Whether a closed loop's duration may leave conversations unsent."""
-        return any(
-            each.duration_s is not None and not each.is_open_loop for each in self.by_tenant().values()
-        )
+        return bool(self.conversations) and self.conversations[0].turns[0].at_s is not None
 
     @property
     def is_synthetic(self) -> bool:
@@ -234,63 +216,100 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     @property
     def endpoints(self) -> list[Endpoint]:
         """The endpoints that the turns use, in order of first use."""
-        return list(dict.fromkeys(turn.endpoint or self.endpoint for turn in self.turns()))
-
-    def noting(self, *notes: str, **warnings: str) -> "Plan":
-        """The plan with more notes and warnings in its source."""
-        source = self.source
-        return replace(
-            self, source=replace(source, notes=(*source.notes, *notes), warnings=source.warnings | warnings)
-        )
-
-    def stage_at(self, at_s: float) -> int | None:
-        """The index of the stage that holds this moment. None after the last stage, or with no stages."""
-        index = bisect_right(self.stages, at_s, key=lambda stage: stage.end_s)
-        return index if index < len(self.stages) else None
+        return list(dict.fromkeys(turn.endpoint for turn in self.turns()))
 
     def user_steps(self) -> list[tuple[float, int]]:
         """Each moment at which a closed loop's number of users changes, with the new number. The first is at 0."""
         steps = [step for stage in self.stages for step in stage.user_steps()]
         return steps or [(0.0, self.concurrency or len(self.conversations))]
 
-    def by_tenant(self) -> "dict[str | None, Plan]":
-        """Each tenant's own plan. They are sent side by side. A plan that is not a mix has the key None."""
-        if not self.tenants:
-            return {None: self}
-        own: dict[str | None, list[Conversation]] = {name: [] for name in self.tenants}
-        for conversation in self.conversations:
-            own[conversation.tenant].append(conversation)
-        return {
-            name: replace(self, conversations=tuple(own[name]), tenants={}, **msgspec.structs.asdict(tenant))
-            for name, tenant in self.tenants.items()
-        }
+    def noting(self, *notes: str, **warnings: str) -> "Lane":
+        return replace(self, source=self.source.noting(*notes, **warnings))
 
-    def with_tenants(self, parts: "Mapping[str | None, Plan]") -> "Plan":
-        """The reverse of `by_tenant`. A turn keeps its tenant's endpoint and streaming as values of its own."""
-        if None in parts:
-            return parts[None]
-        conversations: list[Conversation] = []
-        tenants = {}
-        for name, part in parts.items():
-            tenants[str(name)] = Tenant(*(getattr(part, field) for field in Tenant.__struct_fields__))
-            endpoint = None if part.endpoint == self.endpoint else part.endpoint
-            stream = None if part.stream == self.stream else part.stream
-            for each in part.conversations:
-                turns = each.turns
-                if endpoint is not None or stream is not None:
-                    turns = tuple(_with_defaults(turn, endpoint, stream) for turn in turns)
-                conversations.append(replace(each, turns=turns, tenant=name))
-        stages = _common_stages([each.stages for each in tenants.values() if each.stages])
-        return replace(self, conversations=tuple(conversations), tenants=tenants, stages=stages)
+    def map_conversations(self, change: Callable[[Conversation], Conversation]) -> "Lane":
+        return replace(self, conversations=tuple(map(change, self.conversations)))
+
+    def map_turns(self, change: Callable[[Turn], Turn]) -> "Lane":
+        return self.map_conversations(lambda each: replace(each, turns=tuple(map(change, each.turns))))
+
+
+class Plan(Struct, frozen=True, dict=True):
+    lanes: tuple[Lane, ...]
+    """They are sent side by side. A plan that is not a mix has one."""
+    mix: Source | None = None
+    """What is said of a mix as a whole."""
+    seed: int = 0
+    """Seeds the warm-up."""
+
+    @classmethod
+    def of(cls, lane: Lane) -> "Plan":
+        return cls((lane,), seed=lane.seed)
+
+    @cached_property
+    def source(self) -> Source:
+        """A mix passes on its tenants' notes and warnings under their names."""
+        if self.mix is None:
+            return self.lanes[0].source
+        notes, warnings = dict.fromkeys(self.mix.notes), dict(self.mix.warnings)
+        for lane in self.lanes:
+            notes |= dict.fromkeys(f"Tenant {lane.tenant}: {note}" for note in lane.source.notes)
+            for check, message in lane.source.warnings.items():
+                if (line := f"Tenant {lane.tenant}: {message}") not in warnings.get(check, ""):
+                    warnings[check] = f"{warnings.get(check, '')} {line}".lstrip()
+        return replace(self.mix, notes=tuple(notes), warnings=warnings)
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """The stages that label requests. Where lanes differ, a stage ends when any lane's does."""
+        schedules = [lane.stages for lane in self.lanes if lane.stages]
+        if len(set(schedules)) <= 1:
+            return schedules[0] if schedules else ()
+        ends_s = sorted({stage.end_s for stages in schedules for stage in stages})
+        names = [str(number) for number in range(1, len(ends_s) + 1)]
+        if len(schedules[0]) == len(ends_s):
+            names = [stage.name for stage in schedules[0]]
+        return tuple(map(Stage, names, [0.0, *ends_s], ends_s))
+
+    @cached_property
+    def conversations(self) -> tuple[Conversation, ...]:
+        return tuple(chain.from_iterable(lane.conversations for lane in self.lanes))
+
+    def turns(self) -> Iterator[Turn]:
+        return chain.from_iterable(lane.turns() for lane in self.lanes)
+
+    @property
+    def num_requests(self) -> int:
+        return sum(lane.num_requests for lane in self.lanes)
+
+    @property
+    def is_open_loop(self) -> bool:
+        return all(lane.is_open_loop for lane in self.lanes)
+
+    @property
+    def ends_by_time(self) -> bool:
+        """Whether a closed loop's duration may leave conversations unsent."""
+        return any(lane.duration_s is not None and not lane.is_open_loop for lane in self.lanes)
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return list(dict.fromkeys(turn.endpoint for turn in self.turns()))
+
+    def map_lanes(self, change: Callable[[Lane], Lane]) -> "Plan":
+        return replace(self, lanes=tuple(map(change, self.lanes)))
+
+    def stage_at(self, at_s: float) -> int | None:
+        """The index of the stage that holds this moment. None after the last stage, or with no stages."""
+        index = bisect_right(self.stages, at_s, key=lambda stage: stage.end_s)
+        return index if index < len(self.stages) else None
 
     def digest(self) -> str:
         """A hash of the prompts and lengths. It leaves out arrivals and adapters, so a sweep's runs share one hash."""
         digest = hashlib.sha256()
         encode = msgspec.json.Encoder(order="sorted").encode
-        for part in self.by_tenant().values():
-            digest.update(str(part.seed).encode() if part.is_synthetic else b"")
-            digest.update((part.corpus or "").encode())
-            for conversation in part.conversations:
+        for lane in self.lanes:
+            digest.update(str(lane.seed).encode() if lane.is_synthetic else b"")
+            digest.update((lane.corpus or "").encode())
+            for conversation in lane.conversations:
                 digest.update(encode([_content(turn) for turn in conversation.turns]))
         return digest.hexdigest()
 
@@ -299,20 +318,3 @@ def _content(turn: Turn) -> tuple[Any, ...]:
     """The rarer fields count only where they are set, so that saved runs of plain plans keep their hash."""
     rarer = (turn.whole or None, turn.after, turn.inputs, turn.images)
     return (turn.prompt, turn.max_tokens, turn.answer, *(() if rarer == (None,) * 4 else rarer))
-
-
-def _with_defaults(turn: Turn, endpoint: Endpoint | None, stream: bool | None) -> Turn:
-    return replace(
-        turn, endpoint=turn.endpoint or endpoint, stream=stream if turn.stream is None else turn.stream
-    )
-
-
-def _common_stages(schedules: list[tuple[Stage, ...]]) -> tuple[Stage, ...]:
-    """A mix's stages are those of its one staged tenant. With several, a stage ends where any tenant's does."""
-    if len(set(schedules)) <= 1:
-        return schedules[0] if schedules else ()
-    ends_s = sorted({stage.end_s for stages in schedules for stage in stages})
-    names = [str(number) for number in range(1, len(ends_s) + 1)]
-    if len(schedules[0]) == len(ends_s):
-        names = [stage.name for stage in schedules[0]]
-    return tuple(map(Stage, names, [0.0, *ends_s], ends_s))

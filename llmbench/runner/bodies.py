@@ -52,8 +52,6 @@ class RequestBodies:
     channels: dict[tuple[str | None, str], _Channel]
     """By tenant and endpoint."""
     tokenizer: Tokenizer | None
-    endpoint: str
-    stream: bool
 
     @classmethod
     def of(
@@ -65,17 +63,13 @@ class RequestBodies:
         tenants: Mapping[str, TenantSettings] | None = None,
     ) -> "RequestBodies":
         channels = {}
-        # A warm-up plan lists no tenants, though its conversations have them, so read them from there.
-        in_use = {
-            (each.tenant, turn.endpoint or plan.endpoint)
-            for each in plan.conversations
-            for turn in each.turns
-        }
+        # A warm-up has one lane for the conversations of all tenants.
+        in_use = {(each.tenant, turn.endpoint) for each in plan.conversations for turn in each.turns}
         for name, endpoint in in_use:
             settings = (tenants or {}).get(name or "", TenantSettings(sampling))
             channels[name, endpoint] = _Channel.of(engine, endpoint, settings)
         prompts = PromptBuilder(plan, tokenizer, engine.takes_token_ids)
-        return cls(prompts, channels, tokenizer, plan.endpoint, plan.stream)
+        return cls(prompts, channels, tokenizer)
 
     def request(self, conversation: Conversation, turn: int, answers: Sequence[Message | None]) -> Request:
         """`answers` are the live answers to the earlier turns, by turn."""
@@ -91,7 +85,7 @@ class RequestBodies:
             exact_output=planned.exact_output,
             adapter=conversation.adapter,
             overrides=settings,
-            stream=self._streams(planned),
+            stream=bool(planned.stream),
         )
         request = Request(channel.route, body, planned.max_tokens, constraint=settings.constraint)
         request.optional_fields = settings.names
@@ -115,7 +109,7 @@ class RequestBodies:
             category=conversation.category,
             adapter=conversation.adapter,
             endpoint=channel.request_format.endpoint,
-            streamed=self._streams(planned),
+            streamed=bool(planned.stream),
             tenant=conversation.tenant,
             timed=planned.at_s is not None,
             recorded_ttft_ms=recorded.ttft_ms,
@@ -139,11 +133,7 @@ class RequestBodies:
         return None if self.tokenizer is None else self.tokenizer.count(text)
 
     def _channel(self, conversation: Conversation, turn: Turn) -> _Channel:
-        return self.channels[conversation.tenant, turn.endpoint or self.endpoint]
-
-    def _streams(self, turn: Turn) -> bool:
-        is_asked = self.stream if turn.stream is None else turn.stream
-        return is_asked and ENDPOINTS[turn.endpoint or self.endpoint].generates
+        return self.channels[conversation.tenant, turn.endpoint]
 
 
 def least_tokens(prompt: Prompt, cut_at: int | None) -> int:

@@ -9,7 +9,7 @@ from llmbench.config.slo import Slos
 from llmbench.config.tenants import TenantSettings, tenant_settings, tenant_slos
 from llmbench.config.workload import BASE_MODEL, MixConfig, WorkloadConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Plan, Synthetic
+from llmbench.core.plan import Lane, Plan, Synthetic
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
 from llmbench.engines.support import check_support, check_tool_choice
@@ -18,7 +18,7 @@ from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_an
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.context import ContextLimits, fit_context
 from llmbench.workloads.logit_bias import resolve_logit_bias
-from llmbench.workloads.mix import blaming, joined
+from llmbench.workloads.mix import blaming
 from llmbench.workloads.reuse import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
 from llmbench.workloads.variation import MARK_TOKENS
@@ -41,10 +41,9 @@ class PreparedPlan:
 
 @dataclass(frozen=True)
 class _Part:
-    """One tenant of a mix, or the whole of any other workload."""
+    """A lane, with its config."""
 
-    tenant: str | None
-    plan: Plan
+    lane: Lane
     workload: WorkloadConfig
     settings: TenantSettings
 
@@ -62,19 +61,19 @@ class JobPlanner:
         check_support(engine, config.sampling)
         slos = Slos(config.slo, tenant_slos(config.workload, config.slo))
         for part in _parts(config, self.plan(config)):
-            slos.require_measurable(part.tenant, _streams(part.plan))
-            with blaming(part.tenant):
+            slos.require_measurable(part.lane.tenant, any(turn.stream for turn in part.lane.turns()))
+            with blaming(part.lane.tenant):
                 sampling = part.settings.sampling
-                check_support(engine, sampling, *part.plan.endpoints)
+                check_support(engine, sampling, *part.lane.endpoints)
                 kinds = {
-                    (turn.endpoint, repr(turn.sampling)): turn for turn in part.plan.turns() if turn.sampling
+                    (turn.endpoint, repr(turn.sampling)): turn for turn in part.lane.turns() if turn.sampling
                 }
                 check_tool_choice(sampling, (turn.sampling or {} for turn in kinds.values()))
                 for turn in kinds.values():
                     own = sampling.overridden(turn.sampling or {})
-                    check_support(engine, own, turn.endpoint or part.plan.endpoint)
+                    check_support(engine, own, turn.endpoint)
                 if engine.url is None:
-                    assign_adapters(part.plan, part.workload, engine.lora.names, config.seed)
+                    assign_adapters(part.lane, part.workload, engine.lora.names, config.seed)
                 if sampling.logit_bias or sampling.logit_bias_file or sampling.random_bias_count:
                     tokenizer = self._tokenizer(tokenizer_name(engine), config)
                     # A random bias can wait for the tokenizer that the server names.
@@ -83,35 +82,36 @@ class JobPlanner:
 
     def prepare(self, config: RunConfig, engine: Engine) -> PreparedPlan:
         tokenizer = self._tokenizer(engine.tokenizer, config)
-        plan = size_from_answers(self.plan(config), tokenizer)
-        parts, tenants = {}, {}
+        plan = self.plan(config).map_lanes(lambda lane: size_from_answers(lane, tokenizer))
+        lanes, tenants = [], {}
         for part in _parts(config, plan):
-            with blaming(part.tenant):
+            with blaming(part.lane.tenant):
                 sampling = _with_bias(config, part.settings.sampling, tokenizer, engine.vocab_size)
-                fitted = assign_adapters(part.plan, part.workload, engine.adapters, config.seed)
+                fitted = assign_adapters(part.lane, part.workload, engine.adapters, config.seed)
                 fitted = fitted.noting(**_model_warnings(part.settings.model, engine))
                 limits = _limits(config, engine, part)
-                parts[part.tenant] = fit_context(
+                fitted = fit_context(
                     fitted, part.workload, limits, tokenizer, sampling.truncate_prompt_tokens
                 )
-            if part.tenant is not None:
-                tenants[part.tenant] = replace(part.settings, sampling=sampling)
-        plan = with_ideal_reuse(joined(plan, parts), tokenizer)
-        if tokenizer is None and _sends_words(plan, engine):
-            plan = plan.noting(NO_TOKENIZER_NOTE)
+            sends_words = tokenizer is None and _sends_words(fitted, engine)
+            lanes.append(fitted.noting(NO_TOKENIZER_NOTE) if sends_words else fitted)
+            if part.lane.tenant is not None:
+                tenants[part.lane.tenant] = replace(part.settings, sampling=sampling)
+        plan = with_ideal_reuse(Plan(tuple(lanes), plan.mix, plan.seed), tokenizer)
         return PreparedPlan(plan, _with_bias(config, config.sampling, tokenizer), tokenizer, tenants)
 
     def plan_to_export(self, config: RunConfig) -> Plan:
         """The plan with its adapters assigned. It is not fitted to a context length, which needs an engine."""
         plan, adapters = self.plan(config), config.engine.lora.names
         if needs_answer_lengths(plan):
-            plan = size_from_answers(plan, self._tokenizer(tokenizer_name(config.engine), config))
+            tokenizer = self._tokenizer(tokenizer_name(config.engine), config)
+            plan = plan.map_lanes(lambda lane: size_from_answers(lane, tokenizer))
         if not adapters:
             return plan
-        parts = _parts(config, plan)
-        return plan.with_tenants(
-            {each.tenant: assign_adapters(each.plan, each.workload, adapters, config.seed) for each in parts}
+        lanes = (
+            assign_adapters(each.lane, each.workload, adapters, config.seed) for each in _parts(config, plan)
         )
+        return Plan(tuple(lanes), plan.mix, plan.seed)
 
     def plan(self, config: RunConfig) -> Plan:
         if self._last is None or self._last[:2] != (config.workload, config.seed):
@@ -139,12 +139,12 @@ def _parts(config: RunConfig, plan: Plan) -> Iterator[_Part]:
     """The tenants of a saved mix have no config of their own, and take the run's."""
     workloads = config.workload.workloads if isinstance(config.workload, MixConfig) else {}
     settings = tenant_settings(config.workload, config.sampling)
-    for name, part in plan.by_tenant().items():
-        own = settings.get(name or "", TenantSettings(config.sampling))
-        workload = workloads.get(name or "", config.workload)
+    for lane in plan.lanes:
+        own = settings.get(lane.tenant or "", TenantSettings(config.sampling))
+        workload = workloads.get(lane.tenant or "", config.workload)
         if own.model is not None:  # the run's adapters belong to the run's model
             workload = replace(workload, adapter_mix=BASE_MODEL)
-        yield _Part(name, part, workload, own)
+        yield _Part(lane, workload, own)
 
 
 def _model_warnings(model: str | None, engine: Engine) -> dict[str, str]:
@@ -165,7 +165,7 @@ def _limits(config: RunConfig, engine: Engine, part: _Part) -> ContextLimits | N
     if not engine.max_request_tokens or part.settings.model not in (None, engine.model):
         return None
     # A paired comparison starts each text differently in each block, and that needs room.
-    spare = MARK_TOKENS if config.verdict.name == "paired" and not part.plan.is_synthetic else 0
+    spare = MARK_TOKENS if config.verdict.name == "paired" and not part.lane.is_synthetic else 0
     return ContextLimits(
         engine.max_request_tokens - spare, engine.max_input_tokens and engine.max_input_tokens - spare
     )
@@ -184,17 +184,9 @@ def _with_bias(
     return sampling
 
 
-def _streams(plan: Plan) -> bool:
-    return any(
-        (plan.stream if turn.stream is None else turn.stream)
-        and ENDPOINTS[turn.endpoint or plan.endpoint].generates
-        for turn in plan.turns()
-    )
-
-
-def _sends_words(plan: Plan, engine: Engine) -> bool:
+def _sends_words(lane: Lane, engine: Engine) -> bool:
     return any(
         isinstance(turn.inputs or turn.prompt, Synthetic)
-        and not (engine.takes_token_ids and ENDPOINTS[turn.endpoint or plan.endpoint].takes == "text")
-        for turn in plan.turns()
+        and not (engine.takes_token_ids and ENDPOINTS[turn.endpoint].takes == "text")
+        for turn in lane.turns()
     )

@@ -4,14 +4,14 @@ from itertools import count as count_up
 
 from llmbench.config.workload import MAX_REQUESTS, AgentConfig, length_bounds
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import schedule_untimed
 from llmbench.workloads.seeds import random_stream
 
 DEFAULT_TASKS = 8
 
 
-def load_agent(workload: AgentConfig, seed: int) -> Plan:
+def load_agent(workload: AgentConfig, seed: int) -> Lane:
     schedule = schedule_untimed(
         workload,
         seed,
@@ -47,16 +47,17 @@ def load_agent(workload: AgentConfig, seed: int) -> Plan:
         opening = Synthetic(
             system_len + inputs[task], call, (0,) * bool(system_len), system_len, system=bool(system_len)
         )
-        turns = [Turn(opening, outputs[call], True, start_s)]
+        turns = [Turn(opening, outputs[call], True, start_s, endpoint="chat")]
         for after, call in zip(shapes[steps[task]][1:], numbers, strict=False):
             result = Synthetic(results[call], call, follows=True)
-            turns.append(Turn(result, outputs[call], True, think_s=delays_s[call], after=after))
+            turns.append(
+                Turn(result, outputs[call], True, think_s=delays_s[call], after=after, endpoint="chat")
+            )
         conversations.append(Conversation(str(task), tuple(turns)))
     source = schedule.annotate(Source("agent", "synthetic"))
-    return Plan(
+    return Lane(
         tuple(conversations),
         source,
-        "chat",
         seed,
         schedule.concurrency,
         schedule.duration_s,

@@ -6,18 +6,18 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_OUTPUT_TOKENS
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Plan, Recorded, Turn
+from llmbench.core.plan import Lane, Plan, Recorded, Turn
 from llmbench.workloads.tokenizer import Tokenizer
 
 
-def needs_answer_lengths(plan: Plan) -> bool:
-    return any(turn.recorded and turn.recorded.text for turn in plan.turns())
+def needs_answer_lengths(lane: Plan | Lane) -> bool:
+    return any(turn.recorded and turn.recorded.text for turn in lane.turns())
 
 
-def size_from_answers(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
+def size_from_answers(lane: Lane, tokenizer: Tokenizer | None) -> Lane:
     """The reader leaves an answer in `Turn.recorded.text`, because only the model's tokenizer can count it."""
-    if not needs_answer_lengths(plan):
-        return plan
+    if not needs_answer_lengths(lane):
+        return lane
     if tokenizer is None:
         raise UserError("workload.output_len=answers counts the answers' tokens: set engine.tokenizer")
     count = cache(tokenizer.count)
@@ -31,5 +31,4 @@ def size_from_answers(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
             turn, max_tokens=tokens, exact_output=True, recorded=None if rest == Recorded() else rest
         )
 
-    conversations = tuple(replace(each, turns=tuple(map(sized, each.turns))) for each in plan.conversations)
-    return replace(plan, conversations=conversations)
+    return lane.map_turns(sized)

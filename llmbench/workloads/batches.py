@@ -13,9 +13,8 @@ from llmbench.config.workload import (
     WorkloadConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.workloads.options import map_turns
 from llmbench.workloads.prompts import plain_text
 from llmbench.workloads.variation import salt_of
 
@@ -49,31 +48,31 @@ def batch_size_of(workload: WorkloadConfig) -> int | None:
     return workload.batch_size or (DEFAULT_DOCUMENTS if endpoint.takes_query else 1)
 
 
-def load_batches(workload: WorkloadConfig, size: int, load: Callable[[WorkloadConfig], Plan]) -> Plan:
+def load_batches(workload: WorkloadConfig, size: int, load: Callable[[WorkloadConfig], Lane]) -> Lane:
     """`num_prompts` and `rate` count requests, each of `size` texts. Only a row's first turn is used."""
     name = str(workload.endpoint)
     takes_query = ENDPOINTS[name].takes_query
     # A data set needs the name to find its texts or documents. Other readers would take it as the rows' own.
     hint = name if isinstance(workload, DatasetConfig) else None
     workload = dataclasses.replace(workload, endpoint=hint, output_len=max(size, MIN_EQUIVALENT_TOKENS))
-    plan = load(workload)
-    if any(turn.inputs is not None for turn in plan.turns()):
-        if any(turn.inputs is None or bool(turn.prompt) != takes_query for turn in plan.turns()):
+    lane = load(workload)
+    if any(turn.inputs is not None for turn in lane.turns()):
+        if any(turn.inputs is None or bool(turn.prompt) != takes_query for turn in lane.turns()):
             raise UserError(
-                f"Some rows of {plan.source.name} are not for {name}. Leave workload.endpoint out"
+                f"Some rows of {lane.source.name} are not for {name}. Leave workload.endpoint out"
             )
         if workload.batch_size is not None:
             raise UserError(
-                f"The rows of {plan.source.name} are batches already. Leave workload.batch_size out"
+                f"The rows of {lane.source.name} are batches already. Leave workload.batch_size out"
             )
-        return replace(
-            map_turns(plan, lambda turn: replace(turn, max_tokens=0, endpoint=None)), endpoint=name
-        )
-    if plan.is_synthetic:
+        return lane.map_turns(lambda turn: replace(turn, max_tokens=0, endpoint=name))
+    if lane.is_synthetic:
         query_len = getattr(workload, "query_len", None) or DEFAULT_QUERY_TOKENS
-        rows = [_synthetic(each, size, query_len if takes_query else 0) for each in plan.conversations]
-        return replace(plan, conversations=tuple(rows), endpoint=name)
-    return replace(_text_batches(plan, workload, size, takes_query, load), endpoint=name)
+        rows = [_synthetic(each, size, query_len if takes_query else 0) for each in lane.conversations]
+        lane = replace(lane, conversations=tuple(rows))
+    else:
+        lane = _text_batches(lane, workload, size, takes_query, load)
+    return lane.map_turns(lambda turn: replace(turn, endpoint=name))
 
 
 def _synthetic(row: Conversation, size: int, query_len: int) -> Conversation:
@@ -85,11 +84,11 @@ def _synthetic(row: Conversation, size: int, query_len: int) -> Conversation:
 
 
 def _text_batches(
-    plan: Plan, workload: WorkloadConfig, size: int, takes_query: bool, load: Callable[[WorkloadConfig], Plan]
-) -> Plan:
+    lane: Lane, workload: WorkloadConfig, size: int, takes_query: bool, load: Callable[[WorkloadConfig], Lane]
+) -> Lane:
     """Requests take the file's texts in order. A query is ranked against the texts that follow it."""
     step = size + takes_query
-    rows, pool = _requests_and_pool(plan, workload, step, load)
+    rows, pool = _requests_and_pool(lane, workload, step, load)
     texts = [plain_text(prompt) for each in pool if not isinstance(prompt := each.turns[0].prompt, Synthetic)]
     sends_each_once = (len(rows) - 1) * step < len(texts)
 
@@ -104,27 +103,27 @@ def _text_batches(
         batch = [text_at(place) for place in places[index * step : (index + 1) * step]]
         request = _request(row, batch[0] if takes_query else "", tuple(batch[takes_query:]))
         requests.append(request if step == 1 else replace(request, category=None))
-    notes = tuple(note for note in plan.source.notes if "output_len" not in note)
-    plan = replace(plan, conversations=tuple(requests), source=replace(plan.source, notes=notes))
-    plan = plan.noting(
+    notes = tuple(note for note in lane.source.notes if "output_len" not in note)
+    lane = replace(lane, conversations=tuple(requests), source=replace(lane.source, notes=notes))
+    lane = lane.noting(
         f"{len(requests):,} requests take {step} texts each, from the rows' first prompts in order."
     )
     if sends_each_once or workload.unique_prompts:
-        return plan
+        return lane
     repeats = (
         f"The {len(texts):,} texts repeat to fill the batches, so cache hits may make the server look faster. "
         "Set workload.unique_prompts=true to start each repeat differently."
     )
-    return plan.noting(repeated_prompts=repeats)
+    return lane.noting(repeated_prompts=repeats)
 
 
 def _requests_and_pool(
-    plan: Plan, workload: WorkloadConfig, step: int, load: Callable[[WorkloadConfig], Plan]
+    lane: Lane, workload: WorkloadConfig, step: int, load: Callable[[WorkloadConfig], Lane]
 ) -> tuple[tuple[Conversation, ...], tuple[Conversation, ...]]:
     """The rows whose times the requests take, and the rows whose texts fill them."""
     count = max(workload.num_prompts or 0, 0)
     keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
-    if keeps_times and plan.is_open_loop and plan.source.time_unit is not None:
+    if keeps_times and lane.is_open_loop and lane.source.time_unit is not None:
         rate = workload.rate and workload.rate * step
         pool = load(dataclasses.replace(workload, rate=rate, num_prompts=count * step)).conversations
         return pool[::step], pool
@@ -132,8 +131,8 @@ def _requests_and_pool(
         workload, num_prompts=0, duration_s=None, stages=[], rate=None, concurrency=1
     )
     pool = load(every_row).conversations
-    sends_all = len(plan.conversations) == len(pool) and not (count or workload.duration_s or workload.stages)
-    return plan.conversations[: -(-len(pool) // step) if sends_all else None], pool
+    sends_all = len(lane.conversations) == len(pool) and not (count or workload.duration_s or workload.stages)
+    return lane.conversations[: -(-len(pool) // step) if sends_all else None], pool
 
 
 def _request(row: Conversation, query: str | Synthetic, inputs: tuple[str, ...] | Synthetic) -> Conversation:

@@ -16,7 +16,7 @@ from llmbench.config.workload import (
     WorkloadConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Synthetic, Turn
 from llmbench.workloads.agent import load_agent
 from llmbench.workloads.batches import batch_size_of, load_batches
 from llmbench.workloads.corpus import add_real_text
@@ -25,8 +25,9 @@ from llmbench.workloads.mix import load_mix
 from llmbench.workloads.options import add_giving_up, add_images, chosen_endpoint, route
 from llmbench.workloads.poisson import load_poisson
 from llmbench.workloads.seeds import random_stream
+from llmbench.workloads.shaping import in_laps
 from llmbench.workloads.spec_bench import load_spec_bench
-from llmbench.workloads.variation import fresh, in_laps
+from llmbench.workloads.variation import fresh
 
 WARMUP_INPUT_TOKENS = 128
 WARMUP_OUTPUT_TOKENS = 8
@@ -38,8 +39,9 @@ def load_workload(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
     if isinstance(workload, MixConfig):
         return load_mix(workload, seed, build_plan)
     chosen_endpoint(workload, "chat")  # a misspelt name is refused before a large file is read
+    rows: Plan | Lane | LengthPlan
     if (size := batch_size_of(workload)) is not None:
-        rows: Plan | LengthPlan = load_batches(workload, size, lambda each: _as_plan(_read_rows(each, seed)))
+        rows = load_batches(workload, size, lambda each: _only_lane(_as_plan(_read_rows(each, seed))))
     else:
         rows = _read_rows(workload, seed)
     laps = getattr(workload, "laps", 1)
@@ -49,14 +51,20 @@ def load_workload(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
     if isinstance(rows, LengthPlan) and is_plain:
         rows.endpoint = chosen_endpoint(workload, rows.endpoint)
         return rows
-    plan = add_images(route(_as_plan(rows), workload), workload)
+    plan = _as_plan(rows).map_lanes(lambda lane: add_images(route(lane, workload), workload))
     if laps > 1:
         plan = in_laps(plan, laps)
     if workload.unique_prompts:
         plan = fresh(plan, seed, keep_system=True)
     if text := getattr(workload, "text", None):
-        plan = plan.with_tenants({name: add_real_text(part, text) for name, part in plan.by_tenant().items()})
-    return add_giving_up(plan, workload, seed)
+        plan = plan.map_lanes(lambda lane: add_real_text(lane, text))
+    return plan.map_lanes(lambda lane: add_giving_up(lane, workload, seed))
+
+
+def _only_lane(plan: Plan) -> Lane:
+    if plan.mix:
+        raise UserError(f"{plan.source.location} is a saved mix, whose requests can't be made into batches")
+    return plan.lanes[0]
 
 
 def build_plan(workload: WorkloadConfig, seed: int) -> Plan:
@@ -69,11 +77,12 @@ def build_plan(workload: WorkloadConfig, seed: int) -> Plan:
             gc.enable()
 
 
-def _as_plan(rows: Plan | LengthPlan) -> Plan:
-    return rows.to_plan() if isinstance(rows, LengthPlan) else rows
+def _as_plan(rows: Plan | Lane | LengthPlan) -> Plan:
+    rows = rows.to_lane() if isinstance(rows, LengthPlan) else rows
+    return Plan.of(rows) if isinstance(rows, Lane) else rows
 
 
-def _read_rows(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
+def _read_rows(workload: WorkloadConfig, seed: int) -> Plan | Lane | LengthPlan:
     match workload:
         case SpecBenchConfig():
             return load_spec_bench(workload, seed)
@@ -107,7 +116,7 @@ def warmup_plan(plan: Plan, requests: int) -> Plan:
         return f"{random.integers(10**8)} is a ticket number. Describe a busy post office in a few lines."
 
     conversations: list[Conversation] = []
-    for part in plan.by_tenant().values():
+    for part in plan.lanes:
         adapters = cycle(dict.fromkeys(each.adapter for each in part.conversations))
         for model in islice(cycle(part.conversations), requests):
             first = model.turns[0]
@@ -123,7 +132,5 @@ def warmup_plan(plan: Plan, requests: int) -> Plan:
             )
             name = f"warmup-{len(conversations)}"
             conversations.append(Conversation(name, (turn,), adapter=next(adapters), tenant=model.tenant))
-    source = Source("warm-up", "synthetic")
-    return Plan(
-        tuple(conversations), source, plan.endpoint, plan.seed, plan.concurrency or 1, stream=plan.stream
-    )
+    users = 1 if plan.mix else plan.lanes[0].concurrency or 1
+    return Plan.of(Lane(tuple(conversations), Source("warm-up", "synthetic"), plan.seed, users))

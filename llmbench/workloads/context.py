@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import WorkloadConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Message, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
 from llmbench.workloads.prefixes import planned_reuse
 from llmbench.workloads.prompts import applies_template, as_messages, as_text, plain_text, with_history
@@ -30,7 +30,7 @@ class ContextLimits:
 
 
 def input_tokens(
-    plan: Plan, conversation: Conversation, index: int, tokenizer: Tokenizer | None, known_to_fit: int = 0
+    conversation: Conversation, index: int, tokenizer: Tokenizer | None, known_to_fit: int = 0
 ) -> int:
     """One turn's input tokens as the server counts them, if every earlier live answer is as long as allowed.
 
@@ -40,7 +40,7 @@ def input_tokens(
     turn = conversation.turns[index]
     if isinstance(turn.prompt, Synthetic) and not turn.prompt.follows and turn.inputs is None:
         return turn.prompt.length
-    takes = ENDPOINTS[turn.endpoint or plan.endpoint].takes
+    takes = ENDPOINTS[turn.endpoint].takes
     if takes == "batch":
         return sum(_batch_tokens(turn, tokenizer))
     turns = [conversation.turns[each] for each in (*conversation.history(index), index)]
@@ -81,22 +81,22 @@ def _batch_tokens(turn: Turn, tokenizer: Tokenizer | None, known_to_fit: int = 0
 
 
 def fit_context(
-    plan: Plan,
+    lane: Lane,
     workload: WorkloadConfig,
     limits: ContextLimits | None,
     tokenizer: Tokenizer | None,
     truncate_prompt_tokens: int | None,
-) -> Plan:
-    plan = plan.noting(*_template_notes(plan, tokenizer))
+) -> Lane:
+    lane = lane.noting(*_template_notes(lane, tokenizer))
     if limits is None:
-        return plan
+        return lane
 
     def count_input(conversation: Conversation, index: int) -> int:
         """In a batch, each input has the context to itself."""
         turn = conversation.turns[index]
         room = -limits.excess(0, turn.max_tokens)
         if turn.inputs is None:
-            tokens = max(input_tokens(plan, conversation, index, tokenizer, room), 1)
+            tokens = max(input_tokens(conversation, index, tokenizer, room), 1)
         else:
             tokens = max(_batch_tokens(turn, tokenizer, room if isinstance(turn.prompt, str) else 0))
         cut_at = (turn.sampling or {}).get("truncate_prompt_tokens", truncate_prompt_tokens)
@@ -123,10 +123,10 @@ def fit_context(
             )
         return counted[row]
 
-    excesses = [excess(each) for each in plan.conversations]
+    excesses = [excess(each) for each in lane.conversations]
     over = sum(tokens > 0 for tokens in excesses)
     if not over:
-        return plan
+        return lane
     problem = f"{over:,} of {len(excesses):,} rows exceed the context of {limits.total:,} tokens"
     if limits.input is not None and limits.input < limits.total:
         problem += f", of which at most {limits.input:,} may be input"
@@ -137,18 +137,18 @@ def fit_context(
             f"Set workload.overflow to skip or truncate{shrink}, or raise engine.max_model_len"
         )
     kept = []
-    for each, tokens in zip(plan.conversations, excesses, strict=True):
+    for each, tokens in zip(lane.conversations, excesses, strict=True):
         if tokens <= 0:
             kept.append(each)
         elif workload.overflow == "truncate" and (cut := _truncate(each, limits, count_input, tokenizer)):
             kept.append(cut)
     if not kept:
         raise UserError(f"The selection is empty: {problem}. Shorten them, or raise engine.max_model_len")
-    source = replace(plan.source, ideal_prefix_reuse=planned_reuse(kept))
-    fitted = replace(plan, conversations=tuple(kept), source=source)
+    source = replace(lane.source, ideal_prefix_reuse=planned_reuse(kept))
+    fitted = replace(lane, conversations=tuple(kept), source=source)
     outcome = "truncated" if workload.overflow == "truncate" else "skipped"
     return fitted.noting(
-        f"{problem} and were {outcome}: {fitted.num_requests:,} of {plan.num_requests:,} requests remain."
+        f"{problem} and were {outcome}: {fitted.num_requests:,} of {lane.num_requests:,} requests remain."
     )
 
 
@@ -205,10 +205,10 @@ def _with_text(message: Message, text: str) -> Message:
     return message | {"content": [{"type": "text", "text": text}, *others] if others else text}
 
 
-def _template_notes(plan: Plan, tokenizer: Tokenizer | None) -> list[str]:
-    if ENDPOINTS[plan.conversations[0].turns[0].endpoint or plan.endpoint].takes == "messages":
+def _template_notes(lane: Lane, tokenizer: Tokenizer | None) -> list[str]:
+    if ENDPOINTS[lane.conversations[0].turns[0].endpoint].takes == "messages":
         return ["The server applies the chat template."]
-    if tokenizer is None or not applies_template(plan):
+    if tokenizer is None or not applies_template(lane):
         return []
     if tokenizer.chat_template is None:
         return [f"{tokenizer.name} has no chat template, so messages are sent as plain text."]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import DatasetConfig, FileConfig, RecordingConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Endpoint, Plan, Source
+from llmbench.core.plan import Conversation, Endpoint, Lane, Source
 from llmbench.workloads.arrivals import Schedule, schedule_in_order, schedule_recorded
 from llmbench.workloads.transcripts import brings_tool_result
 from llmbench.workloads.variation import lap_salt, varied
@@ -43,7 +43,7 @@ def assemble(
     source: Source,
     endpoint: Endpoint,
     seed: int,
-) -> Plan:
+) -> Lane:
     keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
     has_tool_delay = isinstance(workload, DatasetConfig) and workload.tool_delay_s is not None
     starts_s = [None] * len(schedule.rows) if schedule.at_s is None else schedule.at_s.tolist()
@@ -59,6 +59,7 @@ def assemble(
                 at_s = start_s + (at_s - (first.at_s or 0)) / schedule.speedup
             keeps_pause = turn.think_s or (has_tool_delay and brings_tool_result(turn.prompt))
             turns.append(replace(turn, at_s=at_s, think_s=turn.think_s if keeps_pause else workload.think_s))
+        turns = [turn if turn.endpoint else replace(turn, endpoint=endpoint) for turn in turns]
         lap = times_used[index]
         times_used[index] += 1
         conversation = replace(row, id=f"{row.id}#{lap}" if lap else row.id, turns=tuple(turns))
@@ -66,10 +67,9 @@ def assemble(
             conversation = varied(conversation, lap_salt(lap), keep_system=True)
         conversations.append(conversation)
     source = schedule.annotate(source)
-    return Plan(
+    return Lane(
         tuple(conversations),
         source,
-        endpoint,
         seed,
         schedule.concurrency,
         schedule.duration_s,

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import DatasetConfig, SpecBenchConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Plan, Synthetic
+from llmbench.core.plan import Lane, Synthetic
 from llmbench.workloads.files import open_text
 from llmbench.workloads.prompts import plain_text
 from llmbench.workloads.spec_bench import load_spec_bench
@@ -17,13 +17,13 @@ MIN_CHARS = 1_000
 PLAIN_SUFFIXES = {".txt", ".md", ".rst"}
 
 
-def add_real_text(plan: Plan, source: str) -> Plan:
+def add_real_text(lane: Lane, source: str) -> Lane:
     """Fills the plan's synthetic prompts from `source`, which is `spec_bench`, a text file or a data set."""
-    recipes = (each for turn in plan.turns() for each in (turn.prompt, turn.inputs))
+    recipes = (each for turn in lane.turns() for each in (turn.prompt, turn.inputs))
     longest = max((each.length for each in recipes if isinstance(each, Synthetic)), default=0)
     if not longest:
         raise UserError(
-            f"workload.text fills prompts of given lengths, and {plan.source.name} has its own text"
+            f"workload.text fills prompts of given lengths, and {lane.source.name} has its own text"
         )
     name, corpus, warnings = _read(source)
     if len(corpus) < MIN_CHARS:
@@ -36,7 +36,7 @@ def add_real_text(plan: Plan, source: str) -> Plan:
             "itself, which makes n-gram speculation look better than it is. Give workload.text a longer file."
         )
     note = f"Prompts are passages of {name} ({len(corpus):,} characters)."
-    return replace(plan, corpus=corpus).noting(note, **warnings)
+    return replace(lane, corpus=corpus).noting(note, **warnings)
 
 
 def _read(source: str) -> tuple[str, str, dict[str, str]]:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig, PythonConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source
+from llmbench.core.plan import Conversation, Lane, Plan, Source
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.dataset import load_dataset
 from llmbench.workloads.native import load_native, write_trace
@@ -53,15 +53,14 @@ def load_custom(workload: PythonConfig, seed: int) -> Plan:
             if is_trace:
                 plan = load_native(path, _reading(TraceConfig, workload, path), seed)
             else:
-                plan = load_dataset(_reading(DatasetConfig, workload, path), seed)
+                plan = Plan.of(load_dataset(_reading(DatasetConfig, workload, path), seed))
         except UserError as error:
             line = re.compile(rf"{re.escape(str(path))}, line (\d+)")
             message = line.sub(lambda found: f"{target}, item {int(found[1]) - 1 - is_trace}", str(error))
             raise UserError(message.replace(str(path), target)) from None
     notes = tuple(note for note in plan.source.notes if NAME not in note)
-    return replace(
-        plan, source=replace(plan.source, name=target, format="python", location=None, notes=notes)
-    )
+    source = replace(plan.source, name=target, format="python", location=None, notes=notes)
+    return plan.map_lanes(lambda lane: replace(lane, source=source))
 
 
 def _call(target: str, arguments: dict[str, Any]) -> list[Any]:
@@ -98,7 +97,7 @@ def _write(items: Iterable[Any], path: Path) -> str:
     has_times = bool(listed[0].turns) and listed[0].turns[0].at_s is not None
     try:
         write_trace(
-            Plan(tuple(listed), Source(NAME, "python"), "chat", 0, None if has_times else AUTO_CONCURRENCY),
+            Plan.of(Lane(tuple(listed), Source(NAME, "python"), 0, None if has_times else AUTO_CONCURRENCY)),
             path,
         )
     except TypeError as error:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Source, Turn
 from llmbench.workloads.cells import Column, parse_numbers, seconds
 from llmbench.workloads.columns import Roles, describe_fields, find_columns, known_names, roles_for
 from llmbench.workloads.conversations import assemble, schedule_conversations
@@ -23,7 +23,7 @@ from llmbench.workloads.logs import is_read_as_log, load_log
 from llmbench.workloads.native import RUN_FOLDER_FILE, is_trace
 from llmbench.workloads.nested import parse_cell
 from llmbench.workloads.row_images import ImageReader
-from llmbench.workloads.sessions import require_tool_results, shuffled, with_common_endpoint
+from llmbench.workloads.sessions import require_tool_results, shuffled
 
 ROLES = (
     "prompt messages body endpoint system answer images query documents session step after "
@@ -44,11 +44,11 @@ class _Entry:
     after: Any
 
 
-def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
+def load_dataset(workload: DatasetConfig, seed: int) -> Lane:
     path = Path(str(workload.path)).expanduser()
     if (path / RUN_FOLDER_FILE).is_file() or is_trace(path):
         raise UserError(
-            f"{path} is not a file of prompts. Use workload=trace for a saved plan or a recording"
+            f"{path} is not a file of prompts. Use workload=trace for a saved lane or a recording"
         )
     roles = roles_for(workload, ROLES)
     if named := {"prompt", "messages", "body"} & {*workload.columns}:
@@ -69,7 +69,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
     unit = None
     if workload.keep_times and any(entry.time is not None for entry in entries):
         unit = _set_times(file, columns.get("time", "time"), entries, workload)
-    conversations, endpoint = with_common_endpoint(_join_sessions(file, entries))
+    conversations = _join_sessions(file, entries)
     require_tool_results(conversations, workload)
     if workload.shuffle and unit is None:
         conversations = shuffled(conversations, seed)
@@ -78,7 +78,7 @@ def load_dataset(workload: DatasetConfig, seed: int) -> Plan:
         layout = "openai_batch"
     source = Source(path.name, layout, file_digest(path), str(path), unit, tuple(notes), warnings)
     schedule = schedule_conversations(conversations, workload, seed)
-    return assemble(conversations, schedule, workload, source, endpoint, seed)
+    return assemble(conversations, schedule, workload, source, "chat", seed)
 
 
 def _read_entries(

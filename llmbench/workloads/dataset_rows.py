@@ -84,7 +84,7 @@ def read_row(row_id: str, row: DatasetRow, workload: DatasetConfig, images: Imag
         shape, model = _body_turn(row, body, endpoint or "chat")
         calls = [Call(shape.prompt if isinstance(shape.prompt, str | list) else "")]
     else:
-        shape = Turn("", 0, endpoint=endpoint, inputs=_inputs(row, endpoint or workload.endpoint))
+        shape = Turn("", 0, endpoint=endpoint or "", inputs=_inputs(row, endpoint or workload.endpoint))
         query = (row.label("query") or row.label("prompt")) if "documents" in row.names else None
         calls = _calls(row, workload, images) if shape.inputs is None else [Call(query or "")]
     if not calls:

@@ -9,7 +9,7 @@ import numpy as np
 
 from llmbench.config.workload import WorkloadConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Plan, Source, Stage, Synthetic
+from llmbench.core.plan import Lane, Plan, Source, Stage, Synthetic
 from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_answers
 from llmbench.workloads.arrivals import Floats, Integers, mean_rate
 from llmbench.workloads.build import load_workload
@@ -46,18 +46,18 @@ def describe_workload(
             if needs_answer_lengths(plan):
                 raise
             fault = f"Input tokens were not counted. {error}"
-    plan = with_ideal_reuse(size_from_answers(plan, tokenizer), tokenizer)
-    description = _describe_conversations(plan, tokenizer)
+    plan = with_ideal_reuse(plan.map_lanes(lambda lane: size_from_answers(lane, tokenizer)), tokenizer)
+    description = _describe_conversations(plan if plan.mix else plan.lanes[0], tokenizer)
     description["notes"] += [fault] if fault else []
-    if plan.tenants:
-        parts = ((name, _describe_conversations(part, tokenizer)) for name, part in plan.by_tenant().items())
+    if plan.mix:
+        parts = ((lane.tenant, _describe_conversations(lane, tokenizer)) for lane in plan.lanes)
         description["tenants"] = [
             {"name": name} | {key: figures[key] for key in TENANT_FIGURES} for name, figures in parts
         ]
     return description
 
 
-def _has_text(plan: Plan) -> bool:
+def _has_text(plan: Plan | Lane) -> bool:
     return any(not isinstance(turn.inputs or turn.prompt, Synthetic) for turn in plan.turns())
 
 
@@ -69,20 +69,20 @@ def _describe_lengths(plan: LengthPlan) -> dict[str, Any]:
     return _figures(plan.source(), shape, plan.input_len, plan.output_len, schedule.at_s, categories, [])
 
 
-def _describe_conversations(plan: Plan, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _describe_conversations(plan: Plan | Lane, tokenizer: Tokenizer | None) -> dict[str, Any]:
     requests = [(each, index, turn) for each in plan.conversations for index, turn in enumerate(each.turns)]
     notes = []
     if any(turn.max_tokens and not turn.exact_output for turn in plan.turns()):
         notes.append("Output lengths are upper bounds, and so are input lengths that include a live answer.")
     inputs: Integers | None = None
     if tokenizer is not None or not _has_text(plan):
-        inputs = np.array([input_tokens(plan, each, index, tokenizer) for each, index, _ in requests])
+        inputs = np.array([input_tokens(each, index, tokenizer) for each, index, _ in requests])
     times_s = [turn.at_s for turn in plan.turns() if turn.at_s is not None]
     at_s = np.sort(times_s) if plan.is_open_loop else None
     shape = {
         "conversations": len(plan.conversations),
         "endpoint": ", ".join(plan.endpoints),
-        "concurrency": plan.concurrency,
+        "concurrency": plan.concurrency if isinstance(plan, Lane) else None,
     } | _stages(plan.stages, at_s)
     if images := sum(map(images_of, plan.turns())):
         shape["images"] = images

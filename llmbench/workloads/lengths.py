@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from llmbench.config.workload import MAX_REQUESTS
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Endpoint, Plan, Source, Synthetic, Turn
+from llmbench.core.plan import Conversation, Endpoint, Lane, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import Integers, Schedule
 from llmbench.workloads.prefixes import Blocks, ideal_reuse
 from llmbench.workloads.variation import lap_salt, varied
@@ -38,7 +38,7 @@ class LengthPlan:
             reuse = ideal_reuse(self.input_len[:rows], blocks, self.block_size)
         return replace(self.schedule.annotate(self.origin), ideal_prefix_reuse=reuse)
 
-    def to_plan(self) -> Plan:
+    def to_lane(self) -> Lane:
         count, schedule = len(self.input_len), self.schedule
         if count > MAX_REQUESTS:
             raise UserError(
@@ -54,7 +54,16 @@ class LengthPlan:
         conversations = tuple(
             Conversation(
                 str(index),
-                (Turn(Synthetic(length, index, blocks[index], self.block_size), output, True, at_s),),
+                (
+                    Turn(
+                        Synthetic(length, index, blocks[index], self.block_size),
+                        output,
+                        True,
+                        at_s,
+                        endpoint=self.endpoint,
+                        stream=True,
+                    ),
+                ),
                 category,
                 adapter,
             )
@@ -64,10 +73,9 @@ class LengthPlan:
             conversations = tuple(
                 varied(each, lap_salt(index // rows_each)) for index, each in enumerate(conversations)
             )
-        return Plan(
+        return Lane(
             conversations,
             self.source(),
-            self.endpoint,
             self.seed,
             schedule.concurrency,
             schedule.duration_s,

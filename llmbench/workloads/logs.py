@@ -14,7 +14,7 @@ from llmbench.config.workload import (
     TraceConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Recorded, Source, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Recorded, Source, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Asked
 from llmbench.workloads.cells import Column, parse_numbers, seconds
 from llmbench.workloads.conversations import assemble, schedule_conversations
@@ -37,7 +37,6 @@ from llmbench.workloads.sessions import (
     require_tool_results,
     resized,
     shuffled,
-    with_common_endpoint,
 )
 from llmbench.workloads.tokenizer import message_text
 from llmbench.workloads.transcripts import brings_tool_result, read_messages, sendable
@@ -62,7 +61,7 @@ def is_read_as_log(workload: RecordingConfig) -> bool:
 
 def load_log(
     file: RowFile, gateway: Gateway, columns: dict[str, str], workload: TraceConfig | DatasetConfig, seed: int
-) -> Plan:
+) -> Lane:
     reader, left_out = _Reader(workload), LeftOut()
     for batch in file.batches(MAX_REQUESTS):
         entries: dict[int, LogEntry] = {}
@@ -88,7 +87,7 @@ def load_log(
     if len(requests) < len(reader.requests):
         notes.append(f"The window holds {len(requests):,} of {len(reader.requests):,} requests.")
     tool_delay_s = workload.tool_delay_s if isinstance(workload, DatasetConfig) else None
-    joined, endpoint = with_common_endpoint(join_requests(requests, tool_delay_s))
+    joined = join_requests(requests, tool_delay_s)
     rows = (
         resized(joined, workload) if isinstance(workload, TraceConfig) else _arranged(joined, workload, seed)
     )
@@ -101,7 +100,7 @@ def load_log(
         tuple(notes),
         left_out.warnings(total),
     )
-    return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, endpoint, seed)
+    return assemble(rows, schedule_conversations(rows, workload, seed), workload, source, "chat", seed)
 
 
 def _figures(file: RowFile, entries: dict[int, LogEntry]) -> dict[int, Row]:

@@ -1,6 +1,7 @@
 """llmbench's own trace format: a header line, then one line for each conversation."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from llmbench.config.workload import (
     TraceConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Endpoint, Plan, Source, Stage, Synthetic, Tenant, Turn
+from llmbench.core.plan import Conversation, Endpoint, Lane, Plan, Source, Stage, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
 from llmbench.workloads.conversations import assemble, schedule_conversations
 from llmbench.workloads.files import (
@@ -37,7 +38,7 @@ from llmbench.workloads.files import (
 from llmbench.workloads.prefixes import planned_reuse
 from llmbench.workloads.recordings import RecordedRow, read_requests
 from llmbench.workloads.row_sampling import checked_sampling
-from llmbench.workloads.sessions import in_window, join_requests, resized, with_common_endpoint
+from llmbench.workloads.sessions import in_window, join_requests, resized
 
 FORMAT = "llmbench"
 RECORDING_FORMAT = "recording"
@@ -45,6 +46,17 @@ VERSION_FIELD = "llmbench_trace"
 VERSION = 1
 RUN_FOLDER_FILE = "plan.jsonl"
 MAX_ID = 2**63 - 1
+
+
+class Tenant(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A lane of a mix, without its conversations."""
+
+    source: Source
+    seed: int
+    concurrency: int | None = None
+    duration_s: float | None = None
+    stages: tuple[Stage, ...] = ()
+    corpus: str | None = None
 
 
 class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -67,12 +79,32 @@ class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 def write_trace(plan: Plan, path: Path | str) -> None:
-    fields: dict[str, Any] = msgspec.structs.asdict(plan) | {"conversations": len(plan.conversations)}
+    """The header names the usual endpoint and streaming, and only the turns that differ name their own."""
+    first = plan.lanes[0]
+    usual = Counter(turn.endpoint for turn in first.turns()).most_common(1)
+    endpoint = (usual and usual[0][0]) or "chat"
+    stream = {turn.stream for turn in first.turns() if turn.max_tokens} != {False}
+    loads = {
+        lane.tenant: {key: getattr(lane, key) for key in Tenant.__struct_fields__} for lane in plan.lanes
+    }
+    fields = loads.get(None) or {"source": plan.source, "seed": plan.seed, "stages": plan.stages}
+    tenants = {name: Tenant(**load) for name, load in loads.items() if name}
+    header = Header(
+        VERSION, endpoint, conversations=len(plan.conversations), stream=stream, tenants=tenants, **fields
+    )
+
+    def saved(turn: Turn) -> Turn:
+        own_stream = turn.stream if turn.max_tokens and turn.stream != stream else None
+        return replace(
+            turn, endpoint="" if turn.endpoint in (endpoint, None) else turn.endpoint, stream=own_stream
+        )
+
     encode = msgspec.json.Encoder().encode
     try:
         with open_to_write(Path(path)) as file:
-            file.write(encode(Header(VERSION, **fields)) + b"\n")
-            file.writelines(encode(each) + b"\n" for each in plan.conversations)
+            file.write(encode(header) + b"\n")
+            for each in plan.conversations:
+                file.write(encode(replace(each, turns=tuple(map(saved, each.turns)))) + b"\n")
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}") from None
 
@@ -91,7 +123,7 @@ def read_trace(path: Path) -> Plan:
     """The plan exactly as it was written."""
     header, rows = _open(path)
     if header.recorded_at is not None:
-        return _read_recording(path, header, rows, TraceConfig())
+        return Plan.of(_read_recording(path, header, rows, TraceConfig()))
     conversations = tuple(row for _, row in rows)
     if not conversations:
         raise UserError(f"{path} is empty: it has no conversations")
@@ -100,9 +132,22 @@ def read_trace(path: Path) -> Plan:
             f"{path} has {len(conversations):,} conversations, and its first line says "
             f"{header.conversations:,}. If you edited it, remove that line's `conversations`"
         )
-    fields = {name: getattr(header, name) for name in Plan.__struct_fields__}
-    fields.update(conversations=conversations, source=header.source or Source(path.name, FORMAT))
-    return Plan(**fields)
+
+    def settled(turn: Turn) -> Turn:
+        endpoint = turn.endpoint or header.endpoint
+        is_asked = header.stream if turn.stream is None else turn.stream
+        return replace(turn, endpoint=endpoint, stream=is_asked and ENDPOINTS[endpoint].generates)
+
+    header.source = header.source or Source(path.name, FORMAT)
+    loads: dict[Any, Header | Tenant] = {**header.tenants} or {None: header}
+    lanes = (
+        Lane(own, tenant=name, **{key: getattr(load, key) for key in Tenant.__struct_fields__}).map_turns(
+            settled
+        )
+        for name, load in loads.items()
+        if (own := tuple(each for each in conversations if each.tenant == name))
+    )
+    return Plan(tuple(lanes), header.source if header.tenants else None, header.seed)
 
 
 def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
@@ -111,18 +156,19 @@ def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
     place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
     if header.recorded_at is not None:
         recording = _read_recording(path, header, rows, workload)
-        return _replayed(replace(recording, source=replace(recording.source, **place)), workload, seed)
+        return Plan.of(
+            _replayed(replace(recording, source=replace(recording.source, **place)), workload, seed)
+        )
 
-    def noted(saved: Plan) -> Plan:
-        notes = (f"A saved plan of {saved.source.name}.",)
-        return replace(saved, source=replace(saved.source, format=FORMAT, notes=notes, **place))
+    def noted(saved: Source) -> Source:
+        return replace(saved, format=FORMAT, notes=(f"A saved plan of {saved.name}.",), **place)
 
-    saved = noted(read_trace(path))
-    parts = {name: part for name, part in saved.by_tenant().items() if part.conversations}
-    return saved.with_tenants({name: _replayed(noted(part), workload, seed) for name, part in parts.items()})
+    plan = read_trace(path)
+    plan = replace(plan, mix=plan.mix and noted(plan.mix))
+    return plan.map_lanes(lambda lane: _replayed(replace(lane, source=noted(lane.source)), workload, seed))
 
 
-def _replayed(saved: Plan, workload: TraceConfig, seed: int) -> Plan:
+def _replayed(saved: Lane, workload: TraceConfig, seed: int) -> Lane:
     rows = resized(saved.conversations, workload)
     paced = workload.rate or workload.burstiness or workload.stages
     retimed = workload.start_s or paced or not workload.keep_times
@@ -139,12 +185,12 @@ def _replayed(saved: Plan, workload: TraceConfig, seed: int) -> Plan:
     schedule = schedule_conversations(rows, workload, seed)
     if schedule.at_s is not None and not retimed:  # a saved plan's first request need not be at 0
         schedule.at_s = np.array([rows[row].turns[0].at_s for row in schedule.rows]) / schedule.speedup
-    plan = assemble(rows, schedule, workload, saved.source, saved.endpoint, saved.seed)
+    plan = assemble(rows, schedule, workload, saved.source, "chat", saved.seed)
     source = replace(plan.source, ideal_prefix_reuse=planned_reuse(plan.conversations))
     stages = (
         tuple(_faster(stage, workload.speedup) for stage in saved.stages) if keeps_stages else plan.stages
     )
-    return replace(plan, source=source, stream=saved.stream, stages=stages, corpus=saved.corpus)
+    return replace(plan, source=source, stages=stages, corpus=saved.corpus, tenant=saved.tenant)
 
 
 def _faster(stage: Stage, speedup: float) -> Stage:
@@ -156,7 +202,7 @@ def _faster(stage: Stage, speedup: float) -> Stage:
 
 def _read_recording(
     path: Path, header: Header, rows: Iterator[tuple[int, Any]], workload: TraceConfig
-) -> Plan:
+) -> Lane:
     requests, notes, warnings = read_requests(rows)
     if not requests:
         raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
@@ -165,10 +211,10 @@ def _read_recording(
     chosen = in_window(requests, workload)
     if len(chosen) < len(requests):
         notes.append(f"The window holds {len(chosen):,} of {len(requests):,} requests.")
-    conversations, endpoint = with_common_endpoint(join_requests(chosen))
+    conversations = join_requests(chosen)
     notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
     source = Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings)
-    return Plan(tuple(conversations), source, endpoint, header.seed)
+    return Lane(tuple(conversations), source, header.seed)
 
 
 def _open(path: Path) -> tuple[Header, Iterator[tuple[int, Conversation]]]:

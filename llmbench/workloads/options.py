@@ -1,6 +1,5 @@
 """The keys that reshape any workload's requests: endpoint, streaming, images and giving up."""
 
-from collections.abc import Callable
 from itertools import count
 
 from msgspec.structs import replace
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import WorkloadConfig, length_bounds
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Images, Plan, Turn
+from llmbench.core.plan import Conversation, Images, Lane, Turn
 from llmbench.endpoints import ENDPOINTS
 from llmbench.workloads.prompts import images_of
 from llmbench.workloads.seeds import random_stream
@@ -21,41 +20,28 @@ def chosen_endpoint(workload: WorkloadConfig, default: str) -> str:
     )
 
 
-def map_turns(plan: Plan, change: Callable[[Turn], Turn]) -> Plan:
-    conversations = (replace(each, turns=tuple(map(change, each.turns))) for each in plan.conversations)
-    return replace(plan, conversations=tuple(conversations))
-
-
-def route(plan: Plan, workload: WorkloadConfig) -> Plan:
-    """Applies `endpoint` and `stream`. A log's rows for embeddings or reranking keep their own endpoint."""
-    for each in plan.endpoints:
+def route(lane: Lane, workload: WorkloadConfig) -> Lane:
+    """Settles each turn's endpoint and streaming. A log's rows for embeddings or reranking keep their own endpoint."""
+    own = lane.endpoints
+    for each in own:
         require_choice("A row's endpoint", each, ENDPOINTS)
-    name = chosen_endpoint(workload, plan.endpoint)
-    if workload.endpoint is None and name == plan.endpoint and workload.stream is None:
-        return plan
-    generating = [each for each in plan.endpoints if ENDPOINTS[each].generates]
-    if workload.endpoint not in (None, *plan.endpoints) and not generating:
+    names = {each: chosen_endpoint(workload, each) if ENDPOINTS[each].generates else each for each in own}
+    if workload.endpoint not in (None, *names.values()):
         raise UserError(
-            f"workload.endpoint={name} can't send rows that are for {' and '.join(plan.endpoints)}"
+            f"workload.endpoint={workload.endpoint} can't send rows that are for {' and '.join(own)}"
         )
-    if workload.stream and not (
-        generating and ENDPOINTS[name if workload.endpoint else generating[0]].generates
-    ):
-        raise UserError(f"workload.stream=true has no effect on {name}, whose replies are never streamed")
+    if workload.stream and not any(ENDPOINTS[name].generates for name in names.values()):
+        raise UserError(f"workload.stream=true has no effect on {own[0]}, whose replies are never streamed")
 
     def routed(turn: Turn) -> Turn:
-        own = turn.endpoint or plan.endpoint
-        if (workload.endpoint or turn.endpoint is None) and ENDPOINTS[own].generates:
-            own = name
-        stream = turn.stream if workload.stream is None else None
-        return replace(turn, endpoint=None if own == name else own, stream=stream)
+        name = names[turn.endpoint]
+        is_asked = turn.stream is not False if workload.stream is None else workload.stream
+        return replace(turn, endpoint=name, stream=is_asked and ENDPOINTS[name].generates)
 
-    if len(plan.endpoints) > 1 or any(turn.endpoint or turn.stream is not None for turn in plan.turns()):
-        plan = map_turns(plan, routed)
-    return replace(plan, endpoint=name, stream=plan.stream if workload.stream is None else workload.stream)
+    return lane.map_turns(routed)
 
 
-def add_images(plan: Plan, workload: WorkloadConfig) -> Plan:
+def add_images(lane: Lane, workload: WorkloadConfig) -> Lane:
     """Each request that opens a context gets images of its own, which its later turns carry in their history."""
     width, height = length_bounds(workload.image_size)
     streams = count()
@@ -70,31 +56,27 @@ def add_images(plan: Plan, workload: WorkloadConfig) -> Plan:
         return replace(conversation, turns=tuple(turns))
 
     if workload.images:
-        plan = replace(plan, conversations=tuple(map(pictured, plan.conversations)))
-    for turn in plan.turns():
-        if ENDPOINTS[name := turn.endpoint or plan.endpoint].takes != "messages" and images_of(turn):
+        lane = replace(lane, conversations=tuple(map(pictured, lane.conversations)))
+    for turn in lane.turns():
+        if ENDPOINTS[name := turn.endpoint].takes != "messages" and images_of(turn):
             raise UserError(f"The {name} endpoint takes no images: set workload.endpoint=chat")
-    return plan
+    return lane
 
 
-def add_giving_up(plan: Plan, workload: WorkloadConfig, seed: int) -> Plan:
+def add_giving_up(lane: Lane, workload: WorkloadConfig, seed: int) -> Lane:
     """Chooses the requests whose users give up. A larger share includes all the requests of a smaller one."""
     after_s, after_tokens = workload.cancel_after_s, workload.cancel_after_tokens
     if after_s is None and after_tokens is None:
-        return plan
-    streams = (
-        turn.max_tokens and (plan.stream if turn.stream is None else turn.stream) for turn in plan.turns()
-    )
-    if after_tokens is not None and not any(streams):
+        return lane
+    if after_tokens is not None and not any(turn.stream for turn in lane.turns()):
         raise UserError(
             "workload.cancel_after_tokens counts the tokens of a stream, and these replies are not streamed. "
             "Use workload.cancel_after_s"
         )
     share = 1 if workload.cancel_share is None else workload.cancel_share
-    chosen = (random_stream(seed, "giving_up").random(plan.num_requests) < share).tolist()
+    chosen = (random_stream(seed, "giving_up").random(lane.num_requests) < share).tolist()
     is_chosen = iter(chosen)
-    plan = map_turns(
-        plan,
+    lane = lane.map_turns(
         lambda turn: (
             replace(turn, cancel_after_s=after_s, cancel_after_tokens=after_tokens)
             if next(is_chosen)
@@ -102,7 +84,7 @@ def add_giving_up(plan: Plan, workload: WorkloadConfig, seed: int) -> Plan:
         ),
     )
     limits = [f"{limit:g} {unit}" for limit, unit in ((after_s, "s"), (after_tokens, "tokens")) if limit]
-    return plan.noting(
+    return lane.noting(
         f"Users give up on {sum(chosen):,} of {len(chosen):,} requests, if the reply has not ended "
         f"after {' or '.join(limits)}."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Message, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
 from llmbench.workloads.images import count_images, with_images
 from llmbench.workloads.synthesis import Synthesizer
@@ -13,11 +13,10 @@ Answers = Sequence[Message | str | None]
 """The live answers by turn. None stands for a turn that has not ended."""
 
 
-def applies_template(plan: Plan) -> bool:
+def applies_template(plan: Plan | Lane) -> bool:
     """Whether llmbench must apply the chat template, because messages go to the completions endpoint."""
     return any(
-        isinstance(turn.prompt, list) and ENDPOINTS[turn.endpoint or plan.endpoint].takes == "text"
-        for turn in plan.turns()
+        isinstance(turn.prompt, list) and ENDPOINTS[turn.endpoint].takes == "text" for turn in plan.turns()
     )
 
 
@@ -25,10 +24,10 @@ class PromptBuilder:
     """Builds a plan's prompts. It keeps none of the conversations, so it is cheap to send to a worker."""
 
     def __init__(self, plan: Plan, tokenizer: Tokenizer | None, token_ids: bool) -> None:
-        self._endpoint, self._token_ids, self._tokenizer = plan.endpoint, token_ids, tokenizer
+        self._token_ids, self._tokenizer = token_ids, tokenizer
         self._has_tokenizer = tokenizer is not None
-        self._origins: dict[str | None, tuple[int, str | None]] = {None: (plan.seed, plan.corpus)}
-        self._origins |= {name: (each.seed, each.corpus) for name, each in plan.tenants.items()}
+        self._origins: dict[str | None, tuple[int, str | None]] = {None: (plan.seed, None)}
+        self._origins |= {lane.tenant: (lane.seed, lane.corpus) for lane in plan.lanes}
         self._synthesizers: dict[tuple[int, str | None, bool], Synthesizer] = {}
         self._overheads: dict[tuple[str, ...], int] = {}
         writes_text = applies_template(plan)
@@ -87,7 +86,7 @@ class PromptBuilder:
         return sum(map(images_of, turns))
 
     def _takes(self, turn: Turn) -> str:
-        return ENDPOINTS[turn.endpoint or self._endpoint].takes
+        return ENDPOINTS[turn.endpoint].takes
 
     def _origin(self, tenant: str | None) -> tuple[int, str | None]:
         """The seed and the corpus."""

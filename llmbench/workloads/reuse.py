@@ -6,7 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Message, Plan, Source, Synthetic, Turn
 from llmbench.workloads.context import input_tokens
 from llmbench.workloads.prefixes import planned_reuse
 from llmbench.workloads.prompts import as_messages, images_of
@@ -22,29 +22,31 @@ Unit = tuple[Hashable, int]
 
 def with_ideal_reuse(plan: Plan, tokenizer: Tokenizer | None) -> Plan:
     """Sets the ideal prefix reuse of agents and mixes. Any other plan keeps the figure that its reader gave."""
-    parts = plan.by_tenant()
-    if not any(map(_is_agent_step, plan.turns())) and not any(
-        each.source.ideal_prefix_reuse for each in plan.tenants.values()
-    ):
+    shares_prefixes = plan.mix and any(lane.source.ideal_prefix_reuse for lane in plan.lanes)
+    if not shares_prefixes and not any(map(_is_agent_step, plan.turns())):
         return plan
-    counts = {name: counted for name, part in parts.items() if (counted := _count(part, tokenizer))}
-    if len(counts) < len(parts):
+    counts = [counted for lane in plan.lanes if (counted := _count(lane, tokenizer))]
+    if len(counts) < len(plan.lanes):
         return plan
-    plan = plan.with_tenants({name: _with_share(part, *counts[name]) for name, part in parts.items()})
-    return _with_share(plan, *map(sum, zip(*counts.values(), strict=True)))
+    lanes = (
+        replace(lane, source=_with_share(lane.source, *counted))
+        for lane, counted in zip(plan.lanes, counts, strict=True)
+    )
+    mix = plan.mix and _with_share(plan.mix, *map(sum, zip(*counts, strict=True)))
+    return replace(plan, lanes=tuple(lanes), mix=mix)
 
 
-def _count(plan: Plan, tokenizer: Tokenizer | None) -> tuple[float, int] | None:
+def _count(lane: Lane, tokenizer: Tokenizer | None) -> tuple[float, int] | None:
     """The input tokens that would be cached, and all input tokens. None if they can't be counted."""
-    if any(images_of(turn) or turn.inputs for turn in plan.turns()):
+    if any(images_of(turn) or turn.inputs for turn in lane.turns()):
         return None
-    if not plan.is_synthetic:
-        return _IdealCache(tokenizer).serve(plan)
-    if not all(isinstance(turn.prompt, Synthetic) for turn in plan.turns()):
+    if not lane.is_synthetic:
+        return _IdealCache(tokenizer).serve(lane)
+    if not all(isinstance(turn.prompt, Synthetic) for turn in lane.turns()):
         return None
-    requests = ((each, index) for each in plan.conversations for index in range(len(each.turns)))
-    total = sum(input_tokens(plan, *request, None) for request in requests)
-    return (planned_reuse(plan.conversations) or 0) * total, total
+    requests = ((each, index) for each in lane.conversations for index in range(len(each.turns)))
+    total = sum(input_tokens(*request, None) for request in requests)
+    return (planned_reuse(lane.conversations) or 0) * total, total
 
 
 def _is_agent_step(turn: Turn) -> bool:
@@ -56,8 +58,8 @@ def _is_agent_step(turn: Turn) -> bool:
     return has_result or turn.after is not None
 
 
-def _with_share(plan: Plan, reused: float, total: float) -> Plan:
-    return replace(plan, source=replace(plan.source, ideal_prefix_reuse=reused / total))
+def _with_share(source: Source, reused: float, total: float) -> Source:
+    return replace(source, ideal_prefix_reuse=reused / total)
 
 
 class _IdealCache:
@@ -75,9 +77,9 @@ class _IdealCache:
             self._per_message = (three - one) // 2 - 1
             self._preamble = one - 1 - self._per_message
 
-    def serve(self, plan: Plan) -> tuple[int, int]:
+    def serve(self, lane: Lane) -> tuple[int, int]:
         reused = total = 0
-        for conversation in plan.conversations:
+        for conversation in lane.conversations:
             ends: list[tuple[int, int]] = []  # each prompt's hash and length
             for index, turn in enumerate(conversation.turns):
                 prefix, tokens = hash(conversation.adapter), 0

@@ -13,7 +13,7 @@ from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.mix import blaming
 from llmbench.workloads.poisson import DEFAULT_RATE
-from llmbench.workloads.variation import lap_length_s
+from llmbench.workloads.shaping import lap_length_s
 
 Changes = dict[str, Any]
 Lap = tuple[float, int]
@@ -23,7 +23,7 @@ Lap = tuple[float, int]
 def lap(workload: WorkloadConfig, seed: int) -> Lap | None:
     """The length of one replay of the workload's rows, or None if they have no times."""
     plan = _as_recorded(workload, seed)
-    if plan is not None and plan.tenants:
+    if plan is not None and plan.mix:
         raise UserError(
             f"{plan.source.location} is a saved mix, whose tenants can't be scaled. "
             "Search with the workload=mix config that it came from"

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from llmbench.config.workload import (
     TraceConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Endpoint, Synthetic, Turn
+from llmbench.core.plan import Conversation, Synthetic, Turn
 from llmbench.workloads.prefixes import scale_recipe_blocks
 from llmbench.workloads.seeds import random_stream
 from llmbench.workloads.transcripts import brings_tool_result
@@ -113,18 +113,6 @@ def _ended_before(group: list[LoggedRequest]) -> list[tuple[int, ...]]:
         waits.append(tuple(reversed(unjoined)))
         heapq.heappush(running, (request.end_s, index))
     return waits
-
-
-def with_common_endpoint(conversations: Sequence[Conversation]) -> tuple[list[Conversation], Endpoint]:
-    """The endpoint that most turns use becomes the plan's, and only the other turns name theirs."""
-    counts = Counter(turn.endpoint or "chat" for each in conversations for turn in each.turns)
-    common = counts.most_common(1)[0][0]
-
-    def own(turn: Turn) -> Turn:
-        endpoint = None if (turn.endpoint or "chat") == common else turn.endpoint or "chat"
-        return turn if endpoint == turn.endpoint else replace(turn, endpoint=endpoint)
-
-    return [replace(each, turns=tuple(map(own, each.turns))) for each in conversations], common
 
 
 def shuffled(conversations: Sequence[Conversation], seed: int) -> list[Conversation]:

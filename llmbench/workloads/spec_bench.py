@@ -10,7 +10,7 @@ import numpy as np
 from llmbench.config.workload import SPEC_BENCH_GROUPS, SpecBenchConfig
 from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Source, Turn
 from llmbench.workloads import downloads
 from llmbench.workloads.arrivals import schedule_untimed
 from llmbench.workloads.conversations import assemble, require_categories
@@ -26,7 +26,7 @@ SAMPLE_WARNING = (
 )
 
 
-def load_spec_bench(workload: SpecBenchConfig, seed: int) -> Plan:
+def load_spec_bench(workload: SpecBenchConfig, seed: int) -> Lane:
     path, reason = _locate(workload)
     rows = _read_questions(path, workload.output_len)
     digest = file_digest(path)

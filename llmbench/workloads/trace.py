@@ -11,7 +11,7 @@ from llmbench.config.rules import require_choice
 from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
-from llmbench.core.plan import Plan, Source, Synthetic
+from llmbench.core.plan import Lane, Plan, Source, Synthetic
 from llmbench.endpoints import ENDPOINTS
 from llmbench.workloads import downloads, native
 from llmbench.workloads.arrivals import Integers, schedule_in_order, schedule_recorded
@@ -24,7 +24,6 @@ from llmbench.workloads.lengths import LengthPlan
 from llmbench.workloads.logs import is_read_as_log, load_log
 from llmbench.workloads.prefixes import Blocks, scale_blocks
 from llmbench.workloads.row_sampling import batch_turn, endpoint_named
-from llmbench.workloads.sessions import with_common_endpoint
 
 EXAMPLE_PATH = TRACES_DIR / "bursts.csv"
 
@@ -48,7 +47,7 @@ FORMATS = (  # the first that matches
 )
 
 
-def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
+def load_trace(workload: TraceConfig, seed: int) -> Plan | Lane | LengthPlan:
     path = _locate(workload)
     if native.is_trace(path):
         return native.load_native(path, workload, seed)
@@ -68,7 +67,7 @@ def load_trace(workload: TraceConfig, seed: int) -> Plan | LengthPlan:
 
 def _load_table(
     file: RowFile, columns: dict[str, str], workload: TraceConfig, seed: int
-) -> Plan | LengthPlan:
+) -> Lane | LengthPlan:
     from llmbench.workloads.table import read_table  # it needs pyarrow, which the light client lacks
 
     path, present = file.path, {*map(plain_name, file.fields)}
@@ -140,7 +139,7 @@ def _load_table(
         block_size,
         **{role: names[codes[rows]] for role, (names, codes) in labels.items()},
     )
-    return lengths if endpoints is None else _with_endpoints(lengths.to_plan(), endpoints[rows].tolist())
+    return lengths if endpoints is None else _with_endpoints(lengths.to_lane(), endpoints[rows].tolist())
 
 
 def _endpoints(labels: Any, codes: Any) -> Any:
@@ -150,15 +149,14 @@ def _endpoints(labels: Any, codes: Any) -> Any:
     return names[codes] if are_apis and any(labels) and np.mean(names[codes] != "") >= 0.5 else None
 
 
-def _with_endpoints(plan: Plan, endpoints: list[str]) -> Plan:
+def _with_endpoints(plan: Lane, endpoints: list[str]) -> Lane:
     conversations = []
     for each, endpoint in zip(plan.conversations, endpoints, strict=True):
         turn = replace(each.turns[0], endpoint=endpoint)
         if not ENDPOINTS[endpoint].generates and isinstance(turn.prompt, Synthetic):
             turn = replace(batch_turn(turn.prompt.stream, endpoint, turn.prompt.length), at_s=turn.at_s)
         conversations.append(replace(each, turns=(turn,)))
-    conversations, common = with_common_endpoint(conversations)
-    return replace(plan, conversations=tuple(conversations), endpoint=common)
+    return replace(plan, conversations=tuple(conversations))
 
 
 def _locate(workload: TraceConfig) -> Path:

@@ -147,10 +147,7 @@ def test_a_run_and_an_export_replay_as_the_same_plan(serve, tmp_path):
 def test_an_export_of_any_workload_replays_as_the_same_plan(name, values, tmp_path):
     write_trace(saved := build_plan(WORKLOADS[name](**values), 0), tmp_path / "plan.jsonl")
     replayed = build_plan(TraceConfig(path=str(tmp_path)), 0)
-    parts = [
-        {name: replace(part, source=None) for name, part in each.by_tenant().items()}
-        for each in (saved, replayed)
-    ]
+    parts = [[replace(lane, source=None) for lane in each.lanes] for each in (saved, replayed)]
     assert (parts[0], saved.stages) == (parts[1], replayed.stages)
 
 

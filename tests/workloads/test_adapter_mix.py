@@ -6,12 +6,13 @@ from scipy import stats
 
 from llmbench.config.workload import DatasetConfig, PoissonConfig
 from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan
 from llmbench.workloads.adapter_mix import assign_adapters
 from llmbench.workloads.build import build_plan, warmup_plan
 
 
 def mixed(workload, adapters=("a", "b", "c")):
-    return assign_adapters(build_plan(workload, 0), workload, adapters, 0)
+    return assign_adapters(build_plan(workload, 0).lanes[0], workload, adapters, 0)
 
 
 def names(plan):
@@ -49,7 +50,7 @@ def test_the_baseline_of_a_sweep_has_the_same_plan_on_the_base_model():
         mixed(PoissonConfig(adapter_mix="base")),
     )
     assert set(names(without)) == set(names(base_only)) == {None}
-    assert without.digest() == mixed(PoissonConfig(adapter_mix="zipf")).digest()
+    assert Plan.of(without).digest() == Plan.of(mixed(PoissonConfig(adapter_mix="zipf"))).digest()
 
 
 def test_a_rows_own_adapter_wins_and_an_unknown_one_is_refused(write):
@@ -62,7 +63,7 @@ def test_a_rows_own_adapter_wins_and_an_unknown_one_is_refused(write):
 
 
 def test_warm_up_cycles_over_the_plans_adapters():
-    assert names(warmup_plan(mixed(PoissonConfig(base_share=0.3)), 5)) == ["a", None, "b", "c", "a"]
+    assert names(warmup_plan(Plan.of(mixed(PoissonConfig(base_share=0.3))), 5)) == ["a", None, "b", "c", "a"]
 
 
 def test_a_logged_model_is_an_adapter_if_the_engine_has_it_and_otherwise_the_base_model():
@@ -70,13 +71,15 @@ def test_a_logged_model_is_an_adapter_if_the_engine_has_it_and_otherwise_the_bas
     rows = (
         replace(each, model=name) for each, name in zip(plan.conversations, ("b", "big", "b"), strict=True)
     )
-    logged = replace(plan, conversations=tuple(rows))
+    logged = replace(plan.lanes[0], conversations=tuple(rows))
     assert names(assign_adapters(logged, PoissonConfig(), ("a", "b"), 0)) == ["b", None, "b"]
 
 
 def test_a_chosen_mix_applies_to_a_log_that_names_no_adapter():
     plan = build_plan(PoissonConfig(num_prompts=3), 0)
-    logged = replace(plan, conversations=tuple(replace(each, model="big") for each in plan.conversations))
+    logged = replace(
+        plan.lanes[0], conversations=tuple(replace(each, model="big") for each in plan.conversations)
+    )
     assert names(assign_adapters(logged, PoissonConfig(adapter_mix={"b": 1}), ("a", "b"), 0)) == ["b"] * 3
     by_default = assign_adapters(logged, PoissonConfig(), ("a", "b"), 0)
     assert names(by_default) == [None] * 3

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from llmbench.config.workload import AgentConfig
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.context import input_tokens
 from llmbench.workloads.prompts import PromptBuilder
@@ -14,7 +14,7 @@ def served(plan, tokenizer):
     """The tokens of each prompt, and the share of them that a cache of all prompts and answers would serve."""
     builder, prompts, cached, reused = PromptBuilder(plan, tokenizer, True), [], [[]], 0
     for task in plan.conversations:
-        start = "yes" if plan.endpoint == "chat" else " yes"
+        start = "yes" if plan.endpoints[0] == "chat" else " yes"
         answers = [start + " yes" * (turn.max_tokens - 1) for turn in task.turns]
         for index, answer in enumerate(answers):
             prompt = builder.build(task, index, answers)
@@ -33,7 +33,7 @@ def test_the_context_grows_as_planned_and_the_ideal_hits_are_what_prompts_share(
     plan = build_plan(AgentConfig(num_prompts=4, endpoint=endpoint, **values), 0)
     prompts, share = served(plan, tokenizer)
     calls = [(task, index) for task in plan.conversations for index in range(len(task.turns))]
-    assert list(map(len, prompts)) == [input_tokens(plan, *call, None) for call in calls]
+    assert list(map(len, prompts)) == [input_tokens(*call, None) for call in calls]
     # With no system prompt, the template's own default one is shared too.
     leeway = 0.03 if "system_len" in values else 0.01
     assert with_ideal_reuse(plan, tokenizer).source.ideal_prefix_reuse == pytest.approx(share, abs=leeway)
@@ -66,11 +66,13 @@ def test_the_ideal_hits_of_transcripts_leave_out_recorded_answers(tokenizer, who
         turns, start = [], 0
         for step in range(3):
             answer = {"role": "assistant", "content": f"I will call tool {step} for {number}. " * 8}
-            turns.append(Turn(messages[0 if whole else start :], 4, answer=[answer], whole=whole))
+            turns.append(
+                Turn(messages[0 if whole else start :], 4, answer=[answer], whole=whole, endpoint="chat")
+            )
             start = len(messages) + 1
             messages += [answer, {"role": "tool", "content": f"Result {step} of {number}. " * 20}]
         return Conversation(str(number), tuple(turns))
 
-    plan = Plan(tuple(map(task, range(3))), Source("", ""), "chat", 0)
+    plan = Plan.of(Lane(tuple(map(task, range(3))), Source("", "")))
     ideal = with_ideal_reuse(plan, tokenizer).source.ideal_prefix_reuse
     assert ideal == pytest.approx(served(plan, tokenizer)[1], abs=0.015)

@@ -40,7 +40,7 @@ def test_infinite_burstiness_is_even_and_an_infinite_rate_is_all_at_once():
 )
 def test_a_rate_opens_the_loop_and_concurrency_alone_closes_it(workload, is_open, cap):
     plan = build_plan(workload, 0)
-    assert (plan.is_open_loop, plan.concurrency) == (is_open, cap)
+    assert (plan.is_open_loop, plan.lanes[0].concurrency) == (is_open, cap)
     assert any(note.startswith("Open loop" if is_open else "Closed loop") for note in plan.source.notes)
 
 
@@ -63,7 +63,7 @@ def test_an_explicit_count_also_ends_a_duration():
 
 def test_a_closed_loop_with_a_duration_has_more_than_it_can_send():
     plan = build_plan(SpecBenchConfig(duration_s=5), 0)
-    assert plan.duration_s == 5
+    assert plan.lanes[0].duration_s == 5
     assert len({each.id for each in plan.conversations}) == len(plan.conversations) >= 10_000
     assert "repeated_prompts" not in plan.source.warnings
 
@@ -88,7 +88,7 @@ def test_a_range_of_lengths_includes_both_ends():
 
 def test_warm_up_is_a_short_closed_loop_on_the_same_endpoint():
     warmup = warmup_plan(build_plan(PoissonConfig(input_len=5000, output_len=500, endpoint="chat"), 0), 30)
-    assert (warmup.num_requests, warmup.is_open_loop, warmup.endpoint) == (30, False, "chat")
+    assert (warmup.num_requests, warmup.is_open_loop, warmup.endpoints[0]) == (30, False, "chat")
     assert {(each.turns[0].prompt.length, each.turns[0].max_tokens) for each in warmup.conversations} == {
         (128, 8)
     }

@@ -87,5 +87,5 @@ def test_a_search_can_replace_the_rate_or_the_concurrency_of_any_workload(name):
     slow, fast = (build_plan(dataclasses.replace(workload, rate=rate), 0) for rate in (1.0, 4.0))
     capped = build_plan(dataclasses.replace(workload, concurrency=3), 0)
     assert slow.conversations[-1].turns[0].at_s == pytest.approx(4 * fast.conversations[-1].turns[0].at_s)
-    assert (fast.concurrency, capped.concurrency) == (None, 3)
+    assert (fast.lanes[0].concurrency, capped.lanes[0].concurrency) == (None, 3)
     assert slow.digest() == fast.digest() == capped.digest()

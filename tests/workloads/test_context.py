@@ -2,6 +2,7 @@ import pytest
 
 from llmbench.config.workload import AgentConfig, DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.core.errors import UserError
+from llmbench.core.plan import Plan
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.context import ContextLimits, fit_context
 from llmbench.workloads.prompts import PromptBuilder
@@ -11,7 +12,9 @@ TRACE = "time_s,isl,osl\n0,90,10\n1,91,10\n2,10,500\n3,500,500\n"
 
 def fitted(workload, limit, tokenizer=None, truncate_prompt_tokens=None, input_limit=None):
     limits = limit and ContextLimits(limit, input_limit)
-    return fit_context(build_plan(workload, 0), workload, limits, tokenizer, truncate_prompt_tokens)
+    return Plan.of(
+        fit_context(build_plan(workload, 0).lanes[0], workload, limits, tokenizer, truncate_prompt_tokens)
+    )
 
 
 def lengths(plan):

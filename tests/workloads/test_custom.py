@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from llmbench.config.compose import CommandLine, compose
 from llmbench.config.workload import MixConfig, PythonConfig
@@ -28,7 +29,8 @@ def test_a_function_gives_texts_messages_and_rows_and_the_workloads_keys_apply()
 def test_conversation_objects_keep_their_turns():
     task = Conversation("t", (Turn("a", 1), Turn("b", 2, after=()), Turn("c", 3, after=(0, 1))))
     plan = planned([task])
-    assert (plan.conversations, plan.concurrency) == ((task,), 4)
+    settled = tuple(replace(turn, endpoint="chat", stream=True) for turn in task.turns)
+    assert (plan.conversations, plan.lanes[0].concurrency) == ((replace(task, turns=settled),), 4)
 
 
 def test_a_module_in_the_working_folder_can_be_a_tenants_workload(tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ from llmbench.workloads.answer_lengths import size_from_answers
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.prompts import PromptBuilder
 
+CHAT = {"endpoint": "chat", "stream": True}
+
 
 def plan_of(path, **values):
     return build_plan(DatasetConfig(path=path, **values), 0)
@@ -47,11 +49,11 @@ def test_a_log_that_mixes_endpoints_sends_each_row_to_its_own(write):
     }
     plan = plan_of(write([{"url": url, "body": body} for url, body in bodies.items()]))
     assert list(plan.turns()) == [
-        Turn(question, 5, stream=False),
-        Turn("", 0, endpoint="embeddings", inputs=("a", "b")),
-        Turn(question, 6, endpoint="responses"),
-        Turn(question, 7, sampling={"stop": ["."]}, endpoint="messages"),
-        Turn("q", 0, endpoint="rerank", inputs=("a",)),
+        Turn(question, 5, endpoint="chat", stream=False),
+        Turn("", 0, endpoint="embeddings", stream=False, inputs=("a", "b")),
+        Turn(question, 6, endpoint="responses", stream=True),
+        Turn(question, 7, sampling={"stop": ["."]}, endpoint="messages", stream=True),
+        Turn("q", 0, endpoint="rerank", stream=False, inputs=("a",)),
     ]
     assert "1 of 6 rows that go to /v1/images/generations" in plan.source.notes[0]
     assert "(line 6)" in plan.source.notes[0]
@@ -64,7 +66,7 @@ def test_a_flat_row_can_name_its_endpoint_and_a_web_address_is_no_endpoint(write
         {"query": "q", "documents": ["a", "b"]},
     ]
     assert [(turn.endpoint, turn.prompt, turn.inputs) for turn in plan_of(write(rows)).turns()] == [
-        (None, "A", None),
+        ("chat", "A", None),
         ("embeddings", "", ("a", "b")),
         ("rerank", "q", ("a", "b")),
     ]
@@ -88,7 +90,7 @@ def test_a_logs_failed_rows_are_counted_and_named_and_its_latencies_kept(write):
 def test_recorded_answers_can_set_each_turns_output_length(write, tokenizer):
     talk = [("human", "Q1"), ("gpt", " the" * 10), ("human", "Q2"), ("gpt", " the" * 600), ("human", "Q3")]
     path = write([{"conversations": [{"from": who, "value": text} for who, text in talk]}])
-    plan = size_from_answers(plan_of(path, output_len="answers"), tokenizer)
+    plan = size_from_answers(plan_of(path, output_len="answers").lanes[0], tokenizer)
     assert [(turn.max_tokens, turn.exact_output, turn.recorded) for turn in plan.turns()] == [
         (10, True, None),
         (600, True, None),
@@ -119,12 +121,15 @@ def test_a_row_carries_its_own_time_length_category_adapter_and_sampling(write):
     path = write([{"prompt": "A", "time_ms": 500} | own, {"prompt": "B", "time_ms": 0, "colour": "red"}])
     plan = plan_of(path, output_len=9)
     assert plan.conversations == (
-        Conversation("1", (Turn("B", 9, at_s=0),)),
+        Conversation("1", (Turn("B", 9, at_s=0, **CHAT),)),
         Conversation(
-            "0", (Turn("A", 7, True, 0.5, sampling={"temperature": 0.5, "stop": ["END"]}),), "x", "sql"
+            "0",
+            (Turn("A", 7, True, 0.5, sampling={"temperature": 0.5, "stop": ["END"]}, **CHAT),),
+            "x",
+            "sql",
         ),
     )
-    assert (plan.endpoint, plan.concurrency, plan.source.time_unit) == ("chat", None, "ms")
+    assert (plan.endpoints[0], plan.lanes[0].concurrency, plan.source.time_unit) == ("chat", None, "ms")
     assert "not used: colour" in plan.source.notes[0]
 
 
@@ -135,7 +140,7 @@ def test_a_spreadsheets_csv_equals_the_json_lines(write):
 
 
 def test_an_unnamed_index_column_means_nothing(write):
-    assert plan_of(write(",prompt\n0,Hi\n")).conversations == (Conversation("0", (Turn("Hi", 128),)),)
+    assert plan_of(write(",prompt\n0,Hi\n")).conversations == (Conversation("0", (Turn("Hi", 128, **CHAT),)),)
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
@@ -162,7 +167,7 @@ def test_sharegpt_runs_turn_by_turn_with_live_or_recorded_answers(write, answers
     plan = plan_of(write(json.dumps(items), "share.json"), answers=answers, think_s=2)
     assert last_prompt(plan) == [said("user", "Q1"), said("assistant", carried), said("user", "Q2")]
     assert [turn.think_s for turn in plan.conversations[0].turns] == [0, 2]
-    assert (plan.source.format, plan.concurrency) == ("sharegpt", 4)
+    assert (plan.source.format, plan.lanes[0].concurrency) == ("sharegpt", 4)
     assert "Left out 1 of 2 rows" in plan.source.notes[0]
 
 
@@ -188,8 +193,14 @@ def test_an_openai_batch_file_keeps_its_endpoint_and_body(write):
     }
     plan = plan_of(write([{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}]))
     sampling = {"top_p": 0.9, "logit_bias": {"7": -1}, "extra_body": {"echo": False}}
-    assert plan.conversations[0].turns == (Turn("Once", 5, sampling=sampling),)
-    assert (plan.endpoint, plan.source.format, last_prompt(plan)) == ("completions", "openai_batch", "Once")
+    assert plan.conversations[0].turns == (
+        Turn("Once", 5, sampling=sampling, endpoint="completions", stream=True),
+    )
+    assert (plan.endpoints[0], plan.source.format, last_prompt(plan)) == (
+        "completions",
+        "openai_batch",
+        "Once",
+    )
 
 
 def test_rows_are_selected_by_column_category_count_and_seeded_shuffle(write):

@@ -40,7 +40,7 @@ def test_litellms_log_replays_each_request_to_its_endpoint_with_its_sampling():
     plan = with_text(LOGS / "litellm.jsonl")
     chat, agent, embed, complete, respond, message, rank = turns = list(plan.turns())
     endpoints = ["chat", "chat", "embeddings", "completions", "responses", "messages", "rerank"]
-    assert [turn.endpoint or plan.endpoint for turn in turns] == endpoints
+    assert [turn.endpoint for turn in turns] == endpoints
     assert [each["role"] for each in chat.prompt] == ["system", "user", "user"]
     assert (chat.sampling, chat.max_tokens, chat.exact_output) == (
         {"temperature": 0.7, "top_p": 0.9},
@@ -48,7 +48,7 @@ def test_litellms_log_replays_each_request_to_its_endpoint_with_its_sampling():
         True,
     )
     assert (chat.stream, chat.recorded) == (False, Recorded("ok", None, 485.456, 21, 6, 16))
-    assert (agent.at_s, agent.stream, agent.recorded.ttft_ms) == (0.510969, None, 424.53)
+    assert (agent.at_s, agent.stream, agent.recorded.ttft_ms) == (0.510969, True, 424.53)
     assert (agent.prompt[2]["tool_call_id"], agent.sampling["tools"][0]["function"]["name"]) == (
         "c1",
         "weather",

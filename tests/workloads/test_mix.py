@@ -15,29 +15,27 @@ BATCH = {"workload": {"name": "poisson", "rate": None, "concurrency": 8, "num_pr
 
 def test_each_tenant_keeps_its_own_loop_endpoint_and_streaming():
     plan = build_plan(MixConfig(duration_s=5, tenants={"chat": CHAT, "batch": BATCH}), 0)
-    chat, batch = plan.by_tenant().values()
+    chat, batch = plan.lanes
     assert (chat.is_open_loop, chat.concurrency, chat.endpoints) == (True, None, ["chat"])
     assert (batch.is_open_loop, batch.concurrency, batch.endpoints) == (False, 8, ["completions"])
     assert (batch.duration_s, {turn.stream for turn in batch.turns()}) == (5, {False})
     assert 4 < chat.conversations[-1].turns[0].at_s < 5
-    assert (plan.is_open_loop, plan.ends_by_time, plan.with_tenants(plan.by_tenant())) == (False, True, plan)
+    assert (plan.is_open_loop, plan.ends_by_time) == (False, True)
     assert len({each.id for each in plan.conversations}) == len(plan.conversations)
     assert plan.source.warnings["sample_data"].startswith("Tenant chat: ")
     warm = warmup_plan(plan, 1)
     assert [(each.tenant, each.turns[0].endpoint) for each in warm.conversations] == [
-        ("chat", None),
+        ("chat", "chat"),
         ("batch", "completions"),
     ]
 
 
 def test_a_tenants_plan_is_the_same_with_and_without_the_others():
     alone, beside = (
-        build_plan(MixConfig(tenants={"batch": BATCH | {"enabled": enabled}, "chat": CHAT}), 0).by_tenant()
+        build_plan(MixConfig(tenants={"batch": BATCH | {"enabled": enabled}, "chat": CHAT}), 0).lanes
         for enabled in (False, True)
     )
-    assert list(alone) == ["chat"]
-    assert alone["chat"].digest() == beside["chat"].digest()
-    assert [turn.at_s for turn in alone["chat"].turns()] == [turn.at_s for turn in beside["chat"].turns()]
+    assert alone == beside[1:]
 
 
 def test_two_tenants_of_one_workload_share_no_arrivals_and_no_prefix():
@@ -55,7 +53,7 @@ def test_the_mixs_stages_drive_tenants_without_a_load_and_set_the_others_length(
     stages = [{"duration_s": 3, "concurrency": 1}, {"duration_s": 7, "concurrency": 5, "name": "spike"}]
     tenants = {"chat": CHAT, "batch": {"workload": {"name": "poisson", "output_len": 1000}}}
     plan = build_plan(MixConfig(stages=stages, tenants=tenants), 0)
-    chat, batch = plan.by_tenant().values()
+    chat, batch = plan.lanes
     assert (batch.user_steps(), chat.stages, plan.stages) == ([(0, 1), (3, 5)], (), batch.stages)
     assert 9 < chat.conversations[-1].turns[0].at_s < 10
 

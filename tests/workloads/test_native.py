@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Images, Plan, Recorded, Source, Stage, Synthetic, Turn
+from llmbench.core.plan import Conversation, Images, Lane, Plan, Recorded, Source, Stage, Synthetic, Turn
 from llmbench.workloads.adapter_mix import assign_adapters
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.native import read_trace, write_trace
+from llmbench.workloads.options import route
 
 HEADER = {"llmbench_trace": 1, "endpoint": "chat"}
 ROW = {"id": "a", "turns": [{"prompt": "Hi", "max_tokens": 4}]}
@@ -40,9 +41,9 @@ def random_plan(seed):
         conversations.append(Conversation(f"{index}{text()}", (first, *later), maybe(text()), maybe(text())))
     source = Source(text(), "table", notes=(text(),), warnings={"sample_data": text()})
     pacing = (maybe(3), None) if is_open else (draw.randint(1, 9), maybe(2.5))
-    return Plan(
-        tuple(conversations), source, draw.choice(["chat", "completions"]), draw.getrandbits(63), *pacing
-    )
+    endpoint = draw.choice(["chat", "completions"])
+    lane = Lane(tuple(conversations), source, draw.getrandbits(63), *pacing)
+    return Plan.of(lane.map_turns(lambda turn: replace(turn, endpoint=endpoint, stream=True)))
 
 
 def test_any_plan_replays_as_the_same_plan(tmp_path):
@@ -50,7 +51,8 @@ def test_any_plan_replays_as_the_same_plan(tmp_path):
         plan, path = random_plan(seed), tmp_path / f"plan.jsonl{('', '.gz', '.zst')[seed % 3]}"
         write_trace(plan, path)
         replayed = build_plan(TraceConfig(path=str(path)), seed=12345)
-        assert read_trace(path) == plan == replace(replayed, source=plan.source), seed
+        assert read_trace(path) == plan, seed
+        assert without_sources(replayed) == without_sources(plan), seed
         assert replayed.digest() == plan.digest()
 
 
@@ -77,16 +79,16 @@ def with_every_field(plan, seed):
     )
     stages = (Stage("up", 0, 50, rate=1, to_rate=2),)
     if not plan.is_open_loop:
-        stages = (Stage("up", 0, 2.5, concurrency=1, to_concurrency=plan.concurrency),)
+        stages = (Stage("up", 0, 2.5, concurrency=1, to_concurrency=plan.lanes[0].concurrency),)
     corpus = draw.choice([None, "Real text."])
-    return replace(
-        plan, conversations=conversations, stages=stages, corpus=corpus, stream=draw.random() < 0.5
+    lane = replace(plan.lanes[0], conversations=conversations, stages=stages, corpus=corpus)
+    return Plan.of(
+        route(lane.map_turns(lambda turn: replace(turn, endpoint=turn.endpoint or "chat")), TraceConfig())
     )
 
 
 def without_sources(plan):
-    tenants = {name: replace(each, source=None) for name, each in plan.tenants.items()}
-    return replace(plan, source=None, tenants=tenants)
+    return [replace(lane, source=None) for lane in plan.lanes]
 
 
 def test_mixes_agents_stages_and_every_other_field_replay_as_the_same_plan(tmp_path):
@@ -94,20 +96,24 @@ def test_mixes_agents_stages_and_every_other_field_replay_as_the_same_plan(tmp_p
         plan = with_every_field(random_plan(seed), seed)
         if seed % 2:
             other = with_every_field(random_plan(-seed - 1000), seed)
-            other = replace(
-                other, conversations=tuple(replace(c, id=f"b:{c.id}") for c in other.conversations)
+            lanes = (
+                replace(lane, tenant=name).map_conversations(
+                    lambda c, name=name: replace(c, id=name + c.id, tenant=name)
+                )
+                for name, lane in (("chat", plan.lanes[0]), ("batch", other.lanes[0]))
             )
-            mix = Plan((), plan.source, plan.endpoint, 0)
-            plan = mix.with_tenants({"chat": plan, "batch": other})
+            plan = Plan(tuple(lanes), Source("mix", "mix"))
         write_trace(plan, tmp_path / "plan.jsonl")
-        assert read_trace(tmp_path / "plan.jsonl") == plan, seed
+        assert read_trace(tmp_path / "plan.jsonl").lanes == plan.lanes, seed
         replayed = build_plan(TraceConfig(path=str(tmp_path)), seed=1)
         assert without_sources(replayed) == without_sources(plan), seed
 
 
 def test_a_saved_plans_stages_follow_a_speedup_and_give_way_to_another_rate(tmp_path):
     plan = build_plan(PoissonConfig(rate=1, num_prompts=5), 0)
-    write_trace(replace(plan, stages=(Stage("all", 0, 10, rate=1),)), tmp_path / "plan.jsonl")
+    write_trace(
+        Plan.of(replace(plan.lanes[0], stages=(Stage("all", 0, 10, rate=1),))), tmp_path / "plan.jsonl"
+    )
     assert build_plan(TraceConfig(path=str(tmp_path), speedup=2), 0).stages == (Stage("all", 0, 5, rate=2),)
     assert build_plan(TraceConfig(path=str(tmp_path), rate=9), 0).stages == ()
 
@@ -120,15 +126,15 @@ def test_traces_that_the_first_release_wrote_still_load():
     assert (talk.adapter, question.turns[0].at_s, text.digest()[:12]) == ("geo", 1.5, "b4cbf61eea29")
     assert question.turns[0].sampling["extra_body"]["tools"][0]["function"]["name"] == "weather"
     synthetic = build_plan(TraceConfig(path=str(folder / "synthetic.jsonl")), 0)
-    assert (synthetic.concurrency, synthetic.seed, synthetic.digest()[:12]) == (2, 5, "f927e18be05f")
+    assert (synthetic.lanes[0].concurrency, synthetic.seed, synthetic.digest()[:12]) == (2, 5, "f927e18be05f")
 
 
 def test_a_run_folder_replays_with_its_warnings_and_its_base_model_share(tmp_path):
     workload = SpecBenchConfig(base_share=0.5)
-    plan = assign_adapters(build_plan(workload, 0), workload, ["a", "b"], 0)
+    plan = Plan.of(assign_adapters(build_plan(workload, 0).lanes[0], workload, ["a", "b"], 0))
     write_trace(plan, tmp_path / "plan.jsonl")
     again = TraceConfig(path=str(tmp_path))
-    replayed = assign_adapters(build_plan(again, 0), again, ["a", "b"], 0)
+    replayed = assign_adapters(build_plan(again, 0).lanes[0], again, ["a", "b"], 0)
     assert replayed.conversations == plan.conversations
     assert (replayed.source.format, replayed.source.warnings) == ("llmbench", plan.source.warnings)
 
@@ -137,10 +143,12 @@ def test_keys_apply_on_top_of_a_saved_plan(tmp_path):
     path = str(tmp_path / "plan.jsonl")
     write_trace(build_plan(PoissonConfig(rate=1, burstiness=float("inf"), prefix_len=32), 0), path)
     last = build_plan(TraceConfig(path=path, speedup=2, duration_s=4, length_scale=0.5), 0).conversations[-1]
-    assert last.turns == (Turn(Synthetic(32, 3, (0,), 16), 8, True, 1.5),)
+    assert last.turns == (
+        Turn(Synthetic(32, 3, (0,), 16), 8, True, 1.5, endpoint="completions", stream=True),
+    )
     write_trace(build_plan(PoissonConfig(concurrency=2), 0), path)
     opened = build_plan(TraceConfig(path=path, rate=5), 0)
-    assert (opened.is_open_loop, opened.concurrency) == (True, None)
+    assert (opened.is_open_loop, opened.lanes[0].concurrency) == (True, None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from PIL import Image
 
 from llmbench.config.workload import AgentConfig, DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Source, Turn
 from llmbench.workloads.build import build_plan, warmup_plan
 from llmbench.workloads.describe import describe_workload
 from llmbench.workloads.options import route
@@ -28,7 +28,7 @@ def test_synthetic_images_have_their_size_and_all_differ():
     warm = warmup_plan(plan, 2)
     urls = [url for each in (plan, warm) for prompt in first_prompts(each) for url in image_urls(prompt)]
     images = [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
-    assert (plan.endpoint, {image.size for image in images}) == ("chat", {(96, 40)})
+    assert (plan.endpoints[0], {image.size for image in images}) == ("chat", {(96, 40)})
     assert len({image.tobytes() for image in images}) == 24
 
 
@@ -75,14 +75,14 @@ def test_rate_and_num_prompts_count_batches_of_rows_that_have_times(write):
 
 
 def test_the_endpoint_key_leaves_a_logs_embeddings_rows_alone():
-    turns = (Turn("a", 1, stream=False), Turn("", 0, endpoint="embeddings", inputs=("b",)))
-    log = Plan(
-        tuple(Conversation(str(at), (turn,)) for at, turn in enumerate(turns)), Source("", ""), "chat", 0
-    )
+    turns = (Turn("a", 1, endpoint="chat", stream=False), Turn("", 0, endpoint="embeddings", inputs=("b",)))
+    log = Lane(tuple(Conversation(str(at), (turn,)) for at, turn in enumerate(turns)), Source("", ""))
     routed = route(log, TraceConfig(endpoint="responses", stream=True))
-    assert (routed.endpoints, routed.stream) == (["responses", "embeddings"], True)
-    assert [turn.stream for turn in routed.turns()] == [None, None]
-    assert route(log, TraceConfig()) == log
+    assert [(turn.endpoint, turn.stream) for turn in routed.turns()] == [
+        ("responses", True),
+        ("embeddings", False),
+    ]
+    assert [turn.stream for turn in route(log, TraceConfig()).turns()] == [False, False]
 
 
 def test_a_share_of_users_gives_up_and_the_prompts_stay_the_same():

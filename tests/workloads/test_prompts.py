@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from llmbench.config.workload import DatasetConfig, PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.workloads.build import build_plan, warmup_plan
 from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.tokenizer import load_tokenizer
@@ -167,7 +168,7 @@ from llmbench.config.workload import SpecBenchConfig
 from llmbench.workloads import adapter_mix, build, context, logit_bias, native, prompts, tokenizer
 plan = build.build_plan(SpecBenchConfig(), 0)
 limits = context.ContextLimits(2048)
-context.fit_context(plan, SpecBenchConfig(), limits, tokenizer.load_tokenizer({tokenizer.name!r}), None)
+context.fit_context(plan.lanes[0], SpecBenchConfig(), limits, tokenizer.load_tokenizer({tokenizer.name!r}), None)
 print(sorted({{"torch", "transformers", "pyarrow", "pooch"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
@@ -193,8 +194,8 @@ def test_history_is_whole_messages_and_follows_the_first_turn_waited_for():
         Turn("join", 1, after=(1, 2)),
         Turn("more", 1, after=(2,)),
     )
-    task = Conversation("task", turns)
-    builder = PromptBuilder(Plan((task,), Source("", ""), "chat", 0), None, False)
+    task = Conversation("task", tuple(replace(turn, endpoint="chat") for turn in turns))
+    builder = PromptBuilder(Plan.of(Lane((task,), Source("", ""))), None, False)
     ask, aside, join, more = ({"role": "user", "content": text} for text in ("ask", "aside", "join", "more"))
     assert [builder.build(task, index, [None, live, None, None]) for index in range(5)] == [
         [ask],
@@ -210,7 +211,7 @@ def test_real_text_has_the_traces_lengths_and_shared_blocks(write, tokenizer):
     plan = mooncake(write, (700, [1, 2]), (900, [1, 3]), (600, [4, 5]), text="spec_bench")
     first, second, third = built = prompts(plan, tokenizer)
     assert (list(map(len, built)), shared(first, second), shared(first, third)) == ([700, 900, 600], 512, 0)
-    assert tokenizer.backend.decode(first[10:60]) in plan.corpus * 2
+    assert tokenizer.backend.decode(first[10:60]) in plan.lanes[0].corpus * 2
     assert "sample_data" in plan.source.warnings
     as_text = [tokenizer.encode(text) for text in prompts(plan, tokenizer, token_ids=False)]
     assert list(map(len, as_text)) == pytest.approx([700, 900, 600], abs=2)
@@ -224,5 +225,5 @@ def test_prompts_cut_from_a_small_file_still_all_differ_and_a_repeating_one_is_f
     assert not plan.source.warnings
     assert "repeated_text" in build_plan(PoissonConfig(input_len=900, text=path), 0).source.warnings
     rows = write([{"prompt": "A question. " * 50, "answer": "Its answer. " * 50}])
-    assert "Its answer." in build_plan(PoissonConfig(text=rows), 0).corpus
-    assert build_plan(DatasetConfig(path=rows), 0).corpus is None
+    assert "Its answer." in build_plan(PoissonConfig(text=rows), 0).lanes[0].corpus
+    assert build_plan(DatasetConfig(path=rows), 0).lanes[0].corpus is None

@@ -42,8 +42,13 @@ def test_stages_of_concurrency_are_a_closed_loop_whose_users_change():
         {"duration_s": 1, "concurrency": 0},
     ]
     plan = build_plan(SpecBenchConfig(stages=stages), 0)
-    assert plan.user_steps() == [(0, 1), (2, 4), (4, 3), (6, 2), (8, 0)]
-    assert (plan.is_open_loop, plan.concurrency, plan.duration_s, plan.ends_by_time) == (False, 4, 9, True)
+    assert plan.lanes[0].user_steps() == [(0, 1), (2, 4), (4, 3), (6, 2), (8, 0)]
+    assert (plan.is_open_loop, plan.lanes[0].concurrency, plan.lanes[0].duration_s, plan.ends_by_time) == (
+        False,
+        4,
+        9,
+        True,
+    )
 
 
 def test_stages_replace_a_traces_times_and_keep_its_lengths(write):

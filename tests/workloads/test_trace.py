@@ -288,7 +288,7 @@ def test_lengths_scale_down_to_no_less_than_one_token_or_are_replaced(write):
 def test_a_table_that_mixes_endpoints_keeps_its_embeddings_rows(write):
     text = "time_s,endpoint,isl,osl\n0,/v1/chat/completions,40,5\n1,/v1/embeddings,9,\n2,/health,1,1\n3,chat,8,2\n"
     plan = plan_of(write(text))
-    assert [(turn.at_s, turn.endpoint or plan.endpoint, turn.max_tokens) for turn in plan.turns()] == [
+    assert [(turn.at_s, turn.endpoint, turn.max_tokens) for turn in plan.turns()] == [
         (0, "chat", 5),
         (1, "embeddings", 0),
         (3, "chat", 2),
@@ -301,7 +301,7 @@ def test_a_table_that_mixes_endpoints_keeps_its_embeddings_rows(write):
 
 def test_the_trace_workload_alone_runs_a_generated_example():
     plan = plan_of(None)
-    assert (plan.num_requests, plan.endpoint) == (24, "completions")
+    assert (plan.num_requests, plan.endpoints[0]) == (24, "completions")
     assert "generated" in plan.source.name
 
 
