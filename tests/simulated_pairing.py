@@ -9,7 +9,7 @@ from llmbench.comparison.changes import Evidence, Failures, judge
 from llmbench.comparison.intervals import ALPHA
 from llmbench.comparison.pairing import Pairing, Side
 from llmbench.comparison.schedule import Budget, PairedStudy
-from llmbench.core.plan import Conversation, Plan, Source, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Synthetic, Turn
 from llmbench.core.records import Provenance
 from llmbench.core.study import conduct
 from llmbench.measure.measurement import measure_records
@@ -50,9 +50,7 @@ class Scenario:
             )
             for number, (at_s, each) in enumerate(arrivals)
         ]
-        return Plan(
-            tuple(conversations), Source("simulated", "synthetic"), "completions", seed, self.concurrency
-        )
+        return Plan.of(Lane(tuple(conversations), Source("simulated", "synthetic"), seed, self.concurrency))
 
     def true_change_pct(self, duration_s):
         """What long whole runs give, with the same drift on both sides."""
@@ -87,7 +85,7 @@ def send(server, block, penalty):
     if plan.is_open_loop:
         records = server.open_loop((each.turns[0].at_s, request(each)) for each in plan.conversations)
     else:
-        records = server.closed_loop(plan.concurrency, map(request, plan.conversations))
+        records = server.closed_loop(plan.lanes[0].concurrency, map(request, plan.conversations))
     for record in records:
         record.conversation = record.text
         block.note(record)

@@ -15,7 +15,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan
+from llmbench.core.plan import Conversation, Lane, Plan
 from llmbench.core.records import Block, Record
 
 GOLDEN_STEP = (math.sqrt(5) - 1) / 2  # steps of this share spread any number of blocks evenly over the plan
@@ -57,31 +57,32 @@ Shape = CountedShape | TimedShape
 
 def is_timed(plan: Plan) -> bool:
     """Whether blocks are windows of time. A closed loop is cut by count, as is a plan that sends all at once."""
-    return bool(plan.tenants) or _lap_s(plan) > 0
+    return plan.mix is not None or _lap_s(plan.lanes[0]) > 0
 
 
-def users(plan: Plan) -> int:
-    """How many conversations a counted plan starts at once."""
-    everything = len(plan.conversations)
-    return everything if plan.is_open_loop else min(plan.concurrency or everything, everything)
+def users(plan: Plan | Lane) -> int:
+    """How many conversations a counted plan, or a closed-loop lane, starts at once."""
+    lane = plan.lanes[0] if isinstance(plan, Plan) else plan
+    everything = len(lane.conversations)
+    return everything if lane.is_open_loop else min(lane.concurrency or everything, everything)
 
 
 def arrival_rate(plan: Plan) -> float | None:
     """Conversations a second. In a mix, it is the rate of the slowest open-loop tenant."""
-    parts = [part for part in plan.by_tenant().values() if _lap_s(part)]
+    parts = [part for part in plan.lanes if _lap_s(part)]
     return min((len(part.conversations) / _lap_s(part) for part in parts), default=None)
 
 
 def refuse_uncuttable(plan: Plan) -> None:
-    for name, part in plan.by_tenant().items():
+    for part in plan.lanes:
         if part.stages:
             raise UserError(
                 "verdict=paired cuts the workload into short blocks, which would lose the order of "
                 "workload.stages. Compare whole runs instead, with repeat=0,1,2,3,4 as the first key"
             )
-        if name is not None and part.is_open_loop and not _lap_s(part):
+        if part.tenant and part.is_open_loop and not _lap_s(part):
             raise UserError(
-                f"The tenant {name} sends everything at once, which verdict=paired can't cut into blocks. "
+                f"The tenant {part.tenant} sends everything at once, which verdict=paired can't cut into blocks. "
                 "Give it a finite rate, or a concurrency and no rate"
             )
 
@@ -101,7 +102,7 @@ class OpenBlock:
         self._turns_left = Counter({each.id: len(each.turns) for each in self.plan.conversations})
         self._times_s: dict[str, tuple[float, float]] = {}
         self._unended = set(self.measured)
-        closed = [part for name, part in self.plan.by_tenant().items() if name and not part.is_open_loop]
+        closed = [part for part in self.plan.lanes if part.tenant and not part.is_open_loop]
         self._background = {each.id for part in closed for each in part.conversations}
         self._background_users_left = sum(map(users, closed))
         self._is_ended = False
@@ -188,7 +189,7 @@ def cut_block(plan: Plan, shape: Shape, number: int, vary: Vary) -> OpenBlock:
     """The block of round `number`. Every variant gets the same part of its plan in that round."""
     position = number * GOLDEN_STEP % 1
 
-    def take(part: Plan, places: Sequence[int]) -> list[Conversation]:
+    def take(part: Lane, places: Sequence[int]) -> list[Conversation]:
         """Past its end the plan starts again, with other prompts, since the server may have cached the first."""
         size, taken = len(part.conversations), []
         for place in places:
@@ -201,34 +202,34 @@ def cut_block(plan: Plan, shape: Shape, number: int, vary: Vary) -> OpenBlock:
         lead_in = users(plan) if shape.is_padded else 0
         lead_out = LEAD_OUT_WAVES * lead_in if lead_in > 1 else 0
         start = 0 if plan.is_open_loop else int(position * len(plan.conversations))
-        taken = take(plan, range(start - lead_in, start + shape.conversations + lead_out))
-        block = replace(plan, conversations=tuple(taken), duration_s=None)
+        taken = take(plan.lanes[0], range(start - lead_in, start + shape.conversations + lead_out))
+        block = replace(plan.lanes[0], conversations=tuple(taken), duration_s=None)
         if not plan.is_open_loop:
             block = replace(block, concurrency=users(plan))
         return OpenBlock(
-            block, shape, {each.id for each in islice(taken, lead_in, lead_in + shape.conversations)}
+            Plan.of(block), shape, {each.id for each in islice(taken, lead_in, lead_in + shape.conversations)}
         )
     parts, measured = {}, set[str]()
-    for name, part in plan.by_tenant().items():
+    for part in plan.lanes:
         until_s = shape.end_s + shape.lead_out_s
         if part.is_open_loop:
             arrivals = list(takewhile(lambda each: each[1] < until_s, _arrivals(part, position, shape)))  # noqa: B023
             taken = take(part, [place for place, _ in arrivals])
             taken = [_starting_at(each, at_s) for each, (_, at_s) in zip(taken, arrivals, strict=True)]
             measured |= {each.id for each in taken if shape.lead_in_s <= _start_s(each) < shape.end_s}
-            parts[name] = replace(part, conversations=tuple(taken), duration_s=None)
+            parts[part.tenant] = replace(part, conversations=tuple(taken), duration_s=None)
         else:
             start = int(position * len(part.conversations))
             needed = LEAD_OUT_WAVES * users(part) + math.ceil(until_s * shape.background_rate)
             taken = take(part, range(start, start + needed))
-            parts[name] = replace(
+            parts[part.tenant] = replace(
                 part, conversations=tuple(taken), concurrency=users(part), duration_s=until_s
             )
-    sending = {name: part for name, part in parts.items() if part.conversations or name is None}
-    return OpenBlock(plan.with_tenants(sending), shape, measured)
+    sending = tuple(part for name, part in parts.items() if part.conversations or name is None)
+    return OpenBlock(replace(plan, lanes=sending), shape, measured)
 
 
-def _arrivals(part: Plan, position: float, shape: TimedShape) -> Iterator[tuple[int, float]]:
+def _arrivals(part: Lane, position: float, shape: TimedShape) -> Iterator[tuple[int, float]]:
     """Each conversation's place in the endlessly repeated plan, and its time in the block."""
     size, lap_s = len(part.conversations), _lap_s(part)
     origin_s = _start_s(part.conversations[0]) + (position * lap_s - shape.lead_in_s) % lap_s
@@ -248,7 +249,7 @@ def _start_s(conversation: Conversation) -> float:
     return conversation.turns[0].at_s or 0.0
 
 
-def _lap_s(part: Plan) -> float:
+def _lap_s(part: Lane) -> float:
     """The time from the first arrival to one mean gap after the last. It is 0 for a closed loop."""
     size = len(part.conversations)
     return (_start_s(part.conversations[-1]) - _start_s(part.conversations[0])) * size / max(size - 1, 1)

@@ -8,6 +8,7 @@ import msgspec
 
 from llmbench.config.client import ClientConfig
 from llmbench.core.plan import Conversation, Message, Plan
+from llmbench.core.plan import Lane as PlannedLane
 from llmbench.core.records import Record
 from llmbench.core.redaction import Secrets
 from llmbench.core.target import Request, Target
@@ -40,7 +41,7 @@ class Lane:
     duration_s: float | None
 
     @classmethod
-    def of(cls, plan: Plan) -> "Lane":
+    def of(cls, plan: PlannedLane) -> "Lane":
         size = len(plan.conversations)
         if not plan.is_open_loop:
             steps = [(at_s, min(users, size)) for at_s, users in plan.user_steps()]
@@ -88,8 +89,8 @@ class Shard:
         sticky: bool = False,
     ) -> "Shard":
         """Makes one shard of a whole plan. `sticky` keeps each conversation on one of the targets."""
-        lanes = [Lane.of(part) for part in plan.by_tenant().values()]
-        outline = msgspec.structs.replace(plan, conversations=(), corpus=None, tenants={})
+        lanes = [Lane.of(part) for part in plan.lanes]
+        outline = plan.map_lanes(lambda lane: msgspec.structs.replace(lane, conversations=(), corpus=None))
         return cls(lanes, outline, targets, sticky, bodies, client, secrets)
 
     def replica(self, position: int, turn: int) -> int:

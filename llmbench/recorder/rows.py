@@ -66,7 +66,7 @@ class RowMaker:
         turn = with_outcome(replace(turn, stream=None if asked.stream else False), recorded)
         if recorded.status == "gave_up":
             turn = _cancelled(turn, asked, recorded)
-        endpoint = None if capture.endpoint == self.header.endpoint else capture.endpoint
+        endpoint = "" if capture.endpoint == self.header.endpoint else capture.endpoint
         turn = replace(turn, at_s=round(capture.arrived_s - self._origin_s, 6), endpoint=endpoint)
         unusable = _unusable(capture, asked, recorded)
         row = RecordedRow(

@@ -147,7 +147,7 @@ class ReadyJob:
     def note_link(self, provenance: Provenance, request_bytes: Sequence[int]) -> None:
         """Times an upload of the requests' usual size, since a slow link to the server would count as TTFT."""
         if self.job.config.preflight and not self.engine.process and request_bytes:
-            prober = prober_for(self.engine, self.prepared.plan.endpoint, self.prepared.sampling, None)
+            prober = prober_for(self.engine, self.prepared.plan.endpoints[0], self.prepared.sampling, None)
             provenance.engine["upload_bytes_per_s"] = upload_bytes_per_s(prober, median_low(request_bytes))
 
     def _shard(self, plan: Plan, *, in_this_process: bool = False) -> Shard:
@@ -228,10 +228,11 @@ def _stop_on_failed_preflight(findings: list[PreflightFinding]) -> None:
 
 def _ran_out(plan: Plan, provenance: Provenance) -> list[Check]:
     lasted_s = max(worker.wall_s for worker in provenance.workers)
-    if provenance.open_loop or plan.duration_s is None or lasted_s >= plan.duration_s:
+    duration_s = None if plan.mix else plan.lanes[0].duration_s
+    if provenance.open_loop or duration_s is None or lasted_s >= duration_s:
         return []
     message = (
-        f"The prompts ran out after {lasted_s:.1f} s of workload.duration_s={plan.duration_s:g}. "
+        f"The prompts ran out after {lasted_s:.1f} s of workload.duration_s={duration_s:g}. "
         "Raise workload.num_prompts."
     )
     return [Check("plan_ran_out", message)]

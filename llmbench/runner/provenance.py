@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from llmbench.config.job import Job
-from llmbench.core.plan import Plan, Synthetic
+from llmbench.core.plan import Lane, Plan, Synthetic
 from llmbench.core.records import Provenance, Stage
 from llmbench.engines.engine import Engine
 
@@ -43,9 +43,8 @@ def describe_run(job: Job, plan: Plan, engine: Engine, logit_bias: dict[int, flo
         plan_hash=plan.digest(),
         planned_requests=None if plan.ends_by_time else plan.num_requests,
         open_loop=plan.is_open_loop,
-        synthetic=any(each.is_synthetic and each.corpus is None for each in plan.by_tenant().values()),
-        prefix_sharing=bool(plan.source.ideal_prefix_reuse)
-        or any(map(_shares_text, plan.by_tenant().values())),
+        synthetic=any(each.is_synthetic and each.corpus is None for each in plan.lanes),
+        prefix_sharing=bool(plan.source.ideal_prefix_reuse) or any(map(_shares_text, plan.lanes)),
         logit_bias={"size": len(logit_bias), "digest": bias_digest} if logit_bias else None,
         stages=[Stage(**msgspec.structs.asdict(each)) for each in plan.stages],
     )
@@ -73,9 +72,9 @@ def _hardware() -> dict[str, Any]:
     }
 
 
-def _shares_text(plan: Plan) -> bool:
+def _shares_text(lane: Lane) -> bool:
     """Whether different prompts start alike, as they do behind one long system prompt."""
-    prompts = (each.turns[0].prompt for each in plan.conversations[:PROMPTS_SAMPLED])
+    prompts = (each.turns[0].prompt for each in lane.conversations[:PROMPTS_SAMPLED])
     texts = sorted({str(prompt) for prompt in prompts if not isinstance(prompt, Synthetic)})
     shared = sum(len(os.path.commonprefix(pair)) for pair in pairwise(texts))  # noqa: RUF071
     return shared > SHARED_TEXT_SHARE * sum(map(len, texts))

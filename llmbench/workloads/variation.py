@@ -4,8 +4,6 @@ import hashlib
 
 from msgspec.structs import replace
 
-from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S
-from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
 
 MARKS = 10**6
@@ -26,9 +24,8 @@ def lap_salt(lap: int) -> int:
 def fresh(plan: Plan, salt: object, *, keep_system: bool = False) -> Plan:
     """The plan with prompts that are unique to this salt. Prefixes that its prompts share stay shared."""
     number = salt_of(salt)
-    return replace(
-        plan,
-        conversations=tuple(varied(each, number, keep_system=keep_system) for each in plan.conversations),
+    return plan.map_lanes(
+        lambda lane: lane.map_conversations(lambda each: varied(each, number, keep_system=keep_system))
     )
 
 
@@ -53,36 +50,6 @@ def varied(conversation: Conversation, salt: int, *, keep_system: bool = False) 
         return replace(turn, prompt=prompt, inputs=inputs, images=images)
 
     return replace(conversation, turns=tuple(vary(*each) for each in enumerate(conversation.turns)))
-
-
-def lap_length_s(plan: Plan) -> float:
-    """The time from one lap's first arrival to the next lap's: the span of the arrivals, plus one mean gap."""
-    starts_s = [at_s for each in plan.conversations if (at_s := each.turns[0].at_s) is not None]
-    if not starts_s or min(starts_s) == max(starts_s):
-        raise UserError("Replaying rows in laps needs rows that have at least two different times")
-    return (max(starts_s) - min(starts_s)) * len(starts_s) / (len(starts_s) - 1)
-
-
-def in_laps(plan: Plan, laps: int) -> Plan:
-    """Replays an open loop several times in a row. Each lap gets new prompts, or it would only hit the cache."""
-    length_s = lap_length_s(plan)
-    if plan.stages or not plan.is_open_loop:
-        raise UserError(
-            "workload.laps repeats rows that have times, so it can't go with stages or a closed loop"
-        )
-    if laps * len(plan.conversations) > MAX_REQUESTS or laps * length_s > MAX_SPAN_S:
-        raise UserError(f"workload.laps={laps} is past the limit of {MAX_REQUESTS:,} conversations or a year")
-    conversations = list(plan.conversations)
-    for lap in range(1, laps):
-        salt = lap_salt(lap)
-        for each in plan.conversations:
-            turns = (
-                turn if turn.at_s is None else replace(turn, at_s=turn.at_s + lap * length_s)
-                for turn in varied(each, salt, keep_system=True).turns
-            )
-            conversations.append(replace(each, id=f"{each.id}#{lap}", turns=tuple(turns)))
-    looped = replace(plan, conversations=tuple(conversations))
-    return looped.with_tenants(looped.by_tenant()).noting(f"The rows are replayed in {laps} laps.")
 
 
 def _redrawn(recipe: Synthetic, salt: int, keep_system: bool) -> Synthetic:

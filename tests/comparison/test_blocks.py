@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from llmbench.comparison.blocks import CountedShape, TimedShape, cut_block, refuse_uncuttable
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Plan, Source, Stage, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Stage, Synthetic, Turn
 from llmbench.core.records import Record
 from llmbench.workloads.blocks import block_variation
 
@@ -15,7 +15,7 @@ def plan_of(prompts, gap_s=None, name="", **options):
         Conversation(f"{name}{index}", (Turn(prompt, 4, at_s=gap_s and index * gap_s),))
         for index, prompt in enumerate(prompts)
     ]
-    return Plan(tuple(conversations), Source("test", "text"), "chat", 0, **options)
+    return Plan.of(Lane(tuple(conversations), Source("test", "text"), **options))
 
 
 def cut(plan, shape, number=0, is_salted=False):
@@ -88,8 +88,9 @@ def test_a_server_that_falls_behind_gets_a_span_longer_than_the_window(service_s
 
 def test_a_closed_tenant_is_measured_by_when_it_began_and_holds_the_block_open():
     chat, batch = plan_of("abcdefgh", gap_s=1.0, name="c"), plan_of("xyz", name="b", concurrency=1)
-    block = cut(chat.with_tenants({"chat": chat, "batch": batch}), TimedShape(1.0, 2.0, 1.0))
-    parts = block.plan.by_tenant()
+    lanes = (replace(chat.lanes[0], tenant="chat"), replace(batch.lanes[0], tenant="batch"))
+    block = cut(Plan(lanes, chat.source), TimedShape(1.0, 2.0, 1.0))
+    parts = {lane.tenant: lane for lane in block.plan.lanes}
     for conversation in parts["chat"].conversations:
         end(block, conversation, conversation.turns[0].at_s, conversation.turns[0].at_s + 0.1)
     early, inside, straddling, *_ = parts["batch"].conversations
@@ -101,6 +102,6 @@ def test_a_closed_tenant_is_measured_by_when_it_began_and_holds_the_block_open()
 
 
 def test_stages_are_refused_with_the_way_out():
-    plan = replace(plan_of("ab", gap_s=1.0), stages=(Stage("1", 0, 2, rate=1),))
+    plan = plan_of("ab", gap_s=1.0, stages=(Stage("1", 0, 2, rate=1),))
     with pytest.raises(UserError, match=r"workload\.stages.*repeat="):
         refuse_uncuttable(plan)

@@ -9,7 +9,7 @@ import pytest
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.engines import link
 from llmbench.engines.control import Response
 from llmbench.engines.preflight import preflight_plan
@@ -33,9 +33,9 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"ty
 
 
 def plan_of(endpoint="chat", adapters=(), **turn):
-    turns = (Turn("Hi", 4, **turn),)
+    turns = (Turn("Hi", 4, endpoint=endpoint, **{"stream": True} | turn),)
     conversations = tuple(Conversation(str(each), turns, adapter=each) for each in [None, *adapters])
-    return Plan(conversations, Source("test", "test"), endpoint, 0)
+    return Plan.of(Lane(conversations, Source("test", "test")))
 
 
 def findings(engine, sampling, adapters=(), endpoint="chat"):
@@ -150,7 +150,10 @@ def test_each_tenant_is_probed_with_its_own_sampling_and_headers(serve_toy, open
     }
     toy.seen.clear()
     (found,) = preflight_plan(
-        engine, plan.with_tenants(dict.fromkeys(tenants, plan)), SamplingConfig(), tenants
+        engine,
+        Plan(tuple(Lane(plan.conversations, plan.source, tenant=name) for name in tenants)),
+        SamplingConfig(),
+        tenants,
     )
     assert (found.setting, found.outcome) == ("ignore_eos of tenant batch", "applied")
     assert {headers["X-Tenant"] for _, headers in toy.seen} == {"batch"}

@@ -7,7 +7,7 @@ import trustme
 from msgspec.structs import replace
 
 from llmbench.config.client import ClientConfig
-from llmbench.core.plan import Conversation, Plan, Source, Turn
+from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.core.records import Record
 from llmbench.core.redaction import Secrets
 from llmbench.core.target import Request, Route, Target
@@ -39,18 +39,15 @@ class PlainBodies:
 
 
 def plan_of(conversations, concurrency=None, duration_s=None, **fields):
-    return Plan(tuple(conversations), Source("test", "test"), "chat", 0, concurrency, duration_s, **fields)
+    return Plan.of(Lane(tuple(conversations), Source("test", "test"), 0, concurrency, duration_s, **fields))
 
 
 def mix_of(**parts):
-    return plan_of([]).with_tenants(
-        {
-            name: replace(
-                part, conversations=[replace(each, id=f"{name}:{each.id}") for each in part.conversations]
-            )
-            for name, part in parts.items()
-        }
-    )
+    def lane(name, part):
+        conversations = [replace(each, id=f"{name}:{each.id}", tenant=name) for each in part.conversations]
+        return replace(part.lanes[0], conversations=tuple(conversations), tenant=name)
+
+    return Plan(tuple(lane(*each) for each in parts.items()), Source("mix", "mix"))
 
 
 def shard_of(plan, targets=(), sticky=False, **client):

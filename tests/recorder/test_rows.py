@@ -220,7 +220,7 @@ def test_each_request_keeps_its_endpoint_and_an_export_replays_the_same(tmp_path
     traffic.add(20, {"input": ["a", "b"]}, [json.dumps(vectors).encode()], "embeddings")
     plan = traffic.plan()
     last = plan.conversations[-1].turns[0]
-    assert (plan.endpoint, last.endpoint, last.max_tokens) == ("chat", "embeddings", 0)
+    assert (plan.endpoints[0], last.endpoint, last.max_tokens) == ("chat", "embeddings", 0)
     assert last.inputs == (("a", "b") if text else Synthetic(6, 4, count=2))
     write_trace(plan, tmp_path / "plan.jsonl")
     assert build_plan(TraceConfig(path=str(tmp_path)), 0).conversations == plan.conversations

@@ -43,13 +43,13 @@ def preflight_plan(
 ) -> list[PreflightFinding]:
     """A finding for each setting that each tenant uses on each endpoint. With none in use, nothing is sent."""
     findings, probers = [], []
-    for name, part in plan.by_tenant().items():
+    for part in plan.lanes:
+        name = part.tenant
         for endpoint in (endpoints := part.endpoints):
             sent = [(each, turn) for each in part.conversations for turn in each.turns]
-            sent = [(each, turn) for each, turn in sent if (turn.endpoint or part.endpoint) == endpoint]
-            stream = sent[0][1].stream
+            sent = [(each, turn) for each, turn in sent if turn.endpoint == endpoint]
             probers.append(prober := prober_for(engine, endpoint, sampling, tenants.get(name or "")))
-            prober.stream = part.stream if stream is None else stream
+            prober.stream = bool(sent[0][1].stream)
             adapters = sorted({each.adapter for each, _ in sent if each.adapter})
             place = f" of tenant {name}" * bool(name) + f" on {endpoint}" * (len(endpoints) > 1)
             for each in [
