@@ -53,7 +53,7 @@ class BatchReader:
         self._epoll = select.epoll()
         self._streams: dict[int, _Stream] = {}
         self._unread: list[tuple[int, int]] = []
-        self._pass_began_s = self._read_s = 0.0
+        self._pass_began_s = self._unseen_since_s = self._read_s = 0.0
         self._woke_aiohttp = False
         self._sleep()
 
@@ -98,6 +98,7 @@ class BatchReader:
         self._loop.add_reader(self._epoll, self._wake)
 
     def _wake(self) -> None:
+        self._pass_began_s = self._loop.unseen_since_s
         self._loop.remove_reader(self._epoll)
         self._loop.set_spare_time_job(self._work)
 
@@ -111,6 +112,7 @@ class BatchReader:
         if not self._unread:
             if (early_s := self._pass_began_s + every_s - now_s) > 0:
                 return early_s
+            self._unseen_since_s = self._pass_began_s
             self._pass_began_s, self._unread = now_s, self._epoll.poll(0, len(self._streams) + 1)
             if not self._unread:
                 self._sleep()
@@ -168,7 +170,7 @@ class BatchReader:
         if not stream.between_chunks:
             tape.collect()  # the read that led to the adoption
         heard_s = tape.heard_s
-        tape.note_read(self._sockets.arrival_s(ancillary, heard_s))
+        tape.note_read(self._sockets.arrival_s(ancillary, heard_s), self._unseen_since_s)
         *pieces, rest = data.split(b"\r\n")
         sizes, payloads = pieces[::2], pieces[1::2]
         is_whole = not rest and all(payloads) and sizes == [b"%x" % len(each) for each in payloads]

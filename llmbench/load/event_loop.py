@@ -17,6 +17,8 @@ from itertools import count
 MAX_SELECT_DESCRIPTOR = 1023
 KEEP_CLEAR_S = 0.001  # queued work could outlast a deadline that is this close, so it waits
 SPIN_S = 0.00013
+MIN_SLEEP_S = 0.00005  # a shorter wait found its data already there
+MAX_OVERSLEEP_S = 0.0005
 
 SpareTimeJob = Callable[[float], float]
 """Gets the seconds that the loop would sleep. Returns how long until it wants to run again, or 0 if it has
@@ -28,6 +30,7 @@ class _Selector(selectors.DefaultSelector):
         super().__init__()
         self.spare_time_job: SpareTimeJob | None = None
         self.writes: list[tuple[float, int, Callable[[], None]]] = []
+        self.unseen_since_s = self._polled_s = time.monotonic()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         now_s = time.monotonic()
@@ -36,7 +39,7 @@ class _Selector(selectors.DefaultSelector):
             deadline_s = self.writes[0][0]
             if deadline_s - now_s < (KEEP_CLEAR_S if timeout == 0 else SPIN_S):
                 self._write_at(deadline_s)
-                return super().select(0)
+                return self._wait(0)
             until_s = min(until_s, deadline_s - SPIN_S)
         while True:
             wait_s = until_s - time.monotonic()
@@ -50,6 +53,13 @@ class _Selector(selectors.DefaultSelector):
         return events
 
     def _wait(self, wait_s: float) -> list[tuple[selectors.SelectorKey, int]]:
+        began_s, events = time.monotonic(), self._poll(wait_s)
+        now_s = time.monotonic()
+        was_woken = MIN_SLEEP_S < now_s - began_s < wait_s + MAX_OVERSLEEP_S
+        self.unseen_since_s, self._polled_s = now_s if was_woken else self._polled_s, now_s
+        return events
+
+    def _poll(self, wait_s: float) -> list[tuple[selectors.SelectorKey, int]]:
         if 0 < wait_s < math.inf and self.fileno() <= MAX_SELECT_DESCRIPTOR:
             # epoll rounds a timeout up to a whole millisecond. select, waiting on epoll, does not.
             if not select.select([self], [], [], wait_s)[0]:
@@ -76,6 +86,11 @@ class EventLoop(asyncio.SelectorEventLoop):
     def write_at(self, deadline_s: float, write: Callable[[], None]) -> None:
         """Calls `write` at the deadline, ahead of all other work. It must be quick, and must not raise."""
         heapq.heappush(self._own_selector.writes, (deadline_s, next(self._write_numbers), write))
+
+    @property
+    def unseen_since_s(self) -> float:
+        """The earliest time at which the data that the loop is now reading can have arrived."""
+        return self._own_selector.unseen_since_s
 
     def until_next_write_s(self) -> float:
         writes = self._own_selector.writes

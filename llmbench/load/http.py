@@ -281,9 +281,9 @@ def _adopt_once_flowing(
 async def open_sender(
     targets: Sequence[Target], limits: ClientConfig, are_ends_awaited: bool
 ) -> AsyncIterator[Sender]:
-    factory = SocketFactory()
     secure = next((each for each in targets if each.url.startswith("https:")), None)
     loop = cast(EventLoop, asyncio.get_running_loop())
+    factory = SocketFactory(loop)
     batch_reader = BatchReader(loop, factory, are_ends_awaited) if sockets.HAS_KERNEL_STAMPS else None
     connector = aiohttp.TCPConnector(
         limit=0,

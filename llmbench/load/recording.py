@@ -101,7 +101,9 @@ def _note_times_of_output(record: Record, reply: Reply, exchange: Exchange) -> N
     if record.streamed:
         record.chunk_ms, record.ttft_ms = times_ms[:-2], times_ms[0]
         record.first_answer_ms = None if reply.first_answer_end is None else times_ms[-1]
-        record.merged_chunks = int(np.count_nonzero(reads[:-3] == reads[1:-2]))
+        merged = np.flatnonzero(reads[:-3] == reads[1:-2])
+        late = merged[np.isin(reads[merged], tape.late_reads)].tolist() if len(merged) else []
+        record.merged_chunks, record.late_chunks = len(merged), sorted({*late, *(each + 1 for each in late)})
 
 
 def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:

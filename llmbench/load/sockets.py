@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from aiohttp import AddrInfoType
 
+from llmbench.load.event_loop import EventLoop
 from llmbench.load.tape import Tape
 
 SO_TIMESTAMPNS = 35  # Linux's number; Python's socket module has no name for it
@@ -33,7 +34,8 @@ Ancillary = list[tuple[int, int, bytes]]
 class SocketFactory:
     """Makes the sockets of aiohttp's connector, and converts their stamps to the monotonic clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: EventLoop) -> None:
+        self.loop = loop
         self.by_descriptor: dict[int, StampedSocket] = {}
         self.offset_s = time.time() - time.monotonic()
         self.reads = self._unstamped_reads = 0
@@ -140,7 +142,7 @@ class StampedSocket(socket.socket):
             raise
         if tape is not None and received:
             self.factory.reads += 1
-            tape.note_read(self.factory.arrival_s(ancillary, tape.heard_s))
+            tape.note_read(self.factory.arrival_s(ancillary, tape.heard_s), self.factory.loop.unseen_since_s)
             if tape.on_read is not None:
                 tape.on_read()
         elif tape is None and self.idle_since_s is not None:

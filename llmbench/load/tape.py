@@ -1,5 +1,6 @@
 """The bytes of one reply, and when each part of them arrived."""
 
+import math
 from array import array
 from collections.abc import Callable
 from typing import Protocol
@@ -7,6 +8,10 @@ from typing import Protocol
 import numpy as np
 from aiohttp import StreamReader
 from numpy.typing import NDArray
+
+# A read is late if the socket went unread for this share of the time since the last read's data, or longer.
+LATE_SHARE = 1 / 3
+NEVER_LATE_S = 0.0005
 
 
 class TapeListener(Protocol):
@@ -17,7 +22,17 @@ class TapeListener(Protocol):
 class Tape:
     """Offsets count bytes of the decoded body, not of the wire, so they hold under TLS and any framing."""
 
-    __slots__ = ("content", "data", "heard_s", "listener", "max_bytes", "on_read", "stamps_s", "starts")
+    __slots__ = (
+        "content",
+        "data",
+        "heard_s",
+        "late_reads",
+        "listener",
+        "max_bytes",
+        "on_read",
+        "stamps_s",
+        "starts",
+    )
 
     def __init__(self, started_s: float, max_bytes: int) -> None:
         self.content: StreamReader | None = None
@@ -25,6 +40,8 @@ class Tape:
         self.data = bytearray()
         self.starts = array("q")  # how much of the body there was before each read
         self.stamps_s = array("d")
+        self.late_reads: list[int] = []
+        """If one of these holds several chunks, the server may well have sent them apart."""
         self.heard_s = started_s
         self.max_bytes = max_bytes
         self.listener: TapeListener | None = None
@@ -35,9 +52,11 @@ class Tape:
         if self.content is not None and self.content.exception() is None:
             self.data += self.content.read_nowait()
 
-    def note_read(self, arrived_s: float) -> None:
-        """Call it before the read's bytes are added."""
+    def note_read(self, arrived_s: float, unseen_since_s: float = math.inf) -> None:
+        """Call it before the read's bytes are added. None of them had come by `unseen_since_s`."""
         size = len(self.data)
+        if arrived_s - unseen_since_s > max(LATE_SHARE * (arrived_s - self.heard_s), NEVER_LATE_S):
+            self.late_reads.append(len(self.starts))
         self.heard_s = arrived_s
         self.starts.append(size)
         self.stamps_s.append(arrived_s)

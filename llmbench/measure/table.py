@@ -38,7 +38,7 @@ class Columns:
     cell_of_row: Integers
     labels: dict[str, Label]
     gaps_us: dict[int, tuple[Integers, Integers]]
-    """For each cell, the distinct gaps between output chunks and how often each came."""
+    """For each cell, the distinct gaps between output chunks, and how often each came, times its reply's weight."""
     accepted_per_position: dict[int, Counter[int]]
     tokens_by_bin: Floats
     """The output tokens received in each `TIMELINE_BIN_S` from the run's origin."""

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from llmbench.core.records import Record
-from llmbench.measure.table import TIMELINE_BIN_S, Columns, Floats, Label, RequestTable
+from llmbench.measure.table import TIMELINE_BIN_S, Columns, Floats, Label, Mask, RequestTable
 from llmbench.measure.tally import Integers, Tally
 
 BASE_MODEL = "base"
@@ -38,7 +38,8 @@ def tabulate(records: Iterable[Record], skip_s: float | None = None) -> RequestT
     - `drafts`, `draft_tokens` and `accepted_tokens`, from the acceptance.
     - `conversation`, a number that is equal for the requests of one conversation.
     - `chunks`, `bursts` (runs of chunks that arrived together), `first_burst_chunks`, `second_chunk_ms` and
-      `last_chunk_ms`.
+      `last_chunk_ms`. Where only a reply's first chunks were timed, its bursts are estimated from those.
+    - `gaps`, the number of gaps that it gives to ITL, and `late_chunks`, the number that were read too late.
 
     The label `skipped` marks the requests that were scheduled before `skip_s`.
     """
@@ -53,7 +54,7 @@ def _take_batch(records: Iterator[Record]) -> Iterator[Record]:
     chunks = 0
     for record in islice(records, BATCH_RECORDS):
         yield record
-        chunks += len(record.chunk_ms)
+        chunks += len(record.chunk_ms) + record.untimed_chunks
         if chunks > BATCH_CHUNKS:
             return
 
@@ -61,7 +62,7 @@ def _take_batch(records: Iterator[Record]) -> Iterator[Record]:
 class _Reader:
     def __init__(self, skip_s: float | None) -> None:
         self.skip_s = skip_s
-        derived = (*ACCEPTANCE_FIELDS, "conversation", "chunks", *STREAM_COLUMNS)
+        derived = (*ACCEPTANCE_FIELDS, "conversation", "chunks", "gaps", "late_chunks", *STREAM_COLUMNS)
         self.numbers: dict[str, list[Floats]] = {name: [] for name in (*NUMBER_FIELDS, *derived)}
         self.cells: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
         self.cell_of_row: list[Integers] = [np.zeros(0, np.int64)]
@@ -104,7 +105,8 @@ class _Reader:
 
     def _add_chunks(self, batch: Batch, numbers: dict[str, Floats], cells: Integers) -> dict[str, Floats]:
         all_chunks = np.fromiter(map(len, batch["chunk_ms"]), np.int64, len(cells))
-        found = {"chunks": all_chunks.astype(float)}
+        found = {"chunks": all_chunks + numbers["untimed_chunks"]}
+        found |= {name: np.zeros(len(cells)) for name in ("gaps", "late_chunks")}
         found |= {name: np.full(len(cells), np.nan) for name in STREAM_COLUMNS}
         streamed = (all_chunks > 0) & (np.array(batch["status"], dtype=object) == "ok")
         if not streamed.any():
@@ -116,21 +118,34 @@ class _Reader:
         )
         gaps_ms = np.diff(times_ms, prepend=0)
         found["second_chunk_ms"][streamed] = times_ms[firsts + (chunks > 1)]
-        found["last_chunk_ms"][streamed] = times_ms[firsts + chunks - 1]
+        last_ms = np.fmax(times_ms[firsts + chunks - 1], numbers["last_untimed_chunk_ms"][streamed])
+        found["last_chunk_ms"][streamed] = last_ms
 
         starts_burst = gaps_ms > SAME_BURST_MS
         starts_burst[firsts] = True
         burst_starts = np.append(np.flatnonzero(starts_burst), len(times_ms))
         first_bursts = np.searchsorted(burst_starts, firsts)
-        found["bursts"][streamed] = np.diff(first_bursts, append=len(burst_starts) - 1)
+        timed_bursts = np.diff(first_bursts, append=len(burst_starts) - 1)
+        found["bursts"][streamed] = timed_bursts * found["chunks"][streamed] / chunks
         found["first_burst_chunks"][streamed] = burst_starts[first_bursts + 1] - firsts
 
-        gaps_us = np.rint(np.maximum(gaps_ms, 0) * 1000).astype(np.int64)
-        self.gaps.add(np.delete(gaps_us + np.repeat(cells[streamed] << GAP_BITS, chunks), firsts))
+        # ITL is the gap between two bursts of a timed reply, unless the client read the second one late.
+        is_late = _late_chunks(batch, streamed, firsts, gaps_ms)
+        is_gap = starts_burst & ~is_late & np.repeat(numbers["chunks_timed"][streamed] == 1, chunks)
+        is_gap[firsts] = False
+        found["late_chunks"][streamed] = np.add.reduceat(is_late, firsts, dtype=np.int64)
+        found["gaps"][streamed] = gaps = np.add.reduceat(is_gap, firsts, dtype=np.int64)
+        keys = np.rint(gaps_ms[is_gap] * 1000).astype(np.int64) + np.repeat(cells[streamed] << GAP_BITS, gaps)
+        weights = numbers["sample_weight"][streamed].astype(np.int64)
+        self.gaps.add(np.repeat(keys, np.repeat(weights, gaps)) if weights.max() > 1 else keys)
 
         # A chunk's own token count is unknown, so a request's tokens are spread evenly over its chunks.
         sent_s, tokens = (np.nan_to_num(numbers[name][streamed]) for name in ("sent_s", "output_tokens"))
-        self._add_to_timeline(np.repeat(sent_s, chunks) + times_ms / 1000, np.repeat(tokens / chunks, chunks))
+        per_chunk = tokens / found["chunks"][streamed]
+        self._add_to_timeline(np.repeat(sent_s, chunks) + times_ms / 1000, np.repeat(per_chunk, chunks))
+        if (untimed := numbers["untimed_chunks"][streamed].astype(np.int64)).any():
+            from_s, to_s = sent_s + times_ms[firsts + chunks - 1] / 1000, sent_s + last_ms / 1000
+            self._add_to_timeline(_evenly_spaced(from_s, to_s, untimed), np.repeat(per_chunk, untimed))
         return found
 
     def _add_to_timeline(self, times_s: Floats, tokens: Floats) -> None:
@@ -161,6 +176,24 @@ class _Reader:
         code_of_value: dict[Any, int] = {}
         codes = [code_of_value.setdefault(value, len(code_of_value)) for value in values]
         return Label(code_of_value, np.array(codes, dtype=np.int64))
+
+
+def _late_chunks(batch: Batch, streamed: Mask, firsts: Integers, gaps_ms: Floats) -> Mask:
+    """`firsts` is where the chunks of each `streamed` record begin in `gaps_ms`."""
+    is_late, rows = np.zeros(len(gaps_ms), bool), np.flatnonzero(streamed)
+    for place in np.flatnonzero(np.array(batch["merged_chunks"])[rows]).tolist():
+        row, first = rows[place], firsts[place]
+        if (late := batch["late_chunks"][row]) is None:
+            merged = np.flatnonzero(gaps_ms[first + 1 : first + len(batch["chunk_ms"][row])] == 0)
+            late = [*merged, *(merged + 1)]
+        is_late[first:][late] = True
+    return is_late
+
+
+def _evenly_spaced(starts: Floats, ends: Floats, counts: Integers) -> Floats:
+    """For each start, that many points after it, of which the last is at its end."""
+    steps_left = np.repeat(np.cumsum(counts), counts) - np.arange(counts.sum()) - 1
+    return np.repeat(ends, counts) - steps_left * np.repeat((ends - starts) / np.maximum(counts, 1), counts)
 
 
 def _column(values: Sequence[Any]) -> Floats:

@@ -189,5 +189,6 @@ def test_chunks_that_merge_in_a_slow_pass_are_counted_and_the_delay_is_reported(
 
     load, pairs = batches.load(script, singles(STREAMS))
     assert all(len(record.chunk_ms) == 41 and record.merged_chunks >= 10 for record, _ in pairs)
+    assert all(len(record.late_chunks) >= 10 for record, _ in pairs)
     assert all(load.is_timed_by(record, record.e2el_ms, call.writes[-1]) for record, call in pairs)
     assert load.result.workers[0].p99_loop_delay_ms >= 90
