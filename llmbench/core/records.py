@@ -64,7 +64,7 @@ class Record(Struct, gc=False):
     """When the request's last byte left this host. It is measured for large requests only."""
     ttft_ms: float | None = None
     first_answer_ms: float | None = None
-    """The first output that is not reasoning."""
+    """The first output that is not reasoning. None unless `chunks_timed`."""
     e2el_ms: float | None = None
     recorded_ttft_ms: float | None = None
     """What the original request saw, when a recording is replayed."""
@@ -101,6 +101,17 @@ class Record(Struct, gc=False):
     acceptance: Acceptance | None = None
     merged_chunks: int = 0
     """Chunks that were read together with a later one, and so carry its time."""
+    late_chunks: list[int] | None = None
+    """The indexes in `chunk_ms` of chunks that shared a read because the client was late. The gap before each is
+    unknown. None in a run saved before this was kept, where every shared read counts as late."""
+    chunks_timed: bool = True
+    """Whether the reply is in the sample that gives ITL. Only a heavy load leaves replies out of it."""
+    sample_weight: int = 1
+    """How many replies this one stands for in that sample."""
+    untimed_chunks: int = 0
+    """How many chunks followed those in `chunk_ms`, which holds only the first few unless `chunks_timed`."""
+    last_untimed_chunk_ms: float | None = None
+    """The time of the read that brought the last of them."""
     prompt: str | None = None
     """The turn's own text. None for a synthetic prompt."""
     text: str | None = None

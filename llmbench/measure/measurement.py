@@ -210,14 +210,16 @@ class Measurement:
         """`samples`, and where there are any, `mean`, `std` and each of `metrics.PERCENTILES`."""
         if name not in self._statistics:
             if name == "itl":
-                samples = len(gaps_us := self.requests.gaps_us)
+                samples, gaps_us = int(self.requests["gaps"].sum()), self.requests.gaps_us
                 found_us = (
                     [*gaps_us.mean_and_std(), *gaps_us.percentiles(PERCENTILES.values())] if samples else []
                 )
                 found = [each / 1000 for each in found_us]
             else:
-                values = self.latency_ms(name)
-                samples = len(values := values[np.isfinite(values)])
+                known = np.isfinite(values := self.latency_ms(name))
+                samples = len(values := values[known])
+                if name == "first_answer":  # like ITL, it comes from a weighted sample of the replies
+                    values = values.repeat(self.requests["sample_weight"][known].astype(int))
                 found = (
                     [values.mean(), values.std(), *np.percentile(values, [*PERCENTILES.values()])]
                     if samples

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from llmbench.core.errors import UserError
+from llmbench.measure import timed_sample
 
 if TYPE_CHECKING:
     from llmbench.measure.measurement import Measurement
@@ -110,6 +111,14 @@ def _unstreamed(m: Measurement) -> str | None:
 
 def _chunks_untimed(m: Measurement) -> str | None:
     return BUFFERED if m.is_buffered else _unstreamed(m)
+
+
+def _gaps_unknown(m: Measurement) -> str | None:
+    return _chunks_untimed(m) or timed_sample.why_gaps_are_unknown(m.requests)
+
+
+def _first_answer_unknown(m: Measurement) -> str | None:
+    return _unstreamed(m) or timed_sample.why_sample_is_too_small(m.requests)
 
 
 def _no_time(m: Measurement) -> str | None:
@@ -243,11 +252,11 @@ LATENCIES = dict(
     [
         _latency("ttft", "TTFT", unknown=_unstreamed),
         _latency("tpot", "TPOT", unknown=_chunks_untimed),
-        _latency("itl", "ITL", unknown=_chunks_untimed),
+        _latency("itl", "ITL", unknown=_gaps_unknown),
         _latency("e2el", "end-to-end"),
         _latency("scheduled_ttft", "TTFT from schedule", unknown=_unstreamed),
         _latency("scheduled_e2el", "end-to-end from schedule"),
-        _latency("first_answer", "time to first answer token", unknown=_unstreamed),
+        _latency("first_answer", "time to first answer token", unknown=_first_answer_unknown),
         _latency("decode_tpot", "TPOT after the first chunk", unknown=_chunks_untimed),
         _latency("task", "whole task", applies=_samples("task")),
         _latency("recorded_ttft", "recorded TTFT", applies=_samples("recorded_ttft")),
@@ -378,12 +387,16 @@ def _client() -> Iterator[Metric]:
         return Metric(key, label, unit, "lower", compute, in_groups=False)
 
     def merged_share(m: Measurement) -> float | None:
-        return ratio(m.total("merged_chunks"), m.total("chunks"))
+        return timed_sample.share_of_timed_chunks(m.requests, "merged_chunks")
+
+    def timed_share(m: Measurement) -> float | None:
+        return timed_sample.timed_share(m.requests)
 
     yield of_workers("client_cpu_s", "Client CPU time", "s", sum, lambda it: it.cpu_s)
     yield of_workers("client_cpu_share", "Busiest worker's CPU", SHARE, max, lambda it: ratio(it.cpu_s, it.wall_s))
     yield of_workers("client_p99_loop_delay_ms", "p99 client loop delay", "ms", max, lambda it: it.p99_loop_delay_ms)
     yield Metric("merged_chunk_share", "Chunks read together", SHARE, "lower", merged_share, in_groups=False)
+    yield Metric("timed_stream_share", "Streams timed for ITL", SHARE, None, timed_share, in_groups=False)
 
 
 METRICS: dict[str, Metric] = {

@@ -5,6 +5,7 @@ import numpy as np
 from llmbench.core.records import Provenance
 from llmbench.measure.latencies import upload_ms, visible_tokens
 from llmbench.measure.measurement import Measurement
+from llmbench.measure.timed_sample import timed_replies
 
 LARGE_FIRST_CHUNK_TOKENS = (4, 12)  # between these, a first chunk is large if it is twice the later ones
 MATERIAL_TPOT_SHARE = 0.1
@@ -78,7 +79,7 @@ def early_first_chunk(m: Measurement, _: Provenance) -> str | None:
 
 def late_finish(m: Measurement, _: Provenance) -> str | None:
     """Tokens without text are timed by the finish event, which a gateway may hold back for its accounting."""
-    requests = m.requests.select(m.requests.ok & (m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
+    requests = timed_replies(m.requests.select(m.requests["bursts"] >= MIN_CHUNKS_FOR_PACE))
     streaming_ms = requests["last_chunk_ms"] - requests["ttft_ms"]
     pause_ms = requests["e2el_ms"] - requests["last_chunk_ms"]
     unseen_tokens_ms = (
