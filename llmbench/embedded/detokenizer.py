@@ -6,6 +6,13 @@ from tokenizers.decoders import DecodeStream
 from llmbench.embedded.sequence import Sequence
 
 
+def spell(tokenizer: Tokenizer, token: int) -> str:
+    """A token's text within a sentence. Decoded alone, a SentencePiece token would lose its leading space."""
+    before = tokenizer.encode("a", add_special_tokens=False).ids
+    text: str = tokenizer.decode([*before, token], skip_special_tokens=False)
+    return text.removeprefix(tokenizer.decode(before))
+
+
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, seq: Sequence) -> None:
         self._tokenizer = tokenizer

@@ -10,9 +10,9 @@ from llmbench.embedded.attention import KVCache, Span
 from llmbench.embedded.detokenizer import Detokenizer
 from llmbench.embedded.drafters import Drafter
 from llmbench.embedded.model import Model
-from llmbench.embedded.sampler import FAILED, Row, SamplingState, sample
+from llmbench.embedded.sampler import FAILED, Row, SamplingState, sample_with_logprobs
 from llmbench.embedded.scheduler import Scheduler
-from llmbench.embedded.sequence import Sequence, Update
+from llmbench.embedded.sequence import Logprobs, Sequence, Update
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Engine:
             tokens += seq.tokens[seq.computed : stop].tolist()
             spans.append(Span(slot.cache, seq.computed, stop, seq.adapter))
         logits, hidden = self.model.forward(tokens, spans, logit_rows)
-        choices = iter(sample(logits, rows))
+        choices = iter(sample_with_logprobs(logits, rows))
 
         updates = []
         states_by_span = hidden.split_with_sizes([span.stop - span.start for span in spans])
@@ -104,7 +104,7 @@ class Engine:
             self.drafter.observe(seq, states[: seq.computed - span.start])
         return updates
 
-    def _verify(self, seq: Sequence, choices: list[int]) -> Update:
+    def _verify(self, seq: Sequence, choices: list[tuple[int, Logprobs | None]]) -> Update:
         """Keep the target's own choices up to and including the first that differs from the draft.
 
         This is rejection sampling for a deterministic draft: a drafted token is accepted with the target's
@@ -113,12 +113,14 @@ class Engine:
         slot = self._slots[seq]
         update = Update(drafted=seq.drafted)
         seq.drafted = 0
-        for index, token in enumerate(choices):
+        for index, (token, logprobs) in enumerate(choices):
             if token == FAILED:
                 return Update(error=slot.sampling.error)
             accepted = index < update.drafted and token == int(seq.tokens[seq.length])
             update.accepted += accepted
             update.tokens.append(token)
+            if logprobs:
+                update.logprobs.append(logprobs)
             seq.tokens[seq.length] = token
             seq.length += 1
             update.finish_reason, update.stop_reason = self._check_end(seq, token)

@@ -32,7 +32,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "echo": False,
     "include_stop_str_in_output": False,
     "logits_processors": [],
-    "logprobs": False,
     "n": 1,
     "prompt_logprobs": None,
     "response_format": {"type": "text"},
@@ -42,6 +41,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "use_beam_search": False,
 }
 _Scalar = str | int | float | bool
+_TopCount = Annotated[int, Meta(ge=0, le=20)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
 
 
@@ -93,6 +93,8 @@ class Body(Struct):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     vllm_xargs: dict[str, _Scalar | list[_Scalar]] = {}
+    logprobs: bool | _TopCount = False  # chat takes a switch, and completions a count
+    top_logprobs: _TopCount = 0
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -124,6 +126,15 @@ def decode_body(data: bytes) -> Body:
     if body.stream_options and not body.stream:
         raise RequestError("stream_options needs stream=true.", "stream_options")
     return body
+
+
+def _top_logprobs(body: Body, chat: bool) -> int | None:
+    if body.top_logprobs and not (chat and body.logprobs):
+        message = "top_logprobs needs logprobs=true and the chat API. Completions take the count in logprobs."
+        raise RequestError(message, "top_logprobs")
+    if chat:
+        return body.top_logprobs if body.logprobs else None
+    return None if body.logprobs is False else int(body.logprobs)
 
 
 @dataclass(frozen=True)
@@ -166,6 +177,7 @@ class RequestReader:
             ignore_eos=body.ignore_eos,
             skip_special_tokens=body.skip_special_tokens,
             processors=self._processors(body.vllm_xargs),
+            top_logprobs=_top_logprobs(body, chat),
             **{name: getattr(body, name) for name in _RANGES},
         )
         return Sequence(prompt, params, adapter)

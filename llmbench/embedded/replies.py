@@ -2,7 +2,9 @@
 
 import time
 import uuid
+from collections.abc import Callable
 from http import HTTPStatus
+from itertools import accumulate
 from typing import Any
 
 from llmbench.embedded.protocol import Body, StreamOptions
@@ -19,8 +21,18 @@ def error_body(message: str, status: int, param: str | None = None) -> Json:
 class Reply:
     """Gathers one request's updates, and renders them as events or as a whole."""
 
-    def __init__(self, body: Body, seq: Sequence, model: str, chat: bool, speculative_tokens: int) -> None:
-        self._chat = chat
+    def __init__(
+        self,
+        body: Body,
+        seq: Sequence,
+        model: str,
+        chat: bool,
+        speculative_tokens: int,
+        spell: Callable[[int], str],
+    ) -> None:
+        """`spell` gives a token's text."""
+        self._chat, self._spell = chat, spell
+        self._text_offset = 0
         self._options = body.stream_options or StreamOptions()
         self._prompt_len = seq.prompt_len
         self._prompt_ids = seq.tokens[: seq.prompt_len].tolist() if body.return_token_ids else None
@@ -36,6 +48,7 @@ class Reply:
     def add(self, update: Update) -> None:
         total = self._total
         total.tokens += update.tokens
+        total.logprobs += update.logprobs
         total.text += update.text
         total.drafted += update.drafted
         total.accepted += update.accepted
@@ -73,10 +86,35 @@ class Reply:
         return {
             "index": 0,
             **content,
-            "logprobs": None,
+            "logprobs": self._logprobs(update) if update.logprobs else None,
             "finish_reason": update.finish_reason,
             "stop_reason": update.stop_reason,
             "token_ids": update.tokens if self._prompt_ids and update.tokens else None,
+        }
+
+    def _logprobs(self, update: Update) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            text = self._spell(token)
+            is_whole = "\ufffd" not in text  # a token may be part of a character
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if is_whole else None}
+
+        content = [
+            entry(token, each.chosen) | {"top_logprobs": [entry(*other) for other in each.top]}
+            for token, each in zip(update.tokens, update.logprobs, strict=True)
+        ]
+        if self._chat:
+            return {"content": content}
+        *offsets, self._text_offset = accumulate(
+            (len(each["token"]) for each in content), initial=self._text_offset
+        )
+        return {
+            "text_offset": offsets,
+            "tokens": [each["token"] for each in content],
+            "token_logprobs": [each["logprob"] for each in content],
+            "top_logprobs": [
+                {other["token"]: other["logprob"] for other in (*each["top_logprobs"], each)}
+                for each in content
+            ],
         }
 
     def _event(self, choice: Json) -> Json:

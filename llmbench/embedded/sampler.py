@@ -13,10 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmbench.embedded.sequence import Sequence, Tokens
+from llmbench.embedded.sequence import Logprobs, Sequence, Tokens
 
 FAILED = -1  # in place of a token; SamplingState.error says why
 _LOWEST_TEMPERATURE = 1e-5  # below it, greedy
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _LIKELY_NUCLEUS = 512  # tokens to rank before resorting to a sort of the whole vocabulary
 
 
@@ -56,6 +57,22 @@ def sample(logits: Tensor, rows: list[Row]) -> list[int]:
     if drawn:
         tokens[drawn] = _draw(logits[drawn] - peaks[drawn, None], [rows[i] for i in drawn])
     return [token if ok else FAILED for token, ok in zip(tokens.tolist(), usable, strict=True)]
+
+
+def sample_with_logprobs(logits: Tensor, rows: list[Row]) -> list[tuple[int, Logprobs | None]]:
+    """Like `sample`, with the log probabilities of the rows that ask for them."""
+    raw = {
+        index: logits[index].log_softmax(-1)
+        for index, (state, _) in enumerate(rows)
+        if state.params.top_logprobs is not None
+    }
+    tokens = sample(logits, rows)
+    found = {}
+    for index, row in raw.items():
+        top = row.clamp_(min=_LOWEST_LOGPROB).topk(min(rows[index][0].params.top_logprobs or 0, len(row)))
+        ranked = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        found[index] = Logprobs(float(row[tokens[index]]), ranked)
+    return [(token, found.get(index)) for index, token in enumerate(tokens)]
 
 
 def adjust_logits(logits: Tensor, rows: list[Row]) -> None:

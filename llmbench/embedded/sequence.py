@@ -29,6 +29,16 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     processors: tuple[Processor, ...] = ()
+    top_logprobs: int | None = None
+    """How many of the likeliest tokens to report at each position. None reports no probabilities at all."""
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own log probabilities at one position, before any bias, penalty or temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
 
 
 @dataclass
@@ -36,6 +46,8 @@ class Update:
     """What one step did for one sequence."""
 
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    """One for each token, if the request asked for them."""
     text: str = ""
     finish_reason: str | None = None
     stop_reason: str | int | None = None

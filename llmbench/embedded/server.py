@@ -8,7 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import distributions
 from typing import NoReturn
 
@@ -18,6 +18,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from llmbench.embedded.detokenizer import spell
 from llmbench.embedded.engine import Engine
 from llmbench.embedded.metrics import Metrics
 from llmbench.embedded.options import Options
@@ -68,6 +69,7 @@ class Server:
         self._engine, self._reader, self._options = engine, reader, options
         self._metrics = Metrics(engine, reader.name)
         self._threads = torch.get_num_threads()
+        self._spell = cache(partial(spell, engine.tokenizer.backend_tokenizer))
         self._started = int(time.time())
         self._loop = asyncio.new_event_loop()
         self._arrived = threading.Event()
@@ -140,7 +142,8 @@ class Server:
         chat = request.path == "/v1/chat/completions"
         body = decode_body(await request.read())
         seq = await self._loop.run_in_executor(self._tokenizing, self._reader.sequence, body, chat)
-        reply = Reply(body, seq, seq.adapter or self._reader.name, chat, self._engine.drafter.num_tokens)
+        model = seq.adapter or self._reader.name
+        reply = Reply(body, seq, model, chat, self._engine.drafter.num_tokens, self._spell)
         updates = self._listeners[seq] = asyncio.Queue[Update]()
         self._engine.add(seq)
         self._arrived.set()

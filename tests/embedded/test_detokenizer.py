@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, normalizers
 
-from llmbench.embedded.detokenizer import Detokenizer
+from llmbench.embedded.detokenizer import Detokenizer, spell
 from tests.embedded.support import byte_tokenizer, request
 
 BYTES = byte_tokenizer().backend_tokenizer
@@ -39,9 +39,11 @@ def test_a_prompt_that_ends_in_half_a_character_is_not_echoed():
 
 
 def test_sentencepiece_keeps_its_first_space_and_survives_invalid_bytes():
-    vocabulary = {"▁a": 0, "▁b": 1, "<0x41>": 2, "<0xFF>": 3}
+    vocabulary = {"▁a": 0, "▁b": 1, "<0x41>": 2, "<0xFF>": 3, "▁": 4, "a": 5}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     assert stream(tokenizer, [0], [1, 0]) == [" b", " a"]
     assert "".join(stream(tokenizer, [0], [2, 3, 1, 0])).endswith("b a")
+    tokenizer.normalizer = normalizers.Prepend("▁")
+    assert spell(tokenizer, 1) == " b"

@@ -67,6 +67,18 @@ def test_greedy_tokens_equal_those_of_transformers_alone_and_all_at_once(engine,
     assert [outputs(engine, [request(prompt, 6)])[0] for prompt in prompts[::9]] == together[::9]
 
 
+def test_probabilities_equal_those_of_transformers(engine, reference, fitted_prompts):
+    seq = request(fitted_prompts[0], 6, top_logprobs=10)
+    found = [each for update in engine.generate([seq])[0] for each in update.logprobs]
+    with torch.no_grad(), reference.disable_adapter():
+        logits = reference(torch.tensor([fitted_prompts[0] + seq.output[:-1]]), logits_to_keep=6).logits
+    for position, expected in zip(found, logits[0].log_softmax(-1), strict=True):
+        top = expected.topk(10)
+        assert dict(position.top) == pytest.approx(
+            dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)), abs=1e-3
+        )
+
+
 def test_an_adapter_beside_the_base_model_equals_peft(engine, reference, fitted_prompts):
     prompt = fitted_prompts[2]
     base, adapted = outputs(engine, [request(prompt, 8), request(prompt, 8, "a")])

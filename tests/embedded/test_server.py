@@ -8,6 +8,7 @@ import aiohttp
 import openai
 import psutil
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.embedded.support import (
@@ -16,6 +17,7 @@ from tests.embedded.support import (
     byte_tokenizer,
     call,
     outputs,
+    reference_model,
     request,
     running_server,
     wait_until,
@@ -92,6 +94,35 @@ def test_the_openai_client_gets_the_same_chat_reply_streamed_and_whole(client):
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert (usage.choices, usage.usage) == ([], whole.usage)
     assert whole.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_probabilities_equal_those_of_transformers_before_any_bias_and_under_speculation(url, tiny_model):
+    prompt = [A, B] * 4
+    fields = {"prompt": prompt, "logprobs": 3, "logit_bias": {A: 100}, "max_tokens": 12}
+    _, reply = complete(url, **fields)
+    assert reply["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] > 0
+    with torch.no_grad():
+        logits = reference_model(tiny_model)(torch.tensor([prompt + [A] * 11])).logits
+    expected = logits[0, -12:].log_softmax(-1)
+    found = reply["choices"][0]["logprobs"]
+    assert (found["tokens"], found["text_offset"]) == (["a"] * 12, list(range(12)))
+    assert found["token_logprobs"] == pytest.approx(expected[:, A].tolist(), abs=1e-4)
+    _, events = complete(url, **fields, stream=True)
+    assert [at for each in events for at in each["choices"][0]["logprobs"]["text_offset"]] == list(range(12))
+
+
+def test_the_openai_client_gets_the_likeliest_tokens_of_a_chat_reply(client, tiny_model):
+    params = {"model": "tiny", "messages": HELLO, "max_tokens": 1, "temperature": 0}
+    assert client.chat.completions.create(**params).choices[0].logprobs is None
+    [first] = (
+        client.chat.completions.create(**params, logprobs=True, top_logprobs=5).choices[0].logprobs.content
+    )
+    prompt = TOKENIZER.encode("<s>user: Hello\nassistant:", add_special_tokens=False)
+    with torch.no_grad():
+        top = reference_model(tiny_model)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).topk(5)
+    assert [each.logprob for each in first.top_logprobs] == pytest.approx(top.values.tolist(), abs=1e-4)
+    assert [each.token for each in first.top_logprobs] == [TOKENIZER.decode(each) for each in top.indices]
+    assert (first.token, first.logprob) == (first.top_logprobs[0].token, first.top_logprobs[0].logprob)
 
 
 def test_custom_arguments_in_extra_body_reach_a_logits_processor(client):
@@ -235,7 +266,8 @@ def test_speculation_is_reported_alike_per_request_and_in_the_counters(url):
         ({"stop": [""]}, "stop"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"n": 2}, "`n`"),
-        ({"logprobs": 0}, "`logprobs`"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"top_logprobs": 2}, "needs logprobs=true"),
         ({"lora_path": "plain"}, "lora_path must equal model"),
         ({"stream_options": {"include_usage": True}}, "stream=true"),
         ({"vllm_xargs": {"mine": 1}}, "No loaded logits processor takes the vllm_xargs ['mine']"),
