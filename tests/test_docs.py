@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from docs.reference import generate
 from llmbench.cli.entry import VERBS
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
-from llmbench.measure.checks import CHECKS
+from llmbench.core.checks import CHECKS
 from tests.commands import llmbench
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 MANUAL = "\n".join(PAGES.values())
-WORKLOAD_PAGES = PAGES[ROOT / "docs/workloads.md"] + PAGES[ROOT / "docs/traces.md"]
 PLACEHOLDERS = {"...": [], "experiment=NAME": ["experiment=penalty_cost"]}
 CONFIG_GROUPS = ("engine", "workload", "sampling", "slo", "search", "verdict", "measure", "client", "mlflow")
 
@@ -83,13 +83,15 @@ def test_the_other_programs_exist_and_take_their_flags(capsys):
         assert [word for word in words if word.startswith("--") and word[2:] not in usage] == []
 
 
-def test_every_config_key_is_documented():
-    def is_documented(key):
-        page = WORKLOAD_PAGES if key.startswith("workload.") else MANUAL
-        return re.search(rf"`\+?(workload\.)?{re.escape(key.removeprefix('workload.'))}[`=.]", page)
+@pytest.mark.parametrize(("path", "text"), generate.pages().items(), ids=["keys", "metrics", "checks"])
+def test_a_reference_page_is_current(path, text):
+    assert path.read_text() == text, "run `make docs`"
 
-    chosen_by_group = [key for key in KEYS if key.endswith((".name", ".method"))]
-    assert [key for key in sorted(KEYS - {*chosen_by_group}) if not is_documented(key)] == []
+
+def test_the_reference_gives_every_key_a_meaning():
+    rows = re.findall(r"^\| `(\S+)` \|.*\| (.*) \|$", generate.pages()[ROOT / "docs/reference/keys.md"], re.M)
+    assert {key for key, _ in rows} == {key for key in KEYS if not key.endswith((".name", ".method"))}
+    assert [key for key, meaning in rows if not meaning] == [], "give each a docstring below its field"
 
 
 def test_every_documented_key_exists():
@@ -104,10 +106,9 @@ def test_every_documented_key_exists():
     assert (len(named) > 50, unknown) == (True, [])
 
 
-def test_every_check_is_documented():
+def test_every_check_that_the_source_raises_is_in_the_table():
     source = "".join(path.read_text() for path in ROOT.glob("llmbench/**/*.py"))
-    names = {*CHECKS, *re.findall(r'(?:Check\(|warnings\[)"(\w+)"', source)}
-    assert [name for name in sorted(names) if f"`{name}`" not in MANUAL] == []
+    assert set(re.findall(r'(?:Check\(|warnings\[)\s*"(\w+)"', source)) - CHECKS.keys() == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ import pytest
 from llmbench.core.records import Acceptance
 from llmbench.engines import gpus, telemetry
 from llmbench.engines.counters import acceptance_between, read_acceptance, read_state
-from llmbench.engines.host_load import CpuReading, host_load
+from llmbench.engines.host_load import CpuReading, host_load, read_cpu
 
 VLLM_PAGE = """vllm:num_requests_running{engine="0",model_name="a } b"} 3.0
 vllm:num_requests_running{engine="1",model_name="a } b"} 4.0
@@ -159,6 +159,17 @@ def test_only_the_gpus_of_the_process_behind_a_local_port_are_read(serve_toy, op
     assert collect(opened(url=[url, serve_toy().url]))[0][1] == wanted  # two replicas on the same GPUs
 
 
+@pytest.mark.usefixtures("patient")
+def test_the_gpus_energy_is_summed_in_joules_unless_one_cannot_count_it(serve_toy, opened, cards):
+    cards[0].pids = cards[1].pids = [os.getpid()]
+    engine = opened(url=serve_toy().url)
+    cards[0].energy_mj, cards[1].energy_mj = 1_000, 20_000
+    samples = collect(engine, lambda _: setattr(cards[0], "energy_mj", 301_000))
+    assert (samples[0][1]["gpu_energy_j"], samples[-1][1]["gpu_energy_j"]) == (21, 321)
+    cards[1].energy_mj = None
+    assert "gpu_energy_j" not in collect(engine)[0][1]
+
+
 def test_where_process_ids_are_hidden_a_launched_engines_gpu_is_the_one_that_filled(cards):
     before = gpus.memory_in_use()
     assert gpus.gpus_of_launched(os.getpid(), before, 1) == []
@@ -174,11 +185,19 @@ def test_other_programs_cpu_is_what_is_neither_idle_nor_our_own():
     assert host_load(before, CpuReading(100.1, 2, 50, 7)) == {}
 
 
+def test_the_cpu_time_of_this_process_counts_as_our_own():
+    before, until_s = read_cpu(), time.process_time() + 0.1
+    while time.process_time() < until_s:
+        pass
+    assert read_cpu().own_s - before.own_s >= 0.05
+
+
 @pytest.mark.usefixtures("patient")
 def test_a_launched_engines_last_sample_tells_how_busy_the_host_was(opened, toy_command, monkeypatch):
-    monkeypatch.setattr("llmbench.engines.host_load.MIN_INTERVAL_S", 0)
+    readings = iter([CpuReading(at_s=100, cores=2, idle_s=50, own_s=7), CpuReading(110, 2, 51, 16)])
+    monkeypatch.setattr(telemetry, "read_cpu", readings.__next__)
     *earlier, (_, last) = collect(opened(command=toy_command))
-    assert (0 <= last["host_busy_share"] <= 1, last["other_cpu_cores"] >= 0) == (True, True)
+    assert (last["host_busy_share"], last["other_cpu_cores"]) == (0.95, 1.0)
     assert not any("host_busy_share" in values for _, values in earlier)
 
 
