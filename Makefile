@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test quick lint
+.PHONY: run test quick lint docs
 
 run: .venv/installed
 	$(BIN)/python -m llmbench workload=spec_bench sampling.frequency_penalty=0.5
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python docs/reference/generate.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,7 @@ import pytest
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.engines.engine import open_engine
-from tests.engines import toy_server
+from tests import scripted
 
 GIB = 2**30
 
@@ -29,9 +29,7 @@ def stack():
 
 @pytest.fixture
 def serve_toy(stack, no_collector_pauses):
-    return lambda tls=None, **traits: stack.enter_context(
-        toy_server.serving(toy_server.Toy(**traits), tls=tls)
-    )
+    return lambda **traits: stack.enter_context(scripted.Toy(**traits))
 
 
 @pytest.fixture
@@ -46,17 +44,19 @@ def opened(stack, tmp_path):
 @pytest.fixture
 def toy_command(monkeypatch):
     monkeypatch.setattr("llmbench.engines.process.READY_POLL_S", 0.02)
-    return [sys.executable, toy_server.__file__]
+    return [sys.executable, scripted.__file__]
 
 
 @pytest.fixture
 def cards(monkeypatch):
     """Three GPUs behind NVML's functions. The first version of the memory call adds what the driver reserves."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    cards = [SimpleNamespace(used=GIB, pids=[], busy=20 * index) for index in range(3)]
+    cards = [SimpleNamespace(used=GIB, pids=[], busy=20 * index, energy_mj=None) for index in range(3)]
 
-    def no_energy(_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    def energy_mj(card):
+        if card.energy_mj is None:  # as on GPUs before Volta
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return card.energy_mj
 
     for name, function in {
         "Init": lambda: None,
@@ -69,7 +69,7 @@ def cards(monkeypatch):
         "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
         "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.busy),
         "DeviceGetPowerUsage": lambda _: 100_000,
-        "DeviceGetTotalEnergyConsumption": no_energy,
+        "DeviceGetTotalEnergyConsumption": energy_mj,
     }.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
     return cards
