@@ -24,6 +24,9 @@ class Speedup(Struct):
     overall_interval: tuple[float, float] | None = None
     """None without repeats or rounds, or where they vary too much to bound the speed-up."""
     group_intervals: dict[str, tuple[float, float] | None] = {}
+    questions: int = 0
+    """The distinct questions that both sides answered."""
+    group_questions: dict[str, int] = {}
 
 
 class Question(NamedTuple):
@@ -79,6 +82,18 @@ def _speedup(matchup: Matchup, alpha: float) -> Speedup | None:
         _equal_share(before, after) if is_greedy and had_same_prompts else None,
         _interval(matchup, before, after, questions, alpha),
         {name: _interval(matchup, before, after, each, alpha / len(groups)) for name, each in groups.items()},
+        _count_distinct(questions),
+        {name: _count_distinct(each) for name, each in groups.items()},
+    )
+
+
+def _count_distinct(questions: Sequence[Question]) -> int:
+    """A paired sweep sends a question in several rounds, each time with `@ROUND.LAP` after its id."""
+    return len(
+        {
+            each.conversation if each.round is None else each.conversation.rpartition("@")[0]
+            for each in questions
+        }
     )
 
 
