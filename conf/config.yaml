@@ -27,6 +27,12 @@ slo:                 # a request is good if it keeps these limits; TTFT and end-
 measure:
   skip_s: null       # leave out this many seconds at the start, and the drain at the end
 
+answers:             # docs/answers.md
+  expect: auto       # same or different; auto expects different answers from other sampling, adapters or workloads
+  margin_pct: 5.0    # the largest change that still counts as the same answers
+  probe: true        # a paired sweep compares token probabilities between its timed blocks
+  scorer: auto       # for a data set with references: exact, contains, number, choice or {_target_: module.function}
+
 client:
   workers: auto            # processes that send the load; auto chooses from the token rate and the free cores
   ray_address: null        # run the workers on this Ray cluster

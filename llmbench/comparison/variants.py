@@ -16,7 +16,7 @@ from llmbench.measure.metrics import Metric, find_metric
 from llmbench.measure.summary import Analysis, analyse
 
 # These keys change nothing that is measured.
-IGNORED_KEYS = ("repeat", "mlflow", "print_output", "hydra", "verdict")
+IGNORED_KEYS = ("repeat", "mlflow", "print_output", "hydra", "verdict", "answers")
 MAX_SHOWN_BIASES = 3
 UNSET = "unset"
 # Where the config holds the option that was chosen for a group.

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
+from llmbench.config.answers import AnswersConfig
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import EngineConfig
 from llmbench.config.rules import Between, Section
@@ -44,6 +45,7 @@ class RunConfig(Section):
     measure: MeasureConfig = field(default_factory=MeasureConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     verdict: VerdictConfig = field(default_factory=VerdictConfig)
+    answers: AnswersConfig = field(default_factory=AnswersConfig)
     client: ClientConfig = field(default_factory=ClientConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
     seed: Annotated[int, Between(0, 2**63 - 1)] = 0

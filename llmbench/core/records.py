@@ -23,6 +23,20 @@ class Acceptance(Struct, gc=False):
     accepted_per_position: list[int] | None = None
 
 
+class ToolCall(Struct, gc=False):
+    name: str
+    arguments: str
+    """As the model wrote them, which is usually JSON."""
+
+
+class Position(Struct, array_like=True):
+    """One token of an answer, and the probability of each of the likeliest tokens in its place."""
+
+    token: str
+    top: dict[str, float]
+    """Empty where the server gave none, as llama.cpp does for a drafted token."""
+
+
 class Record(Struct, gc=False):
     """One measured request. A value that is not known is None, never 0."""
 
@@ -114,8 +128,26 @@ class Record(Struct, gc=False):
     """The time of the read that brought the last of them."""
     prompt: str | None = None
     """The turn's own text. None for a synthetic prompt."""
+    prompt_digest: str | None = None
+    """A hash of the whole prompt as it was sent, by which the answers of two runs are matched."""
     text: str | None = None
+    calls: list[ToolCall] | None = None
+    reference: str | None = None
+    """The answer that the data set expects."""
+    score: float | None = None
+    positions: list[Position] | None = None
+    """Kept only for the questions that a paired sweep asks between its blocks."""
+    vectors: list[bytes] | None = None
+    """Evenly spaced components of the first and the last embedding, as little-endian float16."""
+    ranking: list[int] | None = None
+    """The indices of the best documents, the best first."""
     chunk_ms: list[float] = []
+
+    @property
+    def answer(self) -> str:
+        """The text, followed by each tool call as `name(arguments)`."""
+        calls = (f"{call.name}({call.arguments})" for call in self.calls or ())
+        return "\n".join(filter(None, [self.text, *calls]))
 
 
 class PreflightFinding(Struct, frozen=True):

@@ -60,6 +60,9 @@ class Request:
     constraint: "Constraint | None" = None
     optional_fields: tuple[str, ...] = ()
     """The body's fields that `sampling.omit` can leave out."""
+    prompt_digest: str | None = None
+    keeps_positions: bool = False
+    """Whether the record keeps the token probabilities that the body asks for."""
     size_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:

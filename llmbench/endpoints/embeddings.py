@@ -1,5 +1,9 @@
 """OpenAI's Embeddings API."""
 
+import base64
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,9 +13,12 @@ from llmbench.endpoints.base import Batch, Endpoint, Fields
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
 from llmbench.endpoints.usage import Usage
 
+KEPT_COMPONENTS = 64
+
 
 class _Item(Struct):
     embedding: Raw  # parsing the numbers would take the client longer than the server took to compute them
+    index: int | None = None
 
 
 class _Reply(Struct):
@@ -32,6 +39,19 @@ class _Decoder(ReplyDecoder):
         if not all(_is_vector(bytes(item.embedding)) for item in whole.data):
             self.fail("an embedding is empty or holds null, which is how a server writes NaN")
         self.add_results(len(whole.data), whole.usage, end)
+        items = sorted(whole.data, key=lambda item: item.index or 0)
+        with suppress(ValueError, TypeError, OverflowError):  # another encoding, which is not compared
+            self.reply.vectors = [_sample(bytes(item.embedding)) for item in items[:1] + items[1:][-1:]]
+
+
+def _sample(text: bytes) -> bytes:
+    """A few components are enough to tell whether two vectors point the same way."""
+    if text.startswith(b'"'):
+        components: Sequence[Any] = memoryview(base64.b64decode(text)).cast("f")
+    else:
+        components = text.strip(b"[]").split(b",")
+    kept = components[:: max(len(components) // KEPT_COMPONENTS, 1)][:KEPT_COMPONENTS]
+    return struct.pack(f"<{len(kept)}e", *map(float, kept))
 
 
 def _is_vector(text: bytes) -> bool:

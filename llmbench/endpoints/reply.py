@@ -28,6 +28,8 @@ class Reply:
     """The calls, in the shape of OpenAI's chat API."""
     results: int | None = None
     """The number of embeddings or scores in the reply."""
+    vectors: list[bytes] | None = None
+    ranking: list[int] | None = None
     finish_reason: str | None = None
     done: bool = False
     """Whether the server marked the end of the reply, as `data: [DONE]` does."""

@@ -9,8 +9,11 @@ from llmbench.endpoints.base import Batch, Endpoint, Fields
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
 from llmbench.endpoints.usage import Usage
 
+KEPT_RANKS = 20
+
 
 class _Result(Struct):
+    index: int | None = None
     relevance_score: float | None = None
     score: float | None = None  # SGLang
     meta_info: Usage | None = None
@@ -44,6 +47,11 @@ class _Decoder(ReplyDecoder):
         if any(each.relevance_score is None and each.score is None for each in results):
             self.fail("a result has no score")
         self.add_results(len(results), whole.usage or (whole.meta and whole.meta.tokens), end)
+        ranked = sorted(
+            (-(each.relevance_score or each.score or 0), place if each.index is None else each.index)
+            for place, each in enumerate(results)
+        )
+        self.reply.ranking = [index for _, index in ranked[:KEPT_RANKS]]
 
 
 def _read_prompt(body: Fields) -> Batch:

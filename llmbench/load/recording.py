@@ -9,10 +9,11 @@ from email.utils import parsedate_to_datetime
 import numpy as np
 
 from llmbench.core.plan import Message
-from llmbench.core.records import Record
+from llmbench.core.records import Record, ToolCall
 from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.endpoints.advice import explain_refusal
+from llmbench.endpoints.logprobs import read_positions
 from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
 
@@ -42,6 +43,12 @@ async def note_answer(record: Record, exchange: Exchange, request: Request, shar
     record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
     has_output = bool(reply.chunk_ends) and reply.results is None
     record.text = shard.secrets.mask(reply.text) if has_output else None
+    record.prompt_digest, record.vectors, record.ranking = request.prompt_digest, reply.vectors, reply.ranking
+    if reply.tool_calls:
+        called = (call["function"] for call in reply.tool_calls)
+        record.calls = [ToolCall(each["name"], shard.secrets.mask(each["arguments"])) for each in called]
+    if request.keeps_positions and record.text == reply.text:  # else the tokens would spell out a secret
+        record.positions = read_positions(exchange.tape.body())
     if reply.status in ("ok", "gave_up") and reply.chunk_ends:
         _note_times_of_output(record, reply, exchange)
         if has_output:

@@ -174,6 +174,10 @@ def _counts() -> Iterator[Metric]:
     def failed(m: Measurement) -> int:
         return int(m.requests.failed.sum())
 
+    def scores(m: Measurement) -> Any:
+        """Failed requests count too, with their score of zero."""
+        return m.requests["score"][m.requests["score"] >= 0]
+
     yield Metric("duration", "Duration", "s", None, lambda m: m.duration_s)
     yield Metric("completed", "Completed requests", "", None, lambda m: m.count("ok"))
     yield Metric("failed", "Failed requests", "", "lower", failed)
@@ -184,6 +188,7 @@ def _counts() -> Iterator[Metric]:
     yield Metric("gave_up", "Requests given up by their users", "", "lower", lambda m: m.count("gave_up"))
     yield Metric("resent", "Requests sent twice", "", "lower", lambda m: int((m.requests["resends"] > 0).sum()))
     yield Metric("valid_share", "Valid answers", SHARE, "higher", lambda m: m.mean("valid"), _has("valid"))
+    yield Metric("score", "Score", SHARE, "higher", lambda m: float(scores(m).mean()), lambda m: len(scores(m)))
 
 
 def _tokens() -> Iterator[Metric]:

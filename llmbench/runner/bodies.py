@@ -1,7 +1,10 @@
 """Joins a plan's prompts to each tenant's settings, an API and a server's dialect."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import msgspec
 
 from llmbench.config.sampling import SamplingConfig
 from llmbench.config.tenants import TenantSettings
@@ -89,6 +92,7 @@ class RequestBodies:
         )
         request = Request(channel.route, body, planned.max_tokens, constraint=settings.constraint)
         request.optional_fields = settings.names
+        request.prompt_digest = hashlib.sha256(msgspec.msgpack.encode(prompt)).hexdigest()[:16]
         request.least_prompt_tokens = least_tokens(prompt, channel.cut(planned))
         if isinstance(prompt, Batch):
             request.max_tokens = TOKENS_PER_EMBEDDING * len(prompt.inputs)
