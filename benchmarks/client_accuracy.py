@@ -2,9 +2,10 @@
 
     python benchmarks/client_accuracy.py [--vllm-rs PATH] [--vllm PATH] [--aiperf PATH] [--guidellm PATH]
 
-The server takes 50 ms to the first token and 10 ms to each of 255 more. Arrivals are Poisson. A load is a rate
-in requests a second, and may end in `+https`, `+chat` or `+mlflow`. `--baseline` names another checkout of
-llmbench to run beside this one. Building the server needs a C compiler and OpenSSL's headers.
+The server takes 50 ms to the first token and 10 ms to each of 255 more. A load is a rate of Poisson arrivals in
+requests a second, and may end in `+https`, `+chat`, `+mlflow`, `+stall` (one step in fifty takes 50 ms longer) or
+`+closed` (as many users as keep up that rate). `--baseline` names another checkout of llmbench to run beside this
+one. Building the server needs a C compiler and OpenSSL's headers.
 """
 
 import argparse
@@ -12,49 +13,56 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from clients import CLIENTS, OUTPUT_TOKENS, PYTHON_PEERS, Load, Reported
 from huggingface_hub import snapshot_download
-from metronome import TOKENIZER, Observed, Server, bare_timer_p99_ms, metronome, observe
+from metronome import TOKENIZER, Observed, Server, metronome, observe
 
 COLUMNS = {
+    "true_tpot": "Server's mean gap (ms)",
     "ttft_median": "TTFT error, median (ms)",
     "ttft_p99": "at p99",
-    "from_write": "From the write, median",
     "lag_p99": "Send lag, p99 (ms)",
-    "itl_pct": "ITL error (%)",
+    "itl_pct": "ITL error, median (%)",
+    "itl_p99_pct": "at p99",
+    "true_itl_p99": "True p99 ITL (ms)",
     "tpot_pct": "TPOT error (%)",
-    "rate": "Rate (req/s)",
     "cpu_us": "CPU (µs a token)",
-    "load_mb": "Memory until the last reply (MB)",
-    "memory_mb": "Peak memory (MB)",
-    "merged_pct": "Merged chunks (%)",
-    "flagged": "Flagged itself",
+    "load_mb": "Memory in the load (MB)",
+    "timed_pct": "Streams timed (%)",
+    "flagged": "Raised `client_limit`",
 }
-MAIN_LOAD = "100"
-ONLY_ON = {name: [MAIN_LOAD] for name in PYTHON_PEERS} | {"baseline": [MAIN_LOAD, f"{MAIN_LOAD}+chat"]}
-TIMER_S = 4
+DEFAULT_LOADS = ["40", "100", "200", "400", "200+https", "300+stall", "300+stall+closed"]
+PYTHON_PEER_LOAD = "100"
+TTFT_MS, ITL_MS, STALL_MS = 50, 10, 50
+MAX_ORDINARY_RATE = 100
+MAX_CPU_OVER_RUST = {"200": 1.0, "400": 0.7}
 Figures = dict[str, float]
 Table = dict[tuple[str, str], Figures]
 
 
 def errors(reported: Reported, seen: Observed) -> Figures:
+    """A figure that the client did not give is NaN, and misses its target."""
     true_ttft_ms = np.percentile(1000 * (seen.first_s - seen.arrived_s), [50, 99])
-    true_gap_ms = np.median(1000 * (seen.last_s - seen.first_s) / (seen.tokens - 1))
+    true_tpot_ms = np.median(1000 * (seen.last_s - seen.first_s) / (seen.tokens - 1))
+    true_itl_ms = np.percentile(seen.gaps_ms, [50, 99])
+    itl_errors_pct = 100 * (np.array(reported.itl_ms, float) / true_itl_ms - 1)
     figures = dict(zip(("ttft_median", "ttft_p99"), reported.ttft_ms - true_ttft_ms, strict=True))
-    if reported.median_itl_ms is not None:
-        figures["itl_pct"] = 100 * (reported.median_itl_ms / true_gap_ms - 1)
-    if reported.merged_share is not None:
+    figures |= dict(zip(("itl_pct", "itl_p99_pct"), itl_errors_pct, strict=True))
+    if reported.timed_share is not None:
         figures |= {
             "from_write": reported.ttft_from_write_ms - true_ttft_ms[0],
             "lag_p99": reported.p99_send_lag_ms,
             "flagged": reported.flagged,
-            "merged_pct": 100 * reported.merged_share,
+            "timed_pct": 100 * reported.timed_share,
         }
     return figures | {
-        "tpot_pct": 100 * (reported.median_tpot_ms / true_gap_ms - 1),
+        "true_tpot": true_tpot_ms,
+        "true_itl_p99": true_itl_ms[1],
+        "tpot_pct": 100 * (reported.median_tpot_ms / true_tpot_ms - 1),
         "rate": (len(seen.arrived_s) - 1) / np.ptp(seen.arrived_s),
         "cpu_us": seen.cpu_us_per_token(),
         "load_mb": seen.load_peak_bytes / 1e6,
@@ -62,29 +70,43 @@ def errors(reported: Reported, seen: Observed) -> Figures:
     }
 
 
-def targets(table: Table, timer_ms: float) -> Iterator[tuple[str, float, float]]:
-    """Each with its figure and the most that it may be. Those that need an absent peer are left out."""
-    for (load, name), ours in table.items():
-        rate, rust = rate_of(load), table.get((load, "vllm-rs"))
-        if name != "llmbench":
-            continue
-        if rate <= 200:
-            yield f"{label(load)}: TPOT error in %", abs(ours["tpot_pct"]), 1
-            yield f"{label(load)}: median ITL error in %", abs(ours["itl_pct"]), 5
-        if rate <= 200 and rust:
-            for key, words, limit in (("ttft_median", "median", 0.7), ("ttft_p99", "p99", 1)):
-                yield f"{label(load)}: {words} TTFT error over vllm-rs's", abs(ours[key] / rust[key]), limit
-        if rate == 100 and "+https" not in load:
-            yield f"{label(load)}: p99 send lag in ms", ours["lag_p99"], max(1, 1.5 * timer_ms)
-            yield f"{label(load)}: peak memory in MB", ours["memory_mb"], 150
-        if rate == 100 and "+https" not in load and rust:
-            yield f"{label(load)}: CPU a token over vllm-rs's", ours["cpu_us"] / rust["cpu_us"], 1.2
-        if rate > 200 and not ours["flagged"]:
-            yield (
-                f"{label(load)}: median TTFT error in ms of a run that raised no check",
-                ours["ttft_median"],
-                5,
-            )
+def targets(table: Table, load: str) -> Iterator[tuple[str, float, float]]:
+    """Each with its figure and the most that it may be. Those that need an absent client are left out."""
+    ours, rust, baseline = (
+        table[load, "llmbench"],
+        table.get((load, "vllm-rs")),
+        table.get((load, "baseline")),
+    )
+    yield "TPOT error in %", abs(ours["tpot_pct"]), 1
+    yield "median ITL error in %", abs(ours["itl_pct"]), 5
+    yield "p99 ITL error in %", abs(ours["itl_p99_pct"]), 5
+    if rate_of(load) <= MAX_ORDINARY_RATE and "+https" not in load:
+        yield "streams left untimed in %", 100 - ours["timed_pct"], 0
+    if rate_of(load) <= 200:
+        yield "raised client_limit", ours["flagged"], 0
+    if rust:
+        yield "median TTFT error over vllm-rs's", abs(ours["ttft_median"] / rust["ttft_median"]), 0.5
+    if rust and load in MAX_CPU_OVER_RUST:
+        yield "CPU a token over vllm-rs's", ours["cpu_us"] / rust["cpu_us"], MAX_CPU_OVER_RUST[load]
+    if baseline:
+        yield "CPU a token over the baseline's", ours["cpu_us"] / baseline["cpu_us"], 1
+        yield "memory in the load over the baseline's", ours["load_mb"] / baseline["load_mb"], 1
+
+
+def runs_on(name: str, load: str) -> bool:
+    if name in PYTHON_PEERS:
+        return load == PYTHON_PEER_LOAD
+    if name == "baseline":
+        return "+" not in load
+    return name == "llmbench" or not any(kind in load for kind in ("+mlflow", "+stall", "+closed"))
+
+
+def load_of(text: str, server: Server, tokenizer: str, seconds: float, seed: int) -> Load:
+    rate, ca_file = rate_of(text), server.ca_file if "+https" in text else None
+    url = server.url.replace("http:", "https:") if ca_file else server.url
+    users = round(rate * (TTFT_MS + ITL_MS * (OUTPUT_TOKENS - 1)) / 1000) if "+closed" in text else None
+    requests = round(rate * seconds)
+    return Load(url, tokenizer, rate, requests, seed, "+chat" in text, "+mlflow" in text, ca_file, users)
 
 
 def rate_of(load: str) -> float:
@@ -118,9 +140,7 @@ def main() -> None:
     )
     for name in list(CLIENTS)[1:]:
         parser.add_argument(f"--{name}", dest=name, metavar="PATH")
-    parser.add_argument(
-        "--loads", "--rates", nargs="+", default=["40", "100", "200", "400", "100+https", "100+mlflow"]
-    )
+    parser.add_argument("--loads", nargs="+", default=DEFAULT_LOADS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=8)
     options = vars(parser.parse_args())
@@ -131,37 +151,24 @@ def main() -> None:
     }
     tokenizer = snapshot_download(TOKENIZER, allow_patterns=["*token*", "config.json"])
     rounds: dict[tuple[str, str], list[Figures]] = defaultdict(list)
-    timers_ms = []
-    with metronome(ttft_ms=50, itl_ms=10) as server:
-        for seed in range(options["rounds"]):
-            timers_ms.append(bare_timer_p99_ms(rate_of(MAIN_LOAD), TIMER_S))
-            for each in options["loads"]:
-                rate, ca_file = rate_of(each), server.ca_file if "+https" in each else None
-                url = server.url.replace("http:", "https:") if ca_file else server.url
-                load = Load(
-                    url,
-                    tokenizer,
-                    rate,
-                    round(rate * options["seconds"]),
-                    seed,
-                    "+chat" in each,
-                    "+mlflow" in each,
-                    ca_file,
-                )
-                for name, program in programs.items():
-                    if each in ONLY_ON.get(name, [each]) and (name == "llmbench" or not load.mlflow):
-                        rounds[each, name].append(figures := measure(name, program, load, server))
-                        print(label(each), name, *(f"{k}={v:.3g}" for k, v in figures.items()), flush=True)
+    with metronome(TTFT_MS, ITL_MS) as even, metronome(TTFT_MS, ITL_MS, stall_ms=STALL_MS) as uneven:
+        for seed, each, name in product(range(options["rounds"]), options["loads"], programs):
+            if runs_on(name, each):
+                server = uneven if "+stall" in each else even
+                load = load_of(each, server, tokenizer, options["seconds"], seed)
+                rounds[each, name].append(figures := measure(name, programs[name], load, server))
+                print(label(each), name, *(f"{k}={v:.3g}" for k, v in figures.items()), flush=True)
     table = {
         key: {name: float(np.median([each[name] for each in runs])) for name in runs[0]}
         for key, runs in rounds.items()
     }
-    timer_ms = float(np.median(timers_ms))
-    print(f"\nMedians of {options['rounds']} rounds. A bare timer loop was {timer_ms:.2f} ms late at p99.\n")
+    print(f"\nMedians of {options['rounds']} rounds.\n")
     print_table(table)
     print()
-    for target, figure, limit in targets(table, timer_ms):
-        print(f"{'met   ' if figure <= limit else 'MISSED'} {target}, at most {limit:.3g}: {figure:.3g}")
+    for each in options["loads"]:
+        for target, figure, limit in targets(table, each):
+            outcome = "met   " if figure <= limit else "MISSED"
+            print(f"{outcome} {label(each)}: {target}, at most {limit:.3g}: {figure:.3g}")
 
 
 if __name__ == "__main__":

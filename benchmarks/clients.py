@@ -23,6 +23,8 @@ class Load:
     """Whether llmbench logs the run, as it does by default. No peer has such a step."""
     ca_file: str | None = None
     """Set for HTTPS."""
+    users: int | None = None
+    """Set for a closed loop, which only llmbench runs."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,13 @@ class Reported:
     ttft_ms: tuple[float, float]
     """The median and p99. llmbench's counts from the scheduled time, and a peer's from when it began to send."""
     median_tpot_ms: float
-    median_itl_ms: float | None = None
+    itl_ms: tuple[float | None, float | None] = (None, None)
+    """The median and p99."""
     ttft_from_write_ms: float | None = None
     p99_send_lag_ms: float | None = None
     flagged: bool | None = None
     """Whether the run said that the client was the limit."""
-    merged_share: float | None = None
+    timed_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ def llmbench_command(checkout: str, load: Load) -> list[str]:
         "engine.url": load.url,
         "engine.tokenizer": load.tokenizer,
         "workload": "poisson",
-        "workload.rate": load.rate,
+        "workload.rate": "null" if load.users else load.rate,
+        "workload.concurrency": load.users or "null",
         "workload.num_prompts": load.requests,
         "workload.endpoint": "chat" if load.chat else "completions",
         "workload.input_len": INPUT_TOKENS,
@@ -74,11 +78,11 @@ def llmbench_read(folder: Path) -> Reported:
     return Reported(
         (median, p99),
         summary["median_tpot_ms"],
-        summary["median_itl_ms"],
+        (summary["median_itl_ms"], summary["p99_itl_ms"]),
         summary["median_ttft_ms"],
         float(np.percentile(lag_ms, 99)),
         any(check["name"] == "client_limit" for check in summary["checks"]),
-        summary["merged_chunk_share"],
+        summary.get("timed_stream_share", 1),
     )
 
 
@@ -98,7 +102,7 @@ def vllm_command(program: str, load: Load) -> list[str]:
 def vllm_read(folder: Path) -> Reported:
     result = json.loads((folder / "result.json").read_text())
     ttft_ms = (result["median_ttft_ms"], result["p99_ttft_ms"])
-    return Reported(ttft_ms, result["median_tpot_ms"], result["median_itl_ms"])
+    return Reported(ttft_ms, result["median_tpot_ms"], (result["median_itl_ms"], result["p99_itl_ms"]))
 
 
 def aiperf_command(program: str, load: Load) -> list[str]:

@@ -38,6 +38,8 @@ class Observed:
     first_s: np.ndarray
     last_s: np.ndarray
     tokens: np.ndarray
+    gaps_ms: np.ndarray
+    """Every gap between two tokens of a stream, as the server wrote them."""
     cpu: np.ndarray
     """Rows of a time and the CPU seconds that the client's processes had used by then."""
     peak_bytes: int
@@ -58,7 +60,10 @@ class Observed:
 
 
 @contextmanager
-def metronome(ttft_ms: float, itl_ms: float, host: str = "127.0.0.1") -> Iterator[Server]:
+def metronome(
+    ttft_ms: float, itl_ms: float, host: str = "127.0.0.1", stall_ms: float = 0
+) -> Iterator[Server]:
+    """One step in fifty takes `stall_ms` longer."""
     os.sched_setaffinity(0, {SERVER_CORE})
     with tempfile.TemporaryDirectory() as scratch:
         program, pem, ca_file = (f"{scratch}/{name}" for name in ("metronome", "server.pem", "ca.pem"))
@@ -69,8 +74,9 @@ def metronome(ttft_ms: float, itl_ms: float, host: str = "127.0.0.1") -> Iterato
         authority.issue_cert(host).private_key_and_cert_chain_pem.write_to_path(pem)
         with socket.create_server((host, 0)) as free:
             port = free.getsockname()[1]
+        options = {"METRONOME_HOST": host, "METRONOME_STALL_MS": str(stall_ms)}
         with subprocess.Popen(
-            [program, str(port), str(ttft_ms), str(itl_ms), "3600", pem], env={"METRONOME_HOST": host}
+            [program, str(port), str(ttft_ms), str(itl_ms), "3600", pem], env=options
         ) as server:
             try:
                 time.sleep(0.2)
@@ -81,7 +87,7 @@ def metronome(ttft_ms: float, itl_ms: float, host: str = "127.0.0.1") -> Iterato
 
 def observe(command: list[str], server: Server, folder: Path) -> Observed:
     """Runs the command in `folder`, pinned to the client's core."""
-    read_truth(server.url)
+    read_truth(server.url), read_gaps_ms(server.url)  # reading them clears them
     launched_s, used_s, looks = time.monotonic(), {}, []
     with (folder / "output.log").open("w") as log:
         pinned = ["taskset", "-c", str(CLIENT_CORE), *command]
@@ -98,19 +104,9 @@ def observe(command: list[str], server: Server, folder: Path) -> Observed:
     if not len(truth) or client.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{(folder / 'output.log').read_text()[-3000:]}")
     peaks = (seen[:, 2].max(), seen[seen[:, 0] <= truth[:, 2].max(), 2].max())
-    return Observed(launched_s, *truth[truth[:, 0].argsort()].T, seen[:, :2], *map(int, peaks))
-
-
-def bare_timer_p99_ms(rate: float, seconds: float) -> float:
-    """How late a loop that only sleeps wakes on the client's core, which is what the machine itself allows."""
-    due_s = time.monotonic() + np.random.default_rng(0).exponential(1 / rate, round(rate * seconds)).cumsum()
-    late_s = []
-    os.sched_setaffinity(0, {CLIENT_CORE})
-    for moment_s in due_s.tolist():
-        time.sleep(max(moment_s - time.monotonic(), 0))
-        late_s.append(time.monotonic() - moment_s)
-    os.sched_setaffinity(0, {SERVER_CORE})
-    return 1000 * float(np.percentile(late_s, 99))
+    return Observed(
+        launched_s, *truth[truth[:, 0].argsort()].T, read_gaps_ms(server.url), seen[:, :2], *map(int, peaks)
+    )
 
 
 def _family(pid: int) -> Iterator[psutil.Process]:
@@ -129,3 +125,9 @@ def _peak_bytes(pid: int) -> int:
 def read_truth(url: str) -> np.ndarray:
     with urllib.request.urlopen(f"{url}/truth") as reply:
         return np.array(reply.read().split(), float).reshape(-1, 4)
+
+
+def read_gaps_ms(url: str) -> np.ndarray:
+    with urllib.request.urlopen(f"{url}/gaps") as reply:
+        gaps_ms, counts = np.array(reply.read().split(), float).reshape(-1, 2).T
+    return gaps_ms.repeat(counts.astype(int))

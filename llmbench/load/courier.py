@@ -1,6 +1,7 @@
 """Sends the requests that the pacers hand over, and turns each into a record."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,7 @@ from llmbench.load.http import Sender, new_exchange
 from llmbench.load.pacing import Arrival, Departure
 from llmbench.load.recording import note_answer, note_times
 from llmbench.load.shard import Shard
+from llmbench.load.stream_sample import Ticket
 
 UNANSWERED_IN_A_ROW = {"timeout": 2, "error": 3}
 ENDLESS_PATIENCE = Patience()
@@ -44,6 +46,9 @@ class HttpCourier:
         record.replica = replica if len(self._shard.targets) > 1 else None
         patience = _patience(departure.conversation.turns[departure.turn], record)
         exchange = new_exchange(request, self._origin_s + departure.ready_s)
+        if record.streamed:
+            cut_after_s = min(self._shard.client.total_timeout_s, patience.seconds or math.inf)
+            exchange.ticket = _ticket(request, record, exchange.started_s + cut_after_s)
         self._live.add(exchange)
         try:
             await self._sender.send(exchange, request, replica, patience)
@@ -58,6 +63,13 @@ class HttpCourier:
             if exchange.ended_s >= exchange.started_s:  # a request that was not yet due gets no record
                 self._finish(record, exchange)
             raise
+        if (
+            (reader := self._sender.batch_reader)
+            and (ticket := exchange.ticket)
+            and exchange.sent_s is not None
+        ):
+            ended_ms = 1000 * (exchange.ended_s - exchange.sent_s)
+            reader.foresight.note_reply(ticket, exchange.tape.count_events(), record, ended_ms)
         self._finish(record, exchange)
         return Arrival(record.status, ended_s, answer)
 
@@ -94,6 +106,14 @@ class HttpCourier:
         if self._strikes >= UNANSWERED_IN_A_ROW[exchange.fault[0]]:
             reason = f"the server stopped answering ({exchange.fault[1]})"
             self.server_silence = self._shard.secrets.mask(reason)
+
+
+def _ticket(request: Request, record: Record, cut_at_s: float) -> Ticket:
+    may_end_early = request.constraint is not None and request.constraint.ends_the_answer
+    is_length_forced = record.asked_output_tokens is not None and not may_end_early
+    return Ticket(
+        ENDPOINTS[record.endpoint or "chat"].decoder, request.max_tokens, is_length_forced, cut_at_s
+    )
 
 
 def _patience(turn: Turn, record: Record) -> Patience:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from llmbench.config.client import ClientConfig
 from llmbench.core.records import Status
+from llmbench.load.stream_sample import Ticket
 from llmbench.load.tape import Tape
 
 CLOSE_GRACE_S = 0.1
@@ -40,6 +41,7 @@ class Exchange:
     unanswered: bool = False
     """The server refused the connection, dropped it or fell silent."""
     resends: int = 0
+    ticket: Ticket | None = None
 
 
 class Watchdog:

@@ -42,6 +42,11 @@ class CpuMeter:
         )
 
 
+def core_demand_s() -> float:
+    """How long this thread has run, or has waited for a core."""
+    return time.thread_time() + (_waited_s() or 0)
+
+
 def usable_cores() -> int:
     """The number of cores that this process may run on, or its container's quota if that is less."""
     cores = len(_own_cores())

@@ -10,7 +10,7 @@ been closed while idle, and the record counts that.
 import asyncio
 import errno
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, cast
@@ -27,6 +27,7 @@ from llmbench.load.batch_reader import BatchReader
 from llmbench.load.event_loop import EventLoop
 from llmbench.load.exchange import CUT_MESSAGE, Exchange, Patience, Watchdog
 from llmbench.load.sockets import SocketFactory, StampedSocket
+from llmbench.load.stream_sample import StreamSampler
 from llmbench.load.tape import Tape
 from llmbench.load.tls import with_known_inputs
 
@@ -143,7 +144,7 @@ class Sender:
         self.used_transports: WeakSet[asyncio.Transport] = WeakSet()
         self.loop = cast(EventLoop, asyncio.get_running_loop())
         self._session, self._targets, self._limits = session, targets, limits
-        self._batch_reader = batch_reader
+        self.batch_reader = batch_reader
         self._connect_s = 0.0
         self._destinations: dict[tuple[int, Route], tuple[URL, dict[str, str]]] = {}
 
@@ -154,7 +155,7 @@ class Sender:
 
     @property
     def read_delay_s(self) -> float:
-        return self._batch_reader.last_pass_s if self._batch_reader else 0.0
+        return self.batch_reader.last_pass_s if self.batch_reader else 0.0
 
     def note_connect_time(self, seconds: float) -> None:
         self._connect_s = max(seconds, CONNECT_TIME_DECAY * self._connect_s)
@@ -217,8 +218,9 @@ class Sender:
             exchange.location = response.headers.get("Location")
         elif patience.tokens is not None and patience.count_tokens is not None:
             attempt.watchdog.give_up_after_tokens(patience.tokens, patience.count_tokens)
-        elif self._batch_reader is not None and transport is not None:
-            tape.on_read = partial(_adopt_once_flowing, self._batch_reader, connection, transport, tape)
+        elif self.batch_reader is not None and transport is not None and exchange.ticket is not None:
+            adopt = partial(self.batch_reader.adopt, connection, transport, exchange.ticket)
+            tape.on_read = partial(_adopt_once_flowing, tape, adopt)
         await tape.content.wait_eof()
 
     async def _prepare_another(self, failed: _Attempt) -> bool:
@@ -269,12 +271,10 @@ def _part_from(connection: StampedSocket, tape: Tape) -> None:
         connection.tape, connection.idle_since_s = None, tape.heard_s
 
 
-def _adopt_once_flowing(
-    reader: BatchReader, connection: StampedSocket, transport: asyncio.Transport, tape: Tape
-) -> None:
+def _adopt_once_flowing(tape: Tape, adopt: Callable[[], None]) -> None:
     if len(tape.starts) >= OPENING_READS:
         tape.on_read = None
-        reader.adopt(connection, transport)
+        adopt()
 
 
 @asynccontextmanager
@@ -284,7 +284,10 @@ async def open_sender(
     secure = next((each for each in targets if each.url.startswith("https:")), None)
     loop = cast(EventLoop, asyncio.get_running_loop())
     factory = SocketFactory(loop)
-    batch_reader = BatchReader(loop, factory, are_ends_awaited) if sockets.HAS_KERNEL_STAMPS else None
+    batch_reader = None
+    if sockets.HAS_KERNEL_STAMPS:
+        sampler = StreamSampler(is_secure=secure is not None)
+        batch_reader = BatchReader(factory, sampler, are_ends_awaited, limits.idle_timeout_s)
     connector = aiohttp.TCPConnector(
         limit=0,
         keepalive_timeout=KEEP_ALIVE_S,

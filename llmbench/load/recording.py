@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -100,17 +101,29 @@ def _wait_s(retry_after: str | None) -> float | None:
 
 
 def _note_times_of_output(record: Record, reply: Reply, exchange: Exchange) -> None:
-    tape, last_end = exchange.tape, reply.last_token_end or reply.chunk_ends[-1]
-    reads = tape.reads_of([*reply.chunk_ends, last_end, reply.first_answer_end or last_end])
-    times_ms = ((np.frombuffer(tape.stamps_s)[reads] - (exchange.sent_s or 0)) * 1000).round(3).tolist()
+    tape, ticket, sent_s, ends = exchange.tape, exchange.ticket, exchange.sent_s or 0, reply.chunk_ends
+
+    def time_ms(end: int) -> float:
+        return round(1000 * (tape.time_of(end) - sent_s), 3)
+
     if reply.status == "ok":
-        record.e2el_ms = times_ms[-2]
-    if record.streamed:
-        record.chunk_ms, record.ttft_ms = times_ms[:-2], times_ms[0]
-        record.first_answer_ms = None if reply.first_answer_end is None else times_ms[-1]
-        merged = np.flatnonzero(reads[:-3] == reads[1:-2])
-        late = merged[np.isin(reads[merged], tape.late_reads)].tolist() if len(merged) else []
-        record.merged_chunks, record.late_chunks = len(merged), sorted({*late, *(each + 1 for each in late)})
+        record.e2el_ms = time_ms(reply.last_token_end or ends[-1])
+    if not record.streamed:
+        return
+    if ticket is not None:
+        record.chunks_timed, record.sample_weight = ticket.is_timed, ticket.weight if ticket.is_timed else 1
+        if ticket.timed_bytes is not None and ends[-1] > ticket.timed_bytes:
+            ends = ends[: bisect_right(ends, ticket.timed_bytes)]
+            record.untimed_chunks = len(reply.chunk_ends) - len(ends)
+            record.last_untimed_chunk_ms = time_ms(reply.chunk_ends[-1])
+    if record.chunks_timed and reply.first_answer_end is not None:
+        record.first_answer_ms = time_ms(reply.first_answer_end)
+    reads = tape.reads_of(ends)
+    record.chunk_ms = ((np.frombuffer(tape.stamps_s)[reads] - sent_s) * 1000).round(3).tolist()
+    record.ttft_ms = record.chunk_ms[0]
+    merged, late_reads = (reads[:-1] == reads[1:]).nonzero()[0].tolist(), set(tape.late_reads)
+    late = [chunk for chunk in merged if reads[chunk] in late_reads]
+    record.merged_chunks, record.late_chunks = len(merged), sorted({*late, *(each + 1 for each in late)})
 
 
 def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:

@@ -22,6 +22,7 @@ from llmbench.load.tape import Tape
 SO_TIMESTAMPNS = 35  # Linux's number; Python's socket module has no name for it
 TIMESPEC = struct.Struct("ll")
 LAST_DATA_SENT = struct.Struct("44xI")  # tcpi_last_data_sent in Linux's tcp_info: milliseconds ago
+DATA_SEGMENTS_IN = struct.Struct("152xI")  # tcpi_data_segs_in
 ANCILLARY_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 MAX_CLOCK_READ_S = 50e-6
 IS_LINUX = HAS_KERNEL_STAMPS = sys.platform == "linux"
@@ -130,6 +131,12 @@ class StampedSocket(socket.socket):
         info = self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, LAST_DATA_SENT.size)
         ago_ms: int = LAST_DATA_SENT.unpack(info)[0]
         return time.monotonic() - ago_ms / 1000
+
+    def packets_received(self) -> int:
+        """Counts those with data. It is 0 on a kernel that does not say."""
+        info = self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, DATA_SEGMENTS_IN.size)
+        packets: int = DATA_SEGMENTS_IN.unpack(info.ljust(DATA_SEGMENTS_IN.size, b"\0"))[0]
+        return packets
 
     def _receive(self, receive: Callable[..., Any], room: Any, flags: int) -> Any:
         if (tape := self.tape) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Protocol
 
@@ -22,18 +23,6 @@ class TapeListener(Protocol):
 class Tape:
     """Offsets count bytes of the decoded body, not of the wire, so they hold under TLS and any framing."""
 
-    __slots__ = (
-        "content",
-        "data",
-        "heard_s",
-        "late_reads",
-        "listener",
-        "max_bytes",
-        "on_read",
-        "stamps_s",
-        "starts",
-    )
-
     def __init__(self, started_s: float, max_bytes: int) -> None:
         self.content: StreamReader | None = None
         """Where aiohttp puts the body, from the moment that the headers have come."""
@@ -43,6 +32,7 @@ class Tape:
         self.late_reads: list[int] = []
         """If one of these holds several chunks, the server may well have sent them apart."""
         self.heard_s = started_s
+        self.events = self.counted_bytes = 0
         self.max_bytes = max_bytes
         self.listener: TapeListener | None = None
         self.on_read: Callable[[], None] | None = None
@@ -66,6 +56,16 @@ class Tape:
     def reads_of(self, ends: list[int]) -> NDArray[np.intp]:
         """Which read completed the body up to each of these offsets."""
         return np.frombuffer(self.starts, np.int64).searchsorted(ends) - 1
+
+    def time_of(self, end: int) -> float:
+        return self.stamps_s[bisect_left(self.starts, end) - 1]
+
+    def count_events(self, up_to: int | None = None) -> int:
+        """Returns the number of server-sent events so far."""
+        up_to = len(self.data) if up_to is None else up_to
+        self.events += self.data.count(b"data:", self.counted_bytes, up_to)
+        self.counted_bytes = up_to
+        return self.events
 
     def body(self) -> bytes:
         return bytes(self.data)

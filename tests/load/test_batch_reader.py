@@ -4,76 +4,18 @@ import random
 import sys
 import threading
 import time
-from collections import Counter
 
 import pytest
 
-from llmbench.load import batch_reader
-from llmbench.load.batch_reader import BatchReader
 from llmbench.load.http import MAX_REPLY_BYTES
-from tests.load.support import Load, certified, singles
+from tests.load.batches import Batches
+from tests.load.support import singles
+from tests.measure.made_records import summary_of
 from tests.scripted import DONE, delta
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernel stamps need Linux")
 plain_and_tls = pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 STREAMS = 4
-
-
-class Batches:
-    """Counts the batch reader's work, and lets a script wait for it."""
-
-    def __init__(self, monkeypatch, serve):
-        self.reads, self.other_reads = Counter(), 0
-        self.stall_s = 0.0
-        self._serve, self._adopted = serve, {}
-        adopt, read, take_other = BatchReader.adopt, BatchReader._read, BatchReader._take_other
-
-        def adopting(reader, connection, transport):
-            adopt(reader, connection, transport)
-            self._adopted |= {
-                each.connection.getsockname(): each.tape
-                for each in reader._streams.values()
-                if each.connection is connection
-            }
-
-        def reading(reader, ready):
-            streams = (reader._streams.get(descriptor) for descriptor, _ in ready)
-            addresses = [each.transport.get_extra_info("sockname") for each in streams if each]
-            time.sleep(self.stall_s)
-            read(reader, ready)
-            self.reads.update(addresses)
-
-        def taking_other(*arguments):
-            self.other_reads += 1
-            take_other(*arguments)
-
-        monkeypatch.setattr(batch_reader, "MIN_STREAMS_TO_BATCH", 0)
-        monkeypatch.setattr(BatchReader, "adopt", adopting)
-        monkeypatch.setattr(BatchReader, "_read", reading)
-        monkeypatch.setattr(BatchReader, "_take_other", taking_other)
-
-    def load(self, script, conversations, tls=False, **options):
-        def opened_script(call):
-            address = call.connection.getpeername()
-            self._adopted.pop(address, None)
-            while address not in self._adopted and len(call.writes) < 1000:
-                call.send(b":\n\n")
-                time.sleep(0.005)
-            script(call)
-
-        context, ca_pem = certified() if tls else (None, None)
-        server = self._serve(opened_script, tls=context)
-        load = Load(server, conversations, ca_pem=ca_pem, **options)
-        assert self.reads
-        return load, [(load.by_id[call.body["user"]], call) for call in server.calls]
-
-    def send_alone(self, call, data):
-        """Returns once the client has read it."""
-        tape = self._adopted[call.connection.getpeername()]
-        before = tape.data.count(b"content")
-        call.send(data)
-        while tape.data.count(b"content") == before and not call.stopping.wait(0.002):
-            pass
 
 
 @pytest.fixture
@@ -176,13 +118,14 @@ def test_an_endless_stream_of_small_chunks_is_cut_off(batches, monkeypatch):
 
 
 @pytest.mark.slow
-def test_chunks_that_merge_in_a_slow_pass_are_counted_and_the_delay_is_reported(batches):
+def test_a_client_that_cannot_keep_up_reports_its_delay_and_gives_no_itl_rather_than_one_of_zero(batches):
     began = threading.Barrier(STREAMS)
 
     def script(call):
+        batches.send_alone(call, delta(content="a"))
         began.wait(30)
         batches.stall_s = 0.1
-        for _ in range(40):
+        for _ in range(39):
             call.send(delta(content="a"))
             time.sleep(0.005)
         call.send(delta("stop", content="a") + DONE, last=True)
@@ -192,3 +135,6 @@ def test_chunks_that_merge_in_a_slow_pass_are_counted_and_the_delay_is_reported(
     assert all(len(record.late_chunks) >= 10 for record, _ in pairs)
     assert all(load.is_timed_by(record, record.e2el_ms, call.writes[-1]) for record, call in pairs)
     assert load.result.workers[0].p99_loop_delay_ms >= 90
+    summary = summary_of(load.records)
+    assert (summary["median_itl_ms"], summary["p99_itl_ms"]) == (None, None)
+    assert "too late" in summary["unknown"]["median_itl_ms"]
