@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         open_run,
         open_sweep,
         rerun,
+        resume,
         run,
         sweep,
     )
@@ -33,6 +34,7 @@ __all__ = [
     "open_run",
     "open_sweep",
     "rerun",
+    "resume",
     "run",
     "sweep",
 ]

@@ -61,7 +61,7 @@ class Scenario:
                 records = queueing.open_loop(model, self.rate, duration_s, **options)
             else:
                 records = queueing.closed_loop(model, self.concurrency, duration_s, **options)
-            values.append(measure_records(records, {}).value(find_metric(self.metric)))
+            values.append(find_metric(self.metric).value(measure_records(records, {})))
         return 100 * (values[1] / values[0] - 1)
 
     def true_decision(self, change_pct):

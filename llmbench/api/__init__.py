@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from llmbench.api import commands
 from llmbench.api.guest import as_guest
-from llmbench.api.results import Comparison, Run, Sweep
+from llmbench.api.results import Comparison, Run, Sweep, wrapped
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Turn
 
@@ -25,6 +25,7 @@ __all__ = [
     "open_run",
     "open_sweep",
     "rerun",
+    "resume",
     "run",
     "sweep",
 ]
@@ -50,8 +51,7 @@ def run(
     with as_guest(quiet):
         invocation = commands.compose(_command_line(overrides, False, conversations, config_dir, config_name))
         commands.require_single_run(invocation)
-        commands.execute(invocation)
-        return Run(invocation.folder.absolute())
+        return Run(commands.execute(invocation).path.absolute())
 
 
 def sweep(
@@ -67,32 +67,61 @@ def sweep(
     """
     with as_guest(quiet):
         line = _command_line(overrides, True, conversations, config_dir, config_name)
-        invocation = commands.compose(line)
+        invocation = commands.compose_to_measure(line)
         if not invocation.swept and invocation.jobs[0].config.search.name != "none":
             invocation = commands.compose(replace(line, multirun=False))  # one search, not a sweep of one
-        went_well = commands.execute(invocation)
-        return Sweep(invocation.folder.absolute(), went_well)
+        return Sweep(commands.execute(invocation).path.absolute())
 
 
-def rerun(saved: Location, *overrides: str, tracking_uri: str | None = None, quiet: bool = False) -> Run:
-    """Measures a saved run's config again, with any changes, as `llmbench rerun` does."""
+def rerun(
+    saved: Location, *overrides: str, tracking_uri: str | None = None, quiet: bool = False
+) -> Run | Sweep:
+    """Measures a saved run, sweep or search afresh, with any changes, as `llmbench rerun` does."""
     with as_guest(quiet):
-        invocation = commands.compose_rerun(_name(saved), _texts(overrides), tracking_uri)
-        commands.require_single_run(invocation)
-        commands.execute(invocation)
-        return Run(invocation.folder.absolute())
+        from llmbench.api.again import compose_rerun
+
+        name = _name(saved)
+        return wrapped(
+            commands.execute(compose_rerun(commands.open_saved(name, tracking_uri), name, _texts(overrides)))
+        )
 
 
-def open_run(saved: Location, *, tracking_uri: str | None = None) -> Run:
-    """Opens a run's folder, or downloads an MLflow run by its id."""
-    with as_guest():
-        return Run(commands.locate_run(_name(saved), tracking_uri).path.absolute())
+def resume(saved: Location, *overrides: str, quiet: bool = False) -> Sweep:
+    """Goes on with a sweep or a search in its own folder, as `llmbench resume` does.
+
+    The overrides give the secrets that were masked, and may raise a budget.
+    """
+    with as_guest(quiet):
+        from llmbench.api.again import compose_resume
+
+        return Sweep(commands.execute(compose_resume(Path(_name(saved)), _texts(overrides))).path.absolute())
 
 
-def open_sweep(saved: Location, *, tracking_uri: str | None = None) -> Sweep:
-    """Opens the folder of a sweep or a search, or downloads an MLflow parent run by its id."""
-    with as_guest():
-        return Sweep.open(commands.locate(_name(saved), tracking_uri).absolute())
+def open_run(saved: Location, *overrides: str, tracking_uri: str | None = None) -> Run:
+    """Opens a run's folder, or downloads an MLflow run by its id.
+
+    With overrides, its records are judged under another SLO or price, as `llmbench report` does.
+    """
+    if isinstance(found := _open(saved, overrides, tracking_uri), Sweep):
+        raise UserError(f"{_name(saved)} is a sweep: name one of its jobs, such as {found.folder / '0'}")
+    return found
+
+
+def open_sweep(saved: Location, *overrides: str, tracking_uri: str | None = None) -> Sweep:
+    """Opens the folder of a sweep or a search, or downloads an MLflow parent run by its id.
+
+    With overrides, its records are judged under another SLO, price or target rate, as `llmbench report` does.
+    """
+    if isinstance(found := _open(saved, overrides, tracking_uri), Run):
+        raise UserError(f"{found.folder} holds no sweep or search. For a single run, call llmbench.open_run")
+    return found
+
+
+def _open(saved: Location, overrides: tuple[str, ...], tracking_uri: str | None) -> Run | Sweep:
+    with as_guest(quiet=True):
+        if overrides:
+            return wrapped(commands.report(_name(saved), _texts(overrides), tracking_uri))
+        return wrapped(commands.open_saved(_name(saved), tracking_uri))
 
 
 def compare(

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmbench.config.job import Invocation
+from llmbench.config.job import Invocation, Job
 from llmbench.config.rules import require_range
 from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import mask_override
-from llmbench.core.run_folder import RunFolder
-from llmbench.core.sweep_folder import SweepFolder, find_runs
+from llmbench.core.sweep_folder import Recipe
 
 if TYPE_CHECKING:
     from llmbench.capacity.choice import Choice
     from llmbench.comparison.comparison import Comparison
     from llmbench.config.compose import CommandLine
+    from llmbench.results import Result
 
 FETCHED_DIR = Path("outputs/fetched")
 
@@ -27,41 +27,32 @@ def compose(line: "CommandLine") -> Invocation:
     return composing.compose(line)
 
 
-def compose_rerun(
-    name: str,
-    overrides: list[str],
-    tracking_uri: str | None,
-    multirun: bool = False,
-    config_dir: str | None = None,
-) -> Invocation:
-    from llmbench.config.compose import CommandLine, SavedRun
-    from llmbench.runner.preparation import JobPlanner
+def compose_to_measure(line: "CommandLine") -> Invocation:
+    """Like `compose`, but after a mistake the sweep's folder no longer holds an old answer for a gate to find."""
+    try:
+        return compose(line)
+    except UserError:
+        named = [
+            each.partition("=")[2]
+            for each in line.overrides
+            if each.lstrip("+").startswith("hydra.sweep.dir=")
+        ]
+        if named and (path := Path(named[-1].strip("'\"")).expanduser()).is_dir():
+            from llmbench.runner.executor import forestall
 
-    folder = locate_run(name, tracking_uri)
-    provenance = folder.read_provenance()
-    saved = SavedRun(folder.read_config(), provenance.command)
-    again = compose(CommandLine(overrides, multirun, config_dir, saved=saved))
-    if not any(each.lstrip("+~").startswith(("workload", "seed", "experiment")) for each in overrides):
-        with again.jobs[0].environment():
-            digest, data = JobPlanner().plan(again.jobs[0].config).source.digest, provenance.data
-        if digest != data.get("digest"):
-            raise UserError(
-                f"{data.get('location') or data['name']} no longer holds the data that this run read. To send the "
-                f"same prompts again, run with workload=trace workload.path={folder.path}"
-            )
-    return replace(again, jobs=[replace(job, command=["rerun", name, *job.command]) for job in again.jobs])
+            forestall(path)
+        raise
+
+
+def execute(invocation: Invocation) -> "Result":
+    from llmbench.runner import executor
+
+    return executor.execute(invocation)
 
 
 def require_single_run(invocation: Invocation) -> None:
     if invocation.is_sweep or invocation.jobs[0].config.search.name != "none":
         raise UserError("A study or a search makes several runs, so call llmbench.sweep for it")
-
-
-def execute(invocation: Invocation) -> bool:
-    """Returns whether it went well. The results are in the invocation's folder."""
-    from llmbench.runner.invocation import run_invocation
-
-    return run_invocation(invocation)
 
 
 @dataclass(frozen=True)
@@ -74,8 +65,6 @@ class CompareArguments:
     metrics: list[str]
     drift_pct: float | None
     tracking_uri: str | None
-    ranks_searches: bool = True
-    """Whether searches are ranked by capacity and cost. If not, their probes are compared like any other runs."""
 
 
 def compare(asked: CompareArguments) -> "Comparison | Choice":
@@ -83,7 +72,8 @@ def compare(asked: CompareArguments) -> "Comparison | Choice":
     from llmbench.comparison.gate import parse_gate
     from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT
     from llmbench.measure.metrics import find_metric
-    from llmbench.runner.search_conclusion import compare_searches, is_search
+    from llmbench.results import runs_in
+    from llmbench.results.studies import choose_among, is_of_searches
 
     if not asked.runs:
         raise UserError("Name the runs or sweeps to compare")
@@ -93,58 +83,78 @@ def compare(asked: CompareArguments) -> "Comparison | Choice":
     margins_pct = dict.fromkeys(find_metric(each).key for each in asked.metrics)
     if asked.gate is not None:
         margins_pct = parse_gate(asked.gate)
-    paths, earlier = (
-        [locate(each, asked.tracking_uri) for each in names] for names in (asked.runs, asked.baseline)
+    results, earlier = (
+        [open_saved(each, asked.tracking_uri) for each in names] for names in (asked.runs, asked.baseline)
     )
-    if asked.gate is not None and any(is_search(SweepFolder(path)) for path in paths + earlier):
+    if asked.gate is not None and any(map(is_of_searches, results + earlier)):
         raise UserError(
             "A gate compares runs at one load, so it cannot judge a search. Compare searches without it"
         )
-    if asked.ranks_searches and (choice := compare_searches(paths)):
+    if choice := choose_among(results):
         if margins_pct or earlier or asked.drift_pct is not None:
             raise UserError(
                 "Searches are compared by capacity and cost, so they take no metrics, baseline or drift"
             )
         return choice
-    return comparison.compare(
-        find_runs(paths),
-        margins_pct=margins_pct or None,
-        nights=find_runs(earlier),
-        drift_pct=DEFAULT_DRIFT_PCT if asked.drift_pct is None else asked.drift_pct,
-    )
+    runs, nights = ([run.folder for each in side for run in runs_in(each)] for side in (results, earlier))
+    drift_pct = DEFAULT_DRIFT_PCT if asked.drift_pct is None else asked.drift_pct
+    return comparison.compare(runs, margins_pct=margins_pct or None, nights=nights, drift_pct=drift_pct)
 
 
-def report(name: str, tracking_uri: str | None, print_output: bool) -> None:
+def report(name: str, overrides: list[str], tracking_uri: str | None, print_output: bool = False) -> "Result":
     from llmbench.report.progress import print_whereabouts
-    from llmbench.runner.conclusion import report_folder
+    from llmbench.report.views import show, show_outputs
+    from llmbench.results import runs_in
+    from llmbench.runner.folders import locked
+    from llmbench.runner.saved import judge_again, rebuild
 
-    path = locate(name, tracking_uri)
-    report_folder(path, print_output=print_output)
-    print_whereabouts(path, None)
+    result = open_saved(name, tracking_uri)
+    runs_in(result)  # refuses a study that left no run
+    with locked(result.path):
+        result = judge_again(result, overrides, _recompose) if overrides else result
+        rebuild(result)
+    for run in runs_in(result) if print_output else ():
+        show_outputs(run)
+    if not result.has_answer:
+        raise UserError(f"{result.path} holds no answer. {' '.join(result.failures)}")
+    show(result)
+    print_whereabouts(result.path, None)
+    return result
+
+
+def _recompose(recipe: Recipe, overrides: list[str]) -> Job:
+    from llmbench.config.compose import CommandLine
+
+    # A tenant's SLO is no field of the schema, so Hydra must be told that it may add the key.
+    overrides = [f"++{each.lstrip('+')}" if "workload.tenants." in each else each for each in overrides]
+    return compose(replace(CommandLine.again(recipe, overrides, multirun=False), sends_load=False)).jobs[0]
 
 
 def log(path: Path, tracking_uri: str | None, experiment: str | None) -> bool:
     """Returns whether the runs reached the MLflow store."""
     from llmbench import tracking
     from llmbench.report.progress import print_whereabouts
-    from llmbench.runner.jobs import rebuild
+    from llmbench.results import open_result, runs_in
+    from llmbench.runner.folders import locked
+    from llmbench.runner.saved import rebuild
 
-    runs = find_runs([path])
-    for run in runs:
-        if run.read_summary() is None:
-            rebuild(run)
+    runs = runs_in(result := open_result(path))
+    config = MlflowConfig(True, tracking_uri, experiment or runs[0].config["mlflow"]["experiment"])
     tracking.forget_failed_stores()
-    config = MlflowConfig(True, tracking_uri, experiment or runs[0].read_config()["mlflow"]["experiment"])
-    if logged := tracking.log_folder(path, config, path.resolve().name if SweepFolder(path).jobs() else None):
+    with locked(path):
+        for run in runs:
+            if run.folder.read_summary() is None:
+                rebuild(run)
+        logged = tracking.log_result(result, config)
+    if logged:
         print_whereabouts(path, logged)
     return logged is not None
 
 
-def locate_run(name: str, tracking_uri: str | None) -> RunFolder:
-    path = locate(name, tracking_uri)
-    if not RunFolder(path).holds_run() and (jobs := SweepFolder(path).jobs()):
-        raise UserError(f"{name} is a sweep: name one of its jobs, such as {jobs[0].path}")
-    return RunFolder.open(path)
+def open_saved(name: str, tracking_uri: str | None) -> "Result":
+    from llmbench.results import open_result
+
+    return open_result(locate(name, tracking_uri))
 
 
 def locate(name: str, tracking_uri: str | None) -> Path:

@@ -1,18 +1,13 @@
 """Lets llmbench run inside another program, such as a notebook or a test, and leave that program as it was."""
 
 import asyncio
-import io
-import re
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import TextIO
+from contextlib import ExitStack, contextmanager
 
 from llmbench.config.job import environment
 from llmbench.core.errors import UserError, missing_packages_refused
 
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
-WARNING = re.compile(r"(\x1b\[[\d;]*m)*warning\b", re.I)  # FORCE_COLOR puts a colour first
 
 
 @contextmanager
@@ -23,9 +18,9 @@ def as_guest(quiet: bool = False) -> Iterator[None]:
         stack.enter_context(environment(NO_TELEMETRY))
         stack.enter_context(_callers_loop_hidden())
         if quiet:
-            only_warnings = _OnlyWarnings(sys.stderr)
-            stack.enter_context(redirect_stdout(only_warnings))
-            stack.enter_context(redirect_stderr(only_warnings))
+            from llmbench.report.progress import only_warnings
+
+            stack.enter_context(only_warnings())
         try:
             yield
         except BrokenPipeError:
@@ -47,12 +42,3 @@ def _callers_loop_hidden() -> Iterator[None]:
         yield
     finally:
         asyncio._set_running_loop(running)
-
-
-class _OnlyWarnings(io.StringIO):
-    def __init__(self, target: TextIO) -> None:
-        super().__init__()
-        self._target = target
-
-    def write(self, text: str) -> int:
-        return self._target.write(text) if WARNING.match(text) else len(text)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from llmbench.core.errors import UserError, require_package
-from llmbench.core.records import Record
+from llmbench.core.errors import require_package
+from llmbench.core.records import Outcome, Record
 from llmbench.core.run_folder import RunFolder, read_json
 from llmbench.core.sweep_folder import SweepFolder
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from llmbench.capacity.choice import Choice
     from llmbench.comparison import comparison
+    from llmbench.results import Result, RunResult, StudyResult
 
 Json = dict[str, Any]
 REPORT_HEIGHT_PX = 720
@@ -37,12 +38,7 @@ class Run:
     @cached_property
     def summary(self) -> Json:
         """`summary.json`. For a run that was killed before writing it, it is computed from the records."""
-        saved = RunFolder(self.folder).read_summary()
-        if saved is not None:
-            return saved
-        from llmbench.measure.summary import analyse
-
-        return analyse(RunFolder(self.folder)).summary
+        return self._result.folder.read_summary() or dict(self._result.summary)
 
     @cached_property
     def config(self) -> Json:
@@ -50,15 +46,24 @@ class Run:
         return RunFolder(self.folder).read_config()
 
     @property
+    def status(self) -> Outcome:
+        """`failed` if its server was lost or too many requests failed, and `interrupted` after a signal."""
+        return self._result.status
+
+    @property
     def ok(self) -> bool:
-        """False if the run ended early, or if more than `client.max_failure_rate` of its requests failed."""
-        failure_rate = self.summary["failure_rate"] or 0
-        return not self.summary["partial"] and failure_rate <= self.config["client"]["max_failure_rate"]
+        return self.status == "ok"
 
     @property
     def checks(self) -> dict[str, str]:
         """The name and message of each reason to doubt the numbers. It is empty for a healthy run."""
-        return {check["name"]: check["message"] for check in self.summary["checks"]}
+        return {check.name: check.message for check in self._result.checks}
+
+    @cached_property
+    def _result(self) -> "RunResult":
+        from llmbench.results import RunResult
+
+        return RunResult(RunFolder(self.folder))
 
     @cached_property
     def requests(self) -> "DataFrame":
@@ -66,11 +71,8 @@ class Run:
 
         `measured` is false for a request that the summary leaves out, such as one within `measure.skip_s`.
         """
-        from llmbench.measure.summary import analyse
-
-        folder = RunFolder(self.folder)
+        folder, analysis = self._result.folder, self._result.analysis
         frame = _frame(map(msgspec.to_builtins, folder.read_records()), Record.__struct_fields__)
-        analysis = analyse(folder)
         frame["measured"] = analysis.measurement.run.measured
         for name in DERIVED_LATENCIES:
             is_unknown = f"median_{name}_ms" in analysis.summary["unknown"]  # as behind a proxy that buffers
@@ -91,25 +93,33 @@ class Sweep:
     """A sweep or a capacity search. In a notebook it shows as its report."""
 
     folder: Path
-    ok: bool
-    """False if a job failed, ended early or had too many failed requests."""
 
-    @classmethod
-    def open(cls, path: Path) -> "Sweep":
-        folder = SweepFolder(path)
-        if not folder.holds_sweep() and not folder.searches():  # the first release listed no searches
-            raise UserError(f"{path} holds no sweep or search. For a single run, call llmbench.open_run")
-        return cls(path, _went_well(folder))
+    @property
+    def status(self) -> Outcome:
+        """`failed` if a job failed, ended early or had too many failed requests, and `interrupted` after a signal."""
+        return self._result.status
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
 
     @cached_property
     def runs(self) -> list[Run]:
         """Its jobs in order: the variants of a paired sweep, or the probes of a search."""
-        return [Run(each.path) for each in SweepFolder(self.folder).runs()]
+        return [Run(each.path) for each in self._result.runs]
 
     @cached_property
     def searches(self) -> list["Sweep"]:
         """Its jobs, if each of them is a search."""
-        return [Sweep.open(each.path) for each in SweepFolder(self.folder).searches()]
+        return [each for each in map(wrapped, self._result.children) if isinstance(each, Sweep)]
+
+    @cached_property
+    def _result(self) -> "StudyResult":
+        from llmbench.results import StudyResult, open_result
+
+        result = open_result(self.folder)
+        assert isinstance(result, StudyResult)
+        return result
 
     @cached_property
     def summaries(self) -> "DataFrame":
@@ -140,8 +150,7 @@ class Sweep:
     @property
     def warnings(self) -> list[str]:
         """What weakens the comparison or the capacity."""
-        found = [*(self.capacity or {}).get("caveats", []), *self._comparison.get("warnings", [])]
-        return [each["message"] for each in found]
+        return [each.message for each in self._result.checks]
 
     @cached_property
     def capacity(self) -> Json | None:
@@ -159,7 +168,7 @@ class Sweep:
     @cached_property
     def _comparison(self) -> Json:
         folder = SweepFolder(self.folder)
-        if folder.capacity_path.is_file():  # the probes of a search are not rivals
+        if self._result.listing.kind == "search":  # its probes are not rivals
             return {}
         return _read_if_saved(folder.choice_path) or _read_if_saved(folder.comparison_path) or {}
 
@@ -203,11 +212,17 @@ class Comparison:
         return f"Comparison({len(self.to_dict().get('comparisons', []))} changes, status={self.status!r})"
 
     def _repr_html_(self) -> str | None:
-        from llmbench.runner.views import view_of
+        from llmbench.report.views import view_of
 
         with tempfile.TemporaryDirectory() as scratch:
             view_of(self._compared).write_html(Path(scratch, "report.html"))
             return _inline(Path(scratch, "report.html"))
+
+
+def wrapped(result: "Result") -> Run | Sweep:
+    from llmbench.results import RunResult
+
+    return (Run if isinstance(result, RunResult) else Sweep)(result.path.absolute())
 
 
 def _comparisons_frame(saved: Json) -> "DataFrame":
@@ -246,15 +261,6 @@ def _swept_values(swept: list[str], job_name: str | None, config: Json) -> Json:
             value = value.get(part, {}) if isinstance(value, dict) else {}
         values[key] = named.get(key) if isinstance(value, dict) else value
     return values
-
-
-def _went_well(folder: SweepFolder) -> bool:
-    if folder.capacity_path.is_file():
-        from llmbench.capacity.result import Capacity
-
-        return read_json(folder.capacity_path, Capacity).went_well
-    jobs = [_went_well(each) for each in folder.searches()] + [Run(each.path).ok for each in folder.runs()]
-    return all(jobs) and (not folder.holds_sweep() or len(jobs) == len(folder.read_listing().jobs))
 
 
 def _read_if_saved(path: Path) -> Json | None:

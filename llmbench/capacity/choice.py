@@ -12,6 +12,7 @@ from llmbench.core.run_folder import FORMAT
 # The candidates are ranked by the first of these figures that all of them have. The hourly cost of a target rate
 # counts whole replicas, so it can give another order than the cost per request.
 BASES = ("usd_per_hour", "usd_per_1000_requests", "request_rate")
+UNLIKE = ("workloads_differ", "slo_differs", "search_differs")
 
 
 class Candidate(Struct):
@@ -19,6 +20,8 @@ class Candidate(Struct):
     folder: str
     result: Capacity | None
     """None for a search that failed before its first probe."""
+    workload: list[str] = []
+    """Its data, and the settings that say what its requests hold."""
 
 
 class Choice(Struct, kw_only=True):
@@ -26,7 +29,7 @@ class Choice(Struct, kw_only=True):
     basis: str
     """The figure of `capacity.json` that ranks the candidates."""
     best: str | None
-    """The label of the first candidate. None if none has a capacity."""
+    """The label of the first candidate. None if none has a capacity, or if their workloads differ."""
     is_clear: bool
     rivals: list[str]
     """The candidates that the intervals cannot tell apart from the best."""
@@ -35,7 +38,11 @@ class Choice(Struct, kw_only=True):
 
 
 def choose(candidates: Sequence[Candidate]) -> Choice:
-    found = [(each, each.result) for each in candidates if each.result and each.result.request_rate]
+    found = [
+        (each, result)
+        for each in candidates
+        if (result := each.result) and result.request_rate and not result.obstacles
+    ]
     results = [result for _, result in found]
     targets = {each.target_rate for each in results}
     usable = BASES if len(targets) == 1 else BASES[1:]
@@ -48,13 +55,15 @@ def choose(candidates: Sequence[Candidate]) -> Choice:
         worst_of_best = _badness(found[0][1], basis)[2]
         rivals = [each.label for each, result in found[1:] if _badness(result, basis)[1] <= worst_of_best]
         rivals += [each.label for each in unranked if each.result and _is_open(each.result)]
+    warnings = _warnings(candidates, results, basis)
+    raised = {each.name for each in warnings}
     return Choice(
         basis=basis if found else BASES[-1],
-        best=ranked[0].label if ranked else None,
-        is_clear=bool(ranked) and not rivals,
+        best=ranked[0].label if ranked and "workloads_differ" not in raised else None,
+        is_clear=bool(ranked) and not rivals and raised.isdisjoint(UNLIKE),
         rivals=rivals,
         candidates=ranked + unranked,
-        warnings=_warnings(candidates, results, basis),
+        warnings=warnings,
     )
 
 
@@ -66,14 +75,23 @@ def _badness(result: Capacity, basis: str) -> tuple[float, float, float]:
 
 
 def _is_open(result: Capacity) -> bool:
-    """Whether a search without a capacity was merely cut short, so that its server may still be the best."""
-    return result.went_well and all(each.name != "no_lower_end" for each in result.caveats)
+    """Whether a search without a capacity was cut short or spoilt, so that its server may still be the best."""
+    return not result.faults and all(each.name != "no_lower_end" for each in result.caveats)
 
 
 def _warnings(candidates: Sequence[Candidate], results: list[Capacity], basis: str) -> list[Check]:
     warnings = []
-    if lost := [each.label for each in candidates if not (each.result and each.result.went_well)]:
+    if lost := [each.label for each in candidates if not each.result or each.result.faults]:
         warnings.append(Check("lost_jobs", f"These searches failed, or never ran: {', '.join(lost)}."))
+    known = [each for each in candidates if each.workload]
+    if other := next((each for each in known if each.workload != known[0].workload), None):
+        own, others = (
+            ", ".join(setting for setting in one.workload if setting not in another.workload)
+            for one, another in ((known[0], other), (other, known[0]))
+        )
+        message = "The workloads differ, so the searches can't be ranked. "
+        message += f"{known[0].label} had {own}, and {other.label} had {others}."
+        warnings.append(Check("workloads_differ", message))
     if basis == "request_rate" and any(each.usd_per_1000_requests is not None for each in results):
         message = (
             "Some candidates have no price, so all are ranked by capacity. Set engine.usd_per_hour for each."
@@ -92,8 +110,6 @@ def _warnings(candidates: Sequence[Candidate], results: list[Capacity], basis: s
         )
         warnings.append(Check("search_differs", message))
     for each in candidates:
-        shown = [
-            check for check in (each.result.caveats if each.result else []) if check.name != "unfinished"
-        ]
-        warnings += [Check(check.name, f"{each.label}: {check.message}") for check in shown]
+        caveats = each.result.caveats if each.result else []
+        warnings += [Check(check.name, f"{each.label}: {check.message}") for check in caveats]
     return warnings

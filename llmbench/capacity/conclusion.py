@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from itertools import combinations
 
 import numpy as np
 
-from llmbench.capacity.result import Capacity, add_costs
+from llmbench.capacity.result import Capacity, Probe, add_costs
 from llmbench.capacity.state import SearchState, rounded
-from llmbench.core.checks import Check
+from llmbench.core.checks import Check, pooled
 from llmbench.measure.cost import Prices
 
 # After the default budget, an interval up to this many times as wide as search.precision raises no warning.
 USUAL_WIDTH = 3
+# A server has slowed if it misses a load that it had met and decodes this much more slowly, or if it misses by far a
+# load that is lower by this factor. Both are well beyond what a speed that wanders by 10% gives.
+SLOWING = 1.6
+PLAIN_DROP = 1.8
 
 
 def conclude(state: SearchState, prices: Prices) -> Capacity:
@@ -25,7 +30,7 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
         lowest_missed=missed.load if missed else None,
         target_rate=config.target_rate,
         probes=list(state.probes),
-        caveats=[*_failures(state), *_ending_caveats(state), *_probe_caveats(state)],
+        caveats=_caveats(state),
     )
     loads = [state.capacity, state.low, state.high if state.high < math.inf else None]
     loads = [each and (round if state.counts_users else rounded)(each) for each in loads]
@@ -36,8 +41,49 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
         result.set_interval("request_rate", *rates)
         if state.searched.trace:
             result.speedup = rounded(_rate_at(state, capacity) / state.searched.trace.rate)
-        add_costs(result, largest, prices)
+        if not result.obstacles:
+            add_costs(result, largest, prices)
     return result
+
+
+def _caveats(state: SearchState) -> list[Check]:
+    """The search's own checks, and those of its probes. Those that withhold the sizing come first."""
+    slowed = list(_slowdown(state))
+    own = [*_failures(state), *slowed, *([] if slowed else _ending_caveats(state)), *_probe_caveats(state)]
+    raised = [
+        (f"probe {number}", [check for check in probe.checks if _is_fault(check, probe)])
+        for number, probe in enumerate(state.probes, 1)
+    ]
+    return sorted(own + pooled(raised, "probes"), key=lambda each: not each.consequence.stops_sizing)
+
+
+def _is_fault(check: Check, probe: Probe) -> bool:
+    """The search judges a probe's queue, failures and early end itself."""
+    is_judged = check.name in ("partial", "queue_growing", "too_many_failures")
+    return not is_judged and (probe.passed or not check.consequence.is_overload)
+
+
+def _slowdown(state: SearchState) -> Iterator[Check]:
+    """A short probe can pass above the capacity, so a later miss at a lower load needs more evidence than that."""
+    for (first, before), (second, after) in combinations(enumerate(state.probes, 1), 2):
+        if not (before.passed and before.evidence and after.evidence) or after.passed or after.partial:
+            continue
+        drop = before.evidence.least_load / after.evidence.most_load
+        slowing = (after.first_tpot_ms or 0) / (before.first_tpot_ms or math.inf)
+        is_plain = (
+            drop >= PLAIN_DROP and not before.is_scout and (after.attainment or 0) < state.attainment / 2
+        )
+        if is_plain or (drop >= 1 and slowing >= SLOWING):
+            speed = f" Its first requests took {slowing:.1f} times as long for each token." * (
+                slowing >= SLOWING
+            )
+            yield Check(
+                "server_slowed",
+                f"The server slowed as the search went on: probe {first} met the SLO at {state.config.name} "
+                f"{before.load:g}, and probe {second} missed it at {after.load:g}.{speed} Look for a leak, "
+                "throttling or other work on its machine, and search again.",
+            )
+            return
 
 
 def _rate_at(state: SearchState, load: float) -> float:
@@ -64,6 +110,20 @@ def _failures(state: SearchState) -> Iterator[Check]:
         yield Check(
             "requests_failed", f"{failed:,} of {sent:,} requests failed, mostly with: {lightest.error}"
         )
+    elif state.passed and (state.failed_without_overload or not state.has_recovered):
+        last = (
+            state.failed_without_overload or [each for each in state.probes if each.has_too_many_failures][-1]
+        )
+        why = (
+            "which is no overload"
+            if state.failed_without_overload
+            else "and no later probe showed a recovery"
+        )
+        yield Check(
+            "requests_failed",
+            f"{last.failed:,} of {last.requests:,} requests failed at {state.config.name} {last.load:g}, {why}. "
+            f"They failed mostly with: {last.error}",
+        )
 
 
 def _ending_caveats(state: SearchState) -> Iterator[Check]:
@@ -77,14 +137,14 @@ def _ending_caveats(state: SearchState) -> Iterator[Check]:
         )
     elif ending in (None, "max_probes") or (ending == "budget" and (state.config.budget_s or not is_usual)):
         why, change = {
-            None: ("was stopped", "the same command"),
-            "max_probes": ("ran out of probes", "a larger search.max_probes"),
-            "budget": (f"spent its {state.budget_s:,.0f} s", "a larger search.budget_s"),
+            None: ("ended", ""),
+            "max_probes": ("ran out of probes", " and a larger search.max_probes"),
+            "budget": (f"spent its {state.budget_s:,.0f} s", " and a larger search.budget_s"),
         }[ending]
         yield Check(
             "unfinished",
-            f"The search {why} before it reached search.precision={precision:g}. To go on, use {change}, "
-            "with hydra.sweep.dir set to the search's folder.",
+            f"The search {why} before it reached search.precision={precision:g}. To go on, use llmbench resume with "
+            f"the search's folder{change}.",
         )
 
 
@@ -117,7 +177,7 @@ def _probe_caveats(state: SearchState) -> Iterator[Check]:
             yield Check("load_not_reached", message)
     if (missed := state.lowest_missed) and missed.client_limit:
         yield Check(
-            "client_limit",
+            "client_bound",
             f"In the probe at {name} {missed.load:g}, the client held requests back, so the server may sustain more. "
             "That probe's report says why.",
         )

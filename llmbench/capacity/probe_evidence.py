@@ -55,7 +55,7 @@ class _Requests(_Flow):
 def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) -> Probe:
     table = measured.requests
     was_cut = table.has("status", "cancelled") & np.isfinite(table["ended_s"])
-    probe = Probe(plan.load, False, len(table), is_scout=plan.length_s is None)
+    probe = Probe(plan.load, False, len(table), is_scout=plan.length_s is None, is_recheck=plan.is_recheck)
     if was_cut.all():
         return probe
     conversations, tenants = _flows(measured, was_cut, searched.tenants)
@@ -91,6 +91,8 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
     judged = sum(each.requests for each in misses.values())
     own = rows if (rows := table.has("tenant", *searched.tenants)).any() else np.ones(len(table), bool)
     finished = max(int(np.count_nonzero(own & ~was_cut)), 1)
+    tpot_ms = measured.latency_ms("tpot")[np.argsort(table["scheduled_s"])][:FIRST_FEW]
+    tpot_ms = tpot_ms[tpot_ms > 0]
     counts = [each for key in ("prompt_tokens", "output_tokens") if (each := measured.known(key)).any()]
     errors = [2 * each.std() / each.mean() / math.sqrt(len(each)) for each in counts]
     return replace(
@@ -110,6 +112,8 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
         failed=int(np.count_nonzero(table.failed & ~was_cut)),
         cancelled=int(np.count_nonzero(was_cut)),
         evidence=evidence,
+        judged_s=(start_s, end_s) if is_steady else (0.0, stopped_s),
+        first_tpot_ms=float(np.median(tpot_ms)) if len(tpot_ms) else None,
     )
 
 

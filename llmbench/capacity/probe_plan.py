@@ -32,6 +32,7 @@ class ProbePlan:
     is_closed_loop: bool = False
     deadline_s: float = math.inf
     """When the search's budget runs out, and requests in flight are cancelled."""
+    is_recheck: bool = False
     seed: int = 0
     """Each probe has its own seed, which gives it new arrivals and prompts that no cache has seen."""
 

@@ -90,6 +90,17 @@ class Probe(Struct, frozen=True):
     fault: Check | None = None
     """Why the search cannot go on after this probe."""
     evidence: ProbeEvidence | None = None
+    judged_s: tuple[float, float] | None = None
+    """The scheduled times of the requests that `attainment` counts, and the probe's own summary too."""
+    first_tpot_ms: float | None = None
+    """The median TPOT of the first few requests, which shows the server's speed before any load builds up."""
+    is_recheck: bool = False
+    """It was sent last, below the capacity, to show that earlier failures came from overload alone."""
+    checks: list[Check] = []
+
+    @property
+    def has_too_many_failures(self) -> bool:
+        return any(each.name == "too_many_failures" for each in self.checks)
 
     @property
     def passed(self) -> bool:
@@ -136,6 +147,8 @@ class Capacity(Struct, kw_only=True):
     usd_per_hour: float | None = None
     usd_per_hour_low: float | None = None
     usd_per_hour_high: float | None = None
+    cost_unknown: str | None = None
+    """Why there is no cost, although a price is set."""
     probes: list[Probe]
     caveats: list[Check]
 
@@ -152,11 +165,16 @@ class Capacity(Struct, kw_only=True):
         return self.capacity_low is not None
 
     @property
-    def went_well(self) -> bool:
-        """False if the probes could not be measured. Finding that a server is too slow for the SLO is no failure."""
-        return not any(
-            each.name in ("requests_failed", "server_lost", "slo_unknown") for each in self.caveats
-        )
+    def faults(self) -> list[Check]:
+        """Why the probes could not be measured. Finding that a server is too slow for the SLO is no fault."""
+        return [
+            each for each in self.caveats if each.name in ("requests_failed", "server_lost", "slo_unknown")
+        ]
+
+    @property
+    def obstacles(self) -> list[Check]:
+        """The caveats because of which there is no sizing."""
+        return [each for each in self.caveats if each.consequence.stops_sizing]
 
 
 def add_costs(result: Capacity, probe: Probe, prices: Prices) -> None:
@@ -168,7 +186,11 @@ def add_costs(result: Capacity, probe: Probe, prices: Prices) -> None:
         result.output_throughput = rate * probe.output_tokens
         result.output_throughput_per_gpu = prices.total_gpus and result.output_throughput / prices.total_gpus
 
+    result.cost_unknown = prices.missing_price(probe.input_tokens, probe.output_tokens)
+
     def usd_per_request(at_rate: float) -> float | None:
+        if result.cost_unknown:
+            return None
         return prices.cost_usd(1 / at_rate if at_rate else None, probe.input_tokens, probe.output_tokens)
 
     rates = (rate, high or math.inf, low or 0)  # the highest capacity gives the lowest cost

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from llmbench.capacity.probe_plan import MIN_SCOUT_S, SCOUT_LATENCIES, ProbePlan
 from llmbench.capacity.result import Probe
-from llmbench.capacity.state import DEFAULT_BUDGET_S, SearchState, rounded
+from llmbench.capacity.state import DEFAULT_BUDGET_S, RECOVERY_REQUESTS, SearchState, rounded
 from llmbench.capacity.typical_arrivals import most_typical
 
 GROWTH = 4
@@ -20,6 +20,7 @@ PROBE_LATENCIES = 12  # the first long probe lasts this many latencies, and each
 LONG_PROBES = 4  # the budget is shared among at least this many long probes
 # The next load is this quantile of the estimate, depending on whether the last probe passed.
 QUANTILE_AFTER = {True: 0.65, False: 0.4}
+RECHECK_SHARE = 0.7
 DRAWS = 200  # each long probe takes the most typical of this many random draws of arrivals
 MAX_DRAWN_ARRIVALS = 500_000
 SEED_STEP = 1_000_000
@@ -33,15 +34,17 @@ class CapacitySearch:
     seed: int = 0
 
     def choose(self) -> ProbePlan | None:
-        if self.state.ending:
+        state = self.state
+        if state.ending and not state.needs_recheck:
             return None
-        load, needs_only_scout = _next_load(self.state)
-        load, latency_s = self.state.allowed(load), self.state.latency_s
-        plan = (
-            _scout(self.state, load)
-            if needs_only_scout or not latency_s
-            else _probe(self.state, load, latency_s)
-        )
+        if state.ending:
+            plan = _recheck(state)
+        else:
+            load, needs_only_scout = _next_load(state)
+            load, latency_s = state.allowed(load), state.latency_s
+            plan = (
+                _scout(state, load) if needs_only_scout or not latency_s else _probe(state, load, latency_s)
+            )
         seed = _typical_seed(self.state, plan, (self.seed + SEED_STEP * len(self.state.probes)) % 2**62)
         deadline_s = _deadline_s(self.state, plan)
         return replace(
@@ -53,6 +56,8 @@ class CapacitySearch:
 
 
 def _deadline_s(state: SearchState, plan: ProbePlan) -> float:
+    if plan.is_recheck:
+        return math.inf
     if state.config.budget_s:
         return state.left_s
     # The default budget is not known before a request has been timed, and it grows to fit a trace's replays.
@@ -119,6 +124,17 @@ def _probe(state: SearchState, load: float, latency_s: float) -> ProbePlan:
     if left_s < length_s + shortest_s:
         length_s = left_s
     return ProbePlan(load, length_s, rounded(min(2 * length_s, left_s)), latency_s)
+
+
+def _recheck(state: SearchState) -> ProbePlan:
+    """A load that held earlier, for long enough to show whether requests still fail. It may overrun the budget."""
+    load, latency_s = (
+        state.allowed(RECHECK_SHARE * (state.low or state.passed[0].load)),
+        state.latency_s or 1.0,
+    )
+    needed_s = 2 * RECOVERY_REQUESTS / (state.searched.rate_at(load) or load / latency_s)
+    length_s = rounded(min(max(needed_s, MIN_SCOUT_S), DEFAULT_BUDGET_S / LONG_PROBES))
+    return ProbePlan(load, length_s, length_s, latency_s, is_recheck=True)
 
 
 def _typical_seed(state: SearchState, plan: ProbePlan, first_seed: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal
 
 from llmbench.capacity.estimate import LEAST_ALLOWED_SHARE, CapacityEstimate, estimate_capacity
@@ -19,6 +20,8 @@ DEFAULT_BUDGET_LATENCIES = 150
 SLOW_REQUEST_S = 3.0
 DEFAULT_BUDGET_LAPS = 8
 ALPHA = 0.05
+RECOVERY_REQUESTS = 30
+MIN_FAILURES = 3
 
 Ending = Literal["fault", "no_upper_end", "no_lower_end", "precise", "max_probes", "budget"]
 
@@ -107,12 +110,31 @@ class SearchState:
     def is_narrow(self, low: float, high: float) -> bool:
         return high <= low * (1 + self.config.precision)
 
+    @cached_property
+    def failed_without_overload(self) -> Probe | None:
+        """A probe with too many failures, though it kept the SLO or had half of a load that the server sustains."""
+        light = max((each.load / 2 for each in self.passed), default=0)
+        failing = (each for each in self.probes if each.has_too_many_failures and each.failed >= MIN_FAILURES)
+        return next((each for each in failing if each.passed or each.load <= light), None)
+
+    @cached_property
+    def has_recovered(self) -> bool:
+        """Failures are a sign of overload only if later probes, at lower loads, are free of them."""
+        since = list(takewhile(lambda each: not each.has_too_many_failures, reversed(self.probes)))
+        completed = sum(each.requests - each.failed - each.cancelled for each in since)
+        return len(since) == len(self.probes) or completed >= RECOVERY_REQUESTS
+
+    @property
+    def needs_recheck(self) -> bool:
+        is_open = bool(self.passed) and self.ending != "fault" and not self.probes[-1].is_recheck
+        return is_open and not self.has_recovered
+
     @property
     def ending(self) -> Ending | None:
         """Why the search is over, or None while it goes on."""
         met, missed = self.highest_met, self.lowest_missed
         shortest_s = max((SCOUT_LATENCIES + 2) * (self.latency_s or 0), 2 * MIN_SCOUT_S)
-        if self.probes and self.probes[-1].fault:
+        if self.probes and (self.probes[-1].fault or self.failed_without_overload):
             return "fault"
         if met and met.load == self.allowed(self.config.max) and self.is_narrow(self.low, met.load):
             return "no_upper_end"

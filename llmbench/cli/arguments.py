@@ -2,10 +2,13 @@
 
 import argparse
 import re
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import mask_override
+
+if TYPE_CHECKING:
+    from llmbench.results import Result
 
 EXIT_OK = 0
 EXIT_BAD_RESULT = 1
@@ -13,8 +16,9 @@ EXIT_MISTAKE = 2
 RUN_HELP = "a run folder, a sweep folder or an MLflow run id"
 
 
-def exit_status(went_well: bool) -> int:
-    return EXIT_OK if went_well else EXIT_BAD_RESULT
+def exit_status(result: "Result") -> int:
+    """A signal raises KeyboardInterrupt instead, which gives 128 and its number."""
+    return EXIT_OK if result.status == "ok" else EXIT_BAD_RESULT
 
 
 class Parser(argparse.ArgumentParser):

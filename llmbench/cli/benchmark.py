@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmbench.api import commands
-from llmbench.cli.arguments import EXIT_OK, Parser, exit_status
+from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser, exit_status
 from llmbench.config.job import Job
 from llmbench.config.run import RunConfig
 from llmbench.core.errors import UserError
@@ -51,22 +51,40 @@ def run(arguments: list[str], verbs: Collection[str]) -> int:
     elif options.cfg:
         print(describe.config_text(line, options.cfg, options.package), end="")
     else:
-        return exit_status(commands.execute(commands.compose(line)))
+        return exit_status(commands.execute(commands.compose_to_measure(line)))
     return EXIT_OK
 
 
 def rerun(arguments: list[str]) -> int:
-    """Run a saved run's config again, with any changes."""
+    """Measure a saved run, sweep or search afresh, with any changes."""
     parser = Parser("rerun", rerun.__doc__)
-    parser.add_argument("run", metavar="RUN", help="a run folder or an MLflow run id")
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_overrides()
     parser.add_argument("--multirun", "-m", action="store_true", help="sweep over every KEY=A,B,...")
     parser.add_mlflow_arguments()
     options = parser.read(arguments)
-    again = commands.compose_rerun(
-        options.run, options.overrides, options.tracking_uri, options.multirun, options.config_dir
+
+    from llmbench.api.again import compose_rerun
+
+    saved = commands.open_saved(options.run, options.tracking_uri)
+    again = compose_rerun(
+        saved, options.run, options.overrides, multirun=options.multirun, config_dir=options.config_dir
     )
     return exit_status(commands.execute(again))
+
+
+def resume(arguments: list[str]) -> int:
+    """Go on with a sweep or a search in its own folder. It refuses if the data, a setting or the server has changed."""
+    parser = Parser("resume", resume.__doc__)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="the folder of a sweep or a search")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="a secret that was masked, or a larger budget"
+    )
+    options = parser.read(arguments)
+
+    from llmbench.api.again import compose_resume
+
+    return exit_status(commands.execute(compose_resume(options.folder, options.overrides)))
 
 
 def plan(arguments: list[str]) -> int:

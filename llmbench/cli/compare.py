@@ -1,26 +1,16 @@
 """The verb that compares saved runs, and gates a change on the comparison."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from llmbench.api import commands
-from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser, exit_status
-from llmbench.config.rules import require_range
-from llmbench.core.errors import UserError
-
-if TYPE_CHECKING:
-    from llmbench.comparison.comparison import Comparison
+from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser
 
 
 def compare(arguments: list[str]) -> int:
     """Compare saved runs or sweeps. The first is the baseline, and runs with equal configs count as repeats."""
     options = _parser().read(arguments)
-    require_range("--fail-on-regression", options.fail_on_regression, 0)
-    if options.gate is not None and options.fail_on_regression is not None:
-        raise UserError("--gate and --fail-on-regression both set the exit status, so give only one")
     asked = commands.CompareArguments(
         options.runs,
         options.baseline,
@@ -28,17 +18,14 @@ def compare(arguments: list[str]) -> int:
         [each.strip() for each in options.metrics.split(",")] if options.metrics is not None else [],
         options.drift_pct,
         options.tracking_uri,
-        ranks_searches=options.fail_on_regression is None,
     )
     compared = commands.compare(asked)
 
     from llmbench.capacity.choice import Choice
     from llmbench.comparison.gate import gate_status
-    from llmbench.runner.views import view_of
+    from llmbench.report.views import view_of
 
-    view = view_of(
-        compared, as_gate=options.gate is not None, as_changes=options.fail_on_regression is not None
-    )
+    view = view_of(compared, as_gate=options.gate is not None)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(compared)).decode())
     else:
@@ -52,8 +39,6 @@ def compare(arguments: list[str]) -> int:
             write(path)
     if isinstance(compared, Choice):
         return EXIT_OK
-    if options.fail_on_regression is not None:
-        return exit_status(_is_free_of_regressions(compared, options.fail_on_regression))
     return EXIT_OK if options.gate is None else int(gate_status(compared))
 
 
@@ -86,36 +71,9 @@ def _parser() -> Parser:
         metavar="PCT",
         help="how far the machine may have drifted between runs that were made at different times",
     )
-    add(
-        "--fail-on-regression",
-        type=float,
-        metavar="PCT",
-        help="exit with 1 if a metric is worse by more than this",
-    )
     add("--json", action="store_true", help="print the comparison as JSON")
     add("--markdown", type=Path, metavar="FILE", help="also write it as Markdown")
     add("--csv", type=Path, metavar="FILE", help="also write it as CSV")
     add("--html", type=Path, metavar="FILE", help="also write it as a report")
     parser.add_mlflow_arguments()
     return parser
-
-
-def _is_free_of_regressions(comparison: "Comparison", threshold_pct: float) -> bool:
-    from llmbench.comparison.comparison import regressions
-    from llmbench.report.grid import plain
-
-    lines = list(comparison.failing)
-    if not lines and not comparison.comparisons:
-        raise UserError(
-            "--fail-on-regression found nothing to compare: it needs a baseline and another variant"
-        )
-    for each in regressions(comparison, threshold_pct):
-        amount = "" if each.change_pct is None else f" {each.change_pct:+.1f}%"
-        lines += (
-            []
-            if each.fails_more and comparison.failing
-            else [f"{each.metric}{amount} in {each.variant} ({each.verdict})"]
-        )
-    for line in lines:
-        print(plain(f"Regression: {line}"), file=sys.stderr)
-    return not lines

@@ -19,6 +19,7 @@ VERBS: dict[str, Callable[[list[str]], int]] = {
     "plan": benchmark.plan,
     "serve": benchmark.serve,
     "rerun": benchmark.rerun,
+    "resume": benchmark.resume,
     "report": saved.report,
     "compare": compare.compare,
     "log": saved.log,

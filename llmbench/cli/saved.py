@@ -3,18 +3,19 @@
 from pathlib import Path
 
 from llmbench.api import commands
-from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser, exit_status
+from llmbench.cli.arguments import EXIT_BAD_RESULT, EXIT_OK, RUN_HELP, Parser
 from llmbench.config.run import MlflowConfig
 
 
 def report(arguments: list[str]) -> int:
-    """Print a saved run or sweep, and rebuild its summary and report from its records."""
+    """Print a saved result and rebuild its report, or judge its records under another SLO, price or target rate."""
     parser = Parser("report", report.__doc__)
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as slo.ttft_ms=500")
     parser.add_argument("--print-output", action="store_true", help="print every prompt and answer")
     parser.add_mlflow_arguments()
     options = parser.read(arguments)
-    commands.report(options.run, options.tracking_uri, options.print_output)
+    commands.report(options.run, options.overrides, options.tracking_uri, options.print_output)
     return EXIT_OK
 
 
@@ -25,7 +26,7 @@ def log(arguments: list[str]) -> int:
     parser.add_argument("--experiment", help="the MLflow experiment (default: the run's mlflow.experiment)")
     parser.add_mlflow_arguments()
     options = parser.read(arguments)
-    return exit_status(commands.log(options.run, options.tracking_uri, options.experiment))
+    return EXIT_OK if commands.log(options.run, options.tracking_uri, options.experiment) else EXIT_BAD_RESULT
 
 
 def ui(arguments: list[str]) -> int:

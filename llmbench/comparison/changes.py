@@ -1,11 +1,13 @@
 """Turns the evidence on one metric of one variant into a verdict and a decision."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
+from llmbench.core.checks import Check
 from llmbench.measure.metrics import Metric
 
 ROUNDING = 1e-9  # a ratio this near 1 is 1
@@ -46,6 +48,18 @@ class Change(Struct, kw_only=True):
     """Clearly more of the variant's requests failed, which is a regression whatever the metric shows."""
     baseline_variant: str = ""
     design: Design = "unpaired"
+    stopped_by: str | None = None
+    """The name of a check that keeps the variant from passing, whatever the metric shows."""
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A check whose consequence is that the variant is never called better, and can't pass."""
+
+    check: Check
+    """Its message is a sentence that names the side."""
+    is_baselines: bool = False
+    """The fault is the baseline's, so a regression from it means nothing either."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +122,10 @@ def judge(
     failures: Failures,
     *,
     names: tuple[str, str] = ("", ""),
-    flaw: str | None = None,
+    bars: Sequence[Bar] = (),
+    lost_slo: str | None = None,
 ) -> Change:
-    """`names` are the baseline's and the variant's. A `flaw` says why the variant's figures look too good."""
+    """`names` are the baseline's and the variant's."""
     change = Change(
         variant=names[1],
         metric=metric.key,
@@ -128,15 +143,21 @@ def judge(
         change.verdict = _verdict(evidence.interval, metric)
         _decide(change, evidence, evidence.interval, metric, margin_pct / 100)
     # A server that drops requests serves the others faster, so a variant with more failures is never called better.
-    doubt = flaw or ("more of its requests failed" if failures.rates[1] > failures.rates[0] else None)
+    doubt = "more of its requests failed" if failures.rates[1] > failures.rates[0] else None
+    doubt = doubt or (f"see the check {bars[0].check.name}" if bars else None)
     if change.verdict == "better" and doubt:
         change.verdict, change.caveat = "no_clear_difference", f"not called better: {doubt}"
-    if failures.are_clearly_more:
-        change.decision, change.no_worse, change.reason = "regression", False, f"{failures}."
-        change.fails_more = True
-    elif change.no_worse and (flaw or failures.are_more):
+    change.stopped_by = bars[0].check.name if bars else None
+    is_baseline_sound = not any(each.is_baselines for each in bars)
+    if failures.are_clearly_more or (lost_slo and is_baseline_sound):
+        change.decision, change.no_worse, change.fails_more = "regression", False, failures.are_clearly_more
+        change.reason = f"{failures}." if change.fails_more else lost_slo
+    elif bars and (change.decision != "regression" or not is_baseline_sound):
         change.decision, change.no_worse = "undecided", False
-        change.reason = f"It can't pass, because {flaw or failures}."
+        change.reason = f"It can't pass. {bars[0].check.message}"
+    elif change.no_worse and failures.are_more:
+        change.decision, change.no_worse = "undecided", False
+        change.reason = f"It can't pass, because {failures}."
     if change.decision != "undecided" or change.reason:
         change.more_s = None
     return change

@@ -1,11 +1,14 @@
 """Compares variants: each metric's change from the baseline, its interval, a verdict and a decision."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from msgspec import Struct
 
-from llmbench.comparison.changes import Change, judge
+from llmbench.comparison.bars import find_bars
+from llmbench.comparison.changes import Bar, Change, judge
+from llmbench.comparison.deciding import deciding_metrics, length_obstacle, lost_slos, throughput_keys
 from llmbench.comparison.intervals import ALPHA, mean_half_width
 from llmbench.comparison.likeness import find_unlikeness
 from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT, Lineup, Matchup, line_up
@@ -14,19 +17,8 @@ from llmbench.comparison.variants import Repeats, SavedRun, differing_settings, 
 from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.run_folder import FORMAT, RunFolder
-from llmbench.core.sweep_folder import SweepFolder, find_runs
+from llmbench.core.sweep_folder import sweep_of
 from llmbench.measure.metrics import find_metric
-
-__all__ = [
-    "MAIN_METRICS",
-    "Change",
-    "Comparison",
-    "Estimate",
-    "Variant",
-    "compare",
-    "find_runs",
-    "regressions",
-]
 
 MAIN_METRICS = ("output_throughput", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "request_goodput")
 
@@ -73,6 +65,10 @@ class Comparison(Struct, kw_only=True):
     """For each variant or deciding metric that could not be compared, a sentence that says why."""
     failing: list[str] = []
     """For each variant that clearly fails more often than its baseline, a sentence with the counts."""
+    lost_slos: list[str] = []
+    """For each SLO that a baseline meets and its variant clearly misses, a sentence with the shares."""
+    barred: list[str] = []
+    """For each variant that a check keeps from passing, a sentence that says why."""
 
 
 def compare(
@@ -82,19 +78,18 @@ def compare(
     margins_pct: Mapping[str, float | None] | None = None,
     nights: Sequence[RunFolder] = (),
     drift_pct: float = DEFAULT_DRIFT_PCT,
-    only_deciding: bool = False,
+    is_running: bool = False,
 ) -> Comparison:
     """Compares each variant among `runs` with its baseline.
 
     `swept` names the keys that were varied on purpose, and defaults to those that the runs' sweep folders list.
     `margins_pct` names the metrics to compare, each with its own margin or None for the runs' own. `nights` are
     earlier runs of the same command, which become the baseline and show how much results drift over time.
-    `only_deciding` leaves out the other metrics and the speed-ups, for a quick look at a sweep that is running.
+    `is_running` gives a quick look at a sweep that goes on, with only the deciding metrics.
     """
     if not runs:
         raise UserError("There is no run to compare")
-    folders = map(SweepFolder, dict.fromkeys(run.path.parent for run in runs))
-    sweeps = [folder for folder in folders if folder.holds_sweep()]
+    sweeps = list(dict.fromkeys(filter(None, (sweep_of(run.path) for run in runs))))
     if swept is None:
         swept = [key for folder in sweeps for key in folder.read_listing().swept]
     swept = [key.lstrip("+~") for key in swept]
@@ -104,12 +99,18 @@ def compare(
     )
     lineup = line_up(latest, earlier, swept, drift_pct)
     first = lineup.variants[0].runs[0]
-    deciding = list(margins_pct or deciding_metrics(latest[0]))
-    keys = deciding if margins_pct or only_deciding else _shown_metrics(first, deciding)
-    margins = {key: (margins_pct or {}).get(key) for key in keys}
-    changes = find_changes(lineup.matchups, margins, deciding)
-    lost = ", ".join(str(job.path) for folder in sweeps for job in folder.jobs() if not job.holds_run())
-    warnings = [Check("lost_jobs", f"These jobs left no run, and are not compared: {lost}.")] if lost else []
+    margins = deciding_metrics(latest[0], lineup.matchups, margins_pct or {})
+    deciding = list(margins)
+    keys = deciding if margins_pct or is_running else _shown_metrics(first, deciding)
+    lost = [job.path for folder in sweeps for job in folder.lost_jobs()]
+    message = f"These jobs left no run, and are not compared: {', '.join(map(str, lost))}."
+    warnings = [Check("lost_jobs", message)] if lost else []
+    unlikeness = find_unlikeness(lineup, swept)
+    bars = [find_bars(each, swept, lost, is_running=is_running) for each in lineup.matchups]
+    slos = [" ".join(lost_slos(each)) for each in lineup.matchups]
+    changes = _find_changes(lineup.matchups, {key: margins.get(key) for key in keys}, deciding, bars, slos)
+    raised = {each.name for each in warnings + unlikeness}
+    unequal = dict.fromkeys(bar.check for each in bars for bar in each if bar.check.name not in raised)
     uncompared = _uncompared(lineup, changes, deciding)
     engine = first.provenance.engine
     return Comparison(
@@ -117,8 +118,8 @@ def compare(
         variants=[_described(variant, [*MAIN_METRICS, *keys]) for variant in lineup.variants],
         differing=differing_settings([variant.runs[0] for variant in lineup.variants]),
         comparisons=changes,
-        speedups=[] if only_deciding else find_speedups(lineup.matchups),
-        warnings=warnings + find_unlikeness(lineup, swept),
+        speedups=[] if is_running else find_speedups(lineup.matchups),
+        warnings=[*warnings, *unequal, *unlikeness],
         deciding=deciding,
         rounds=_rounds(lineup.matchups),
         failing=[
@@ -127,21 +128,27 @@ def compare(
             if each.failures.are_clearly_more
         ],
         uncompared=uncompared + [each.message for each in warnings],
+        lost_slos=[
+            f"{each.variant.label} is a regression from {each.baseline.label}. {text}"
+            for each, text, own in zip(lineup.matchups, slos, bars, strict=True)
+            if text and not any(bar.is_baselines for bar in own)
+        ],
+        barred=[
+            f"{each.variant.label} can't pass. {own[0].check.message}"
+            for each, own in zip(lineup.matchups, bars, strict=True)
+            if own
+        ],
     )
 
 
-def deciding_metrics(run: SavedRun) -> list[str]:
-    """The metrics that the answer is about. An open loop gets a latency, since its throughput is the offered rate."""
-    if run.verdict.metrics:
-        return list(run.verdict.metrics)
-    if run.provenance.open_loop or run.summary.get("groups", {}).get("tenant"):
-        return ["median_e2el_ms"]
-    return _throughput_keys(run)[:1]
-
-
-def find_changes(
-    matchups: Sequence[Matchup], margins_pct: Mapping[str, float | None], deciding: Collection[str]
+def _find_changes(
+    matchups: Sequence[Matchup],
+    margins_pct: Mapping[str, float | None],
+    deciding: Collection[str],
+    bars: Sequence[list[Bar]],
+    slos: Sequence[str],
 ) -> list[Change]:
+    """`bars` and `slos` have an entry for each matchup."""
     # Bonferroni's rule makes a family of intervals hold together. In a paired sweep, the family is the deciding
     # metrics of all variants. With whole runs, it is every interval that is shown.
     family = sum(
@@ -150,18 +157,19 @@ def find_changes(
         for key in margins_pct
     )
     changes = []
-    for matchup in matchups:
+    for matchup, own_bars, lost_slo in zip(matchups, bars, slos, strict=True):
         variant = matchup.variant
         for key, margin_pct in margins_pct.items():
             metric = find_metric(key)
             if evidence := matchup.evidence(metric, ALPHA / max(family, 1)):
                 change = judge(
-                    evidence,
+                    replace(evidence, obstacle=length_obstacle(matchup, metric) or evidence.obstacle),
                     metric,
                     variant.runs[0].verdict.margin_pct if margin_pct is None else margin_pct,
                     matchup.failures,
                     names=(matchup.baseline.label, variant.label),
-                    flaw=matchup.flaw,
+                    bars=own_bars,
+                    lost_slo=lost_slo if key in deciding else None,
                 )
                 if matchup.has_partial_side:
                     change.caveat = "one side has only partial runs"
@@ -169,32 +177,8 @@ def find_changes(
     return changes
 
 
-def regressions(comparison: Comparison, threshold_pct: float) -> list[Change]:
-    """The changes on which `--fail-on-regression` fails.
-
-    These are the changes for the worse by more than the threshold, unless repeats show that they may be noise, and
-    all changes of a variant that clearly fails more often.
-    """
-    signs = {"higher": -1, "lower": 1, None: 0}
-    return [
-        change
-        for change in comparison.comparisons
-        if change.fails_more
-        or (
-            change.verdict in ("worse", "needs_repeats")
-            and (change.change_pct or 0) * signs[find_metric(change.metric).better] > threshold_pct
-        )
-    ]
-
-
-def _throughput_keys(run: SavedRun) -> list[str]:
-    """Embeddings and reranking generate no tokens, and their work is their inputs."""
-    has_output = run.value(find_metric("output_throughput")) is not None
-    return ["output_throughput"] if has_output else ["inputs_per_s", "input_token_throughput"]
-
-
 def _shown_metrics(run: SavedRun, deciding: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys([*_throughput_keys(run), *MAIN_METRICS[1:], *deciding]))
+    return list(dict.fromkeys([*throughput_keys(run), *MAIN_METRICS[1:], *deciding]))
 
 
 def _described(variant: Repeats, keys: Sequence[str]) -> Variant:

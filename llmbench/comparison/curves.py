@@ -8,9 +8,10 @@ from statistics import fmean
 from llmbench.comparison.comparison import Comparison, Variant
 from llmbench.comparison.variants import short_name
 from llmbench.config.slo import SloConfig, Slos
+from llmbench.core.checks import Check
 from llmbench.core.records import Metrics
 from llmbench.core.run_folder import RunFolder
-from llmbench.measure.summary import analyse
+from llmbench.measure.result import RunResult
 
 LOAD_KEYS = ("rate", "concurrency", "speedup")
 
@@ -35,6 +36,8 @@ class Point:
     def holds(self) -> bool | None:
         """Whether every repeat met the SLO with a stable queue. None without an SLO, or where it is unknown."""
         outcomes = {None if each["partial"] else each.get("slo_met") for each in self.summaries}
+        if any(Check(*each).consequence.stops_sizing for each in self.checks.items()):
+            outcomes.add(None)
         if False in outcomes or (self.slos.is_set and "queue_growing" in self.checks):
             return False
         return True if outcomes == {True} else None
@@ -113,5 +116,5 @@ def _load(variant: Variant, axis: str) -> float | None:
 
 def _point(variant: Variant, load: float) -> Point:
     folders = [RunFolder(Path(each)) for each in variant.runs]
-    summaries = [each.read_summary() or analyse(each).summary for each in folders]
+    summaries: list[Metrics] = [RunResult(each).summary for each in folders]
     return Point(load, [each.path for each in folders], summaries, Slos.of(folders[0].read_config()))

@@ -37,11 +37,15 @@ def parse_gate(text: str) -> dict[str, float | None]:
 
 def gate_status(comparison: Comparison) -> GateStatus:
     changes = gated_changes(comparison)
-    if any(change.decision == "regression" for change in changes) or comparison.failing:
+    if (
+        any(change.decision == "regression" for change in changes)
+        or comparison.failing
+        or comparison.lost_slos
+    ):
         return GateStatus.REGRESSION
     if not changes:
         return GateStatus.NOTHING_TO_COMPARE
-    is_shown = all(change.no_worse for change in changes) and not comparison.uncompared
+    is_shown = all(change.no_worse for change in changes) and not (comparison.uncompared or comparison.barred)
     return GateStatus.PASSED if is_shown else GateStatus.CANNOT_TELL
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from llmbench.comparison.matchups import Lineup, Matchup
 from llmbench.comparison.variants import Repeats, SavedRun
-from llmbench.core.checks import Check
+from llmbench.core.checks import Check, pooled
 
 MOVED_SHARE = 0.02
 MOVED_CACHE_SHARE = 0.05
@@ -49,23 +49,26 @@ CONFOUNDERS = {
 PACING_KEYS = {f"workload.{key}" for key in ("rate", "concurrency", "burstiness", "speedup", "stream")}
 
 
+def unequal_conditions(variants: Sequence[Repeats], swept: Collection[str]) -> Iterator[Check]:
+    pools = [each.runs for each in variants]
+    for name, (words, read, causes) in CONDITIONS.items():
+        # A swept key explains a difference between variants, never one between repeats.
+        for runs in pools if _is_swept(causes, swept) else [[run for pool in pools for run in pool]]:
+            if len(seen := list(dict.fromkeys(str(read(run)) for run in runs))) > 1:
+                yield Check(name, f"The runs had different {words}: {seen[0]} against {seen[1]}.")
+                break
+
+
+def _is_swept(patterns: Collection[str], swept: Collection[str]) -> bool:
+    return any(fnmatch(key.replace("/", "."), pattern) for key in swept for pattern in patterns)
+
+
 def find_unlikeness(lineup: Lineup, swept: Collection[str]) -> list[Check]:
     variants, matchups = lineup.variants, lineup.matchups
     dotted = {key.replace("/", ".") for key in swept}
-
-    def is_swept(keys: tuple[str, ...], among: set[str] = dotted) -> bool:
-        return any(fnmatch(each, pattern) for each in among for pattern in keys)
-
-    found = []
-    for name, (words, read, causes) in CONDITIONS.items():
-        # A swept key explains a difference between variants, never one between repeats.
-        pools = [each.runs for each in variants]
-        for runs in pools if is_swept(causes) else [[run for pool in pools for run in pool]]:
-            if len(seen := list(dict.fromkeys(str(read(run)) for run in runs))) > 1:
-                found.append(Check(name, f"The runs had different {words}: {seen[0]} against {seen[1]}."))
-                break
+    found = list(unequal_conditions(variants, swept))
     for metric, (words, causes) in CONFOUNDERS.items():
-        if not is_swept(causes, dotted - PACING_KEYS) and (moves := "; ".join(_moves(matchups, metric))):
+        if not _is_swept(causes, dotted - PACING_KEYS) and (moves := "; ".join(_moves(matchups, metric))):
             found.append(Check(metric, f"The {words} moved too, which may explain a change: {moves}."))
     if changed := "; ".join(_changed_settings(matchups, dotted)):
         found.append(Check("server_settings", f"The servers ran with different settings: {changed}."))
@@ -121,12 +124,6 @@ def _limits_of_design(matchup: Matchup) -> Iterator[Check]:
         )
     if not matchup.pairing:
         return
-    if all(run.config["engine"].get("url") for run in runs) and not matchup.pairing.is_one_server:
-        yield Check(
-            "separate_servers",
-            "The variants ran on separate servers. A lasting difference between their machines or launches can't "
-            "be told from the change under test. Swap the servers' roles and compare again to rule it out.",
-        )
     if matchup.pairing.understatement > NOTABLE_UNDERSTATEMENT:
         yield Check(
             "short_blocks",
@@ -154,14 +151,5 @@ def _same_offered_rate(variants: Sequence[Repeats]) -> Iterator[Check]:
         )
 
 
-def _raised_checks(variants: Sequence[Repeats]) -> Iterator[Check]:
-    raised: dict[str, list[tuple[str, str]]] = {}
-    for variant in variants:
-        for run in variant.runs:
-            for check in run.summary["checks"]:
-                raised.setdefault(check["name"], []).append((variant.label, check["message"]))
-    total = sum(len(variant.runs) for variant in variants)
-    for name, cases in raised.items():
-        where = "" if len(cases) == total else f" ({'; '.join(dict.fromkeys(label for label, _ in cases))})"
-        lead = "" if len({message for _, message in cases}) == 1 else "The first says: "
-        yield Check(name, f"In {len(cases)} of {total} runs{where}. {lead}{cases[0][1]}")
+def _raised_checks(variants: Sequence[Repeats]) -> list[Check]:
+    return pooled([(variant.label, run.checks) for variant in variants for run in variant.runs], "runs")

@@ -44,7 +44,7 @@ class Matchup:
             return None
         baseline, variant = (Side(run.analysis.measurement, run.provenance.blocks) for run in (first, second))
         # A gateway may route by a header, and headers' values are not saved.
-        may_be_routed = "variant" in first.assumed and first.config["client"]["headers"]
+        may_be_routed = first.twin is not None and first.config["client"]["headers"]
         is_one_server = first.config["engine"] == second.config["engine"] and not may_be_routed
         return Pairing(baseline, variant, is_one_server, first.sweep_load_s, first.verdict.budget_s)
 
@@ -64,13 +64,8 @@ class Matchup:
         return self._counts("failed")
 
     @property
-    def flaw(self) -> str | None:
-        """A reason, other than failed requests, why the variant's figures may look better than they are."""
-        if len(self.variant.counted) < len(self.variant.runs):
-            return "some of its runs did not finish"
-        if self._counts("gave_up").z > MORE_GIVE_UPS_Z:
-            return "more of its users gave up, and the latencies leave their requests out"
-        return None
+    def has_more_give_ups(self) -> bool:
+        return self._counts("gave_up").z > MORE_GIVE_UPS_Z
 
     def _counts(self, key: str) -> Failures:
         def counts(side: Repeats) -> tuple[int, int]:
@@ -86,10 +81,16 @@ class Matchup:
 
     def evidence(self, metric: Metric, alpha: float) -> Evidence | None:
         """None if a side has no value for the metric."""
+        checks = [
+            each for side in (self.baseline, self.variant) for run in side.counted for each in run.checks
+        ]
+        if any(each.consequence.spoils(metric.own_key) for each in checks) and not all(
+            run.value(metric) is not None for side in (self.baseline, self.variant) for run in side.counted
+        ):
+            return None
         evidence = self.pairing.evidence(metric, alpha) if self.pairing else None
         evidence = evidence or self.whole_run_evidence(lambda run: run.value(metric), alpha)
-        checks = (each for run in (*self.baseline.runs, *self.variant.runs) for each in run.summary["checks"])
-        if evidence and "ttft" in metric.key and any(check["name"] == "buffering" for check in checks):
+        if evidence and "ttft" in metric.key and any(check.name == "buffering" for check in checks):
             return replace(
                 evidence, obstacle="Replies were buffered on the way, so their TTFT is not the model's."
             )

@@ -65,7 +65,7 @@ class Pairing:
         """None if a side has no value for the metric."""
 
         def values(rounds: list[int]) -> tuple[float | None, float | None]:
-            before, after = (side.measurement.of_rounds(rounds).value(metric) for side in self._sides)
+            before, after = (metric.value(side.measurement.of_rounds(rounds)) for side in self._sides)
             return before, after
 
         before, after = values(self.rounds)

@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from llmbench.config.study import VerdictConfig
-from llmbench.core.records import Metrics, Provenance
 from llmbench.core.run_folder import RunFolder
-from llmbench.core.sweep_folder import SweepFolder
+from llmbench.core.sweep_folder import SweepFolder, sweep_of
 from llmbench.measure.metrics import Metric, find_metric
-from llmbench.measure.summary import Analysis, analyse
+from llmbench.measure.result import RunResult
 
 # These keys change nothing that is measured.
 IGNORED_KEYS = ("repeat", "mlflow", "print_output", "hydra", "verdict", "answers")
@@ -30,24 +29,11 @@ OPTION_KEYS = {
 
 
 @dataclass(frozen=True)
-class SavedRun:
-    folder: RunFolder
-    config: dict[str, Any]
-    provenance: Provenance
-    assumed: dict[str, str] = field(default_factory=dict)
-    """Settings that its saved config lacks."""
+class SavedRun(RunResult):
+    """A run as one sample of a comparison."""
 
-    @classmethod
-    def read(cls, folder: RunFolder) -> "SavedRun":
-        return cls(folder, folder.read_config(), folder.read_provenance())
-
-    @cached_property
-    def analysis(self) -> Analysis:
-        return analyse(self.folder)
-
-    @cached_property
-    def summary(self) -> Metrics:
-        return self.folder.read_summary() or self.analysis.summary
+    twin: int | None = None
+    """Its number among the jobs of its sweep whose saved configs are wholly equal."""
 
     def value(self, metric: Metric) -> float | None:
         value = metric.read(self.summary)
@@ -56,7 +42,7 @@ class SavedRun:
 
     @cached_property
     def verdict(self) -> VerdictConfig:
-        return VerdictConfig(**self.config.get("verdict", {}))
+        return VerdictConfig(**self.config["verdict"])
 
     @property
     def is_paired(self) -> bool:
@@ -69,7 +55,12 @@ class SavedRun:
     @property
     def is_job(self) -> bool:
         """Whether it is one of a sweep's numbered runs."""
-        return self.folder.path.name.isdecimal()
+        return sweep_of(self.path) is not None
+
+    @property
+    def job_name(self) -> str | None:
+        sweep = sweep_of(self.path)
+        return sweep.job_name(self.path) if sweep else None
 
     @cached_property
     def sweep_load_s(self) -> float:
@@ -87,7 +78,8 @@ class SavedRun:
             if isinstance(sampling.get(key), dict | list):
                 sampling[key] = f"set ({sha256(repr(sampling[key]).encode()).hexdigest()[:8]})"
         config = self.config | {"sampling": sampling}
-        return self.assumed | {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
+        twin = {} if self.twin is None else {"variant": str(self.twin)}
+        return twin | {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
 
     @cached_property
     def overrides(self) -> dict[str, str]:
@@ -127,11 +119,7 @@ class Repeats:
 
 def read_runs(folders: Iterable[RunFolder]) -> list[SavedRun]:
     """A run that is named twice, or through a copy, is read once."""
-    runs = list(map(SavedRun.read, folders))
-    # A key that an older llmbench did not have is no difference between runs, unless the user set it.
-    if newer := next((run for run in runs if "verdict" in run.config), None):
-        defaults = {key: value for key, value in newer.settings.items() if key not in newer.overrides}
-        runs = [run if "verdict" in run.config else replace(run, assumed=defaults) for run in runs]
+    runs = list(map(SavedRun, folders))
     distinct = {repr((run.provenance, run.settings, run.config["repeat"], run.summary)): run for run in runs}
     return _with_twins_apart(list(distinct.values()))
 
@@ -148,9 +136,7 @@ def _with_twins_apart(runs: list[SavedRun]) -> list[SavedRun]:
         numbers.append(seen[twin])
     if max(numbers) == 1:
         return runs
-    return [
-        replace(run, assumed=run.assumed | {"variant": str(n)}) for run, n in zip(runs, numbers, strict=True)
-    ]
+    return [replace(run, twin=n) for run, n in zip(runs, numbers, strict=True)]
 
 
 def flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

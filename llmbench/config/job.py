@@ -10,6 +10,7 @@ from typing import Any
 from llmbench.config.run import RunConfig
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import Secrets, mask_config
+from llmbench.core.sweep_folder import Recipe
 
 Hooks = Callable[[], AbstractContextManager[None]]
 
@@ -25,6 +26,7 @@ class Job:
     """`hydra.job.env_set`. A launched engine inherits it, so jobs that differ in it cannot share one."""
     hooks: Hooks = field(default=nullcontext, repr=False, compare=False)
     """Run the job inside `with job.hooks():`, which sets `env` and calls Hydra's job callbacks."""
+    has_callbacks: bool = False
 
     def environment(self) -> AbstractContextManager[None]:
         return environment(self.env)
@@ -56,10 +58,10 @@ class Tuning:
     """A sweep in which a Hydra sweeper plugin chooses each job from the results so far."""
 
     objectives: list[str]
-    maximized: list[bool]
-    """For each objective, whether the sweeper looks for its highest value."""
-    drive: Callable[[RunTrial], None]
-    """Runs the sweeper to its end."""
+    maximized: list[bool] | None
+    """For each objective, whether the user asked for its highest value. None leaves that to the objective."""
+    drive: Callable[[list[bool], RunTrial], None]
+    """Runs the sweeper to its end, in those directions."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class Invocation:
     hooks: Hooks = nullcontext
     """Calls Hydra's callbacks for the start and the end of the whole command."""
     tuning: Tuning | None = None
+    command: list[str] = field(default_factory=list)
+    """The arguments after `llmbench` that repeat it, with secrets masked."""
+    recipe: Recipe | None = None
+    is_resumed: bool = False
 
 
 @contextmanager

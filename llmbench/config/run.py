@@ -1,7 +1,7 @@
 """The root of the config, and its small groups."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Annotated
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from typing import Annotated, Any
 
 from llmbench.config.answers import AnswersConfig
 from llmbench.config.client import ClientConfig
@@ -10,7 +10,7 @@ from llmbench.config.rules import Between, Section
 from llmbench.config.sampling import SamplingConfig
 from llmbench.config.slo import SloConfig, Slos
 from llmbench.config.study import SearchConfig, VerdictConfig
-from llmbench.config.workload import WorkloadConfig
+from llmbench.config.workload import WORKLOADS, WorkloadConfig
 from llmbench.core.errors import UserError
 
 MAX_WARMUP = 10_000
@@ -74,3 +74,19 @@ class RunConfig(Section):
             raise UserError(
                 "Drop measure.skip_s: verdict=paired leaves out the start and the end of each block itself"
             )
+
+
+def with_defaults(saved: dict[str, Any], schema: Any = RunConfig) -> dict[str, Any]:
+    """A saved config, in which each key that did not exist when it was saved has its default."""
+    filled = dict(saved)
+    for each in fields(schema):
+        inner = (
+            WORKLOADS.get(saved.get(each.name, {}).get("name")) if each.type is WorkloadConfig else each.type
+        )
+        if is_dataclass(inner):
+            filled[each.name] = with_defaults(saved.get(each.name, {}), inner)
+        elif each.name not in saved and each.default_factory is not MISSING:
+            filled[each.name] = each.default_factory()
+        elif each.name not in saved and each.default is not MISSING:
+            filled[each.name] = each.default
+    return filled

@@ -5,6 +5,7 @@ decides what follows, for a run and for every study that the run is part of.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,6 +47,20 @@ class Check(Struct, frozen=True):
     def consequence(self) -> Consequence:
         """A later release may have saved a check that this one does not know."""
         return CHECKS.get(self.name) or Consequence("")
+
+
+def pooled(raised: Sequence[tuple[str, Sequence[Check]]], noun: str) -> list[Check]:
+    """The checks of a study's runs, each name once. `raised` has a label and the checks for each run or probe."""
+    cases: dict[str, list[tuple[str, str]]] = {}
+    for label, checks in raised:
+        for check in checks:
+            cases.setdefault(check.name, []).append((label, check.message))
+    found = []
+    for name, own in cases.items():
+        where = "" if len(own) == len(raised) else f" ({'; '.join(dict.fromkeys(label for label, _ in own))})"
+        lead = "" if len({message for _, message in own}) == 1 else "The first says: "
+        found.append(Check(name, f"In {len(own)} of {len(raised)} {noun}{where}. {lead}{own[0][1]}"))
+    return found
 
 
 # fmt: off
@@ -145,7 +160,6 @@ CHECKS: dict[str, Consequence] = {
     "spec_decode_acceptance_length": Consequence("The acceptance length moved, which may explain a change"),
     "padded_drafts": Consequence("The engines count drafts differently, so their acceptance rates can't be compared"),
     "different_times": Consequence("One side ran before the other, so decisions allow for `--drift-pct`"),
-    "separate_servers": Consequence("A lasting difference between two machines can't be told from the change"),
     "short_blocks": Consequence("Requests queue, so the intervals are widened for what short blocks understate"),
     "cold_blocks": Consequence("The blocks hit the prefix cache much less than a long run could"),
     "open_loop": Consequence("All the variants were offered the same rate, so their throughputs say little"),

@@ -11,6 +11,11 @@ Status = Literal["ok", "error", "timeout", "empty", "cancelled", "gave_up"]
 that the run stopped the request or never sent it, and is a failure."""
 KNOWN_FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
 Metrics = dict[str, Any]
+State = Literal["running", "finished", "killed", "aborted"]
+"""How a run or a study ended. A signal makes it `killed`, and a lost server or worker `aborted`. It stays `running`
+if its process died before it could save its end."""
+Outcome = Literal["ok", "failed", "interrupted"]
+"""The one status of a result, which the terminal, the exit status, the API and MLflow all show."""
 
 
 class Acceptance(Struct, gc=False):
@@ -105,6 +110,8 @@ class Record(Struct, gc=False):
     """The most output tokens that the request allowed. None if it set no limit."""
     finish_reason: str | None = None
     """In OpenAI's words (`stop`, `length`, `tool_calls`, `content_filter`), or else in the server's own."""
+    reasoned: bool | None = None
+    """Whether the reply showed or counted reasoning. A reply that did may have had no tokens left for an answer."""
     tool_calls: int = 0
     """How many tools the answer called."""
     valid: bool | None = None
@@ -246,9 +253,7 @@ class Provenance(Struct):
     preflight: list[PreflightFinding] = []
     checks: list[Check] = []
     """Warnings that were raised outside the analysis."""
-    state: Literal["running", "finished", "killed", "aborted"] = "running"
-    """A signal makes a run `killed`, and a lost server or worker `aborted`. A run stays `running` if its process
-    died before it could save its end."""
+    state: State = "running"
     stop_reason: str | None = None
     workers: list[WorkerStats] = []
     counter_acceptance: Acceptance | None = None
@@ -259,3 +264,11 @@ class Provenance(Struct):
     blocks: list[Block] = []
     launches: int = 1
     """How many launches of the engine the records come from."""
+    forces_length: bool = True
+    """Whether the requests could make the server go on to an exact output length."""
+    prompt_salt: int | None = None
+    """The salt with which synthetic prompts and images were drawn afresh. None if they are the plan's own."""
+    is_text_marked: bool = False
+    """Real text was sent behind a mark of six digits, so that no cache knew it."""
+    judged_s: tuple[float, float] | None = None
+    """In a search's probe, the scheduled times of the requests that count. The others filled or drained the server."""

@@ -1,21 +1,42 @@
 """Reads and writes a sweep or a search on disk. Its jobs are in the numbered folders 0, 1, 2 and so on."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
-from llmbench.core.errors import UserError
+from llmbench.core.records import State
 from llmbench.core.run_folder import RunFolder, read_json, write_json
 
 
+class Recipe(Struct, omit_defaults=True):
+    """What composes a study's jobs again, for `resume` and `rerun`. Secrets are masked."""
+
+    overrides: list[str] = []
+    config_dir: str | None = None
+    config_name: str = "config"
+    saved_config: dict[str, Any] | None = None
+    """If it is set, the overrides start from this config, which `saved_command` had composed."""
+    saved_command: list[str] = []
+
+
 class Listing(Struct, omit_defaults=True):
+    """`sweep.json`. An earlier release saved only the first two fields: see `results/upgrade.py`."""
+
     swept: list[str]
     """The keys and groups that vary."""
     jobs: list[str] = []
     """Each job's name. A search has none, since it chooses its probes as it goes."""
+    kind: str | None = None
+    """The kind of study, which is a key of `results.KINDS`."""
+    state: State | None = None
+    failures: list[str] = []
+    """A sentence for each job that could not be measured, and for what ended the study early."""
+    command: list[str] = []
+    """The arguments after `llmbench` that repeat the study, with secrets masked."""
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -45,9 +66,7 @@ class SweepFolder:
     def holds_sweep(self) -> bool:
         return self.listing_path.is_file()
 
-    def create(self, listing: Listing) -> None:
-        if RunFolder(self.path).holds_run():
-            raise UserError(f"{self.path} holds a single run: choose a new folder")
+    def write_listing(self, listing: Listing) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_json(self.listing_path, listing)
 
@@ -65,9 +84,14 @@ class SweepFolder:
     def runs(self) -> list[RunFolder]:
         return [job for job in self.jobs() if job.holds_run()]
 
-    def searches(self) -> list["SweepFolder"]:
-        """In a sweep over searches, each job is a search with probes of its own."""
-        return [search for job in self.jobs() if (search := SweepFolder(job.path)).holds_sweep()]
+    def lost_jobs(self) -> list[RunFolder]:
+        """The jobs that left no run and no study, whether they failed or never began."""
+        listed = map(self.job, range(len(self.read_listing().jobs)))
+        return [
+            job
+            for job in dict.fromkeys([*listed, *self.jobs()])
+            if not job.holds_run() and not SweepFolder(job.path).holds_sweep()
+        ]
 
     def job_name(self, job_path: Path) -> str | None:
         return dict(enumerate(self.read_listing().jobs)).get(int(job_path.name))
@@ -77,16 +101,7 @@ class SweepFolder:
         self.job(number).path.rename(self.path / f".{number}-unfinished-{time.time_ns()}")
 
 
-def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
-    """Each path is a run's folder or a sweep's. In a sweep of searches, the runs are the probes."""
-    runs = []
-    for path in paths:
-        sweep = SweepFolder(path)
-        probes = [run for search in sweep.searches() for run in search.runs()]
-        found = [RunFolder(path)] if RunFolder(path).holds_run() else sweep.runs() + probes
-        if not found:
-            raise UserError(
-                f"{path} holds no run: name a run's folder, or a sweep's with jobs in 0, 1, 2, ..."
-            )
-        runs += [RunFolder.open(each.path) for each in found]
-    return runs
+def sweep_of(path: Path) -> SweepFolder | None:
+    """The sweep of which this folder is a job. A folder that is named after a date, such as 20261219, is none."""
+    parent = SweepFolder(path.parent)
+    return parent if path.name.isdecimal() and (parent.holds_sweep() or parent.job(0).path.is_dir()) else None

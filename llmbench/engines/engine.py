@@ -96,6 +96,11 @@ class Engine:
         report = self.process.exit_report() if self.process else None
         return report and self.control.secrets.mask(report)
 
+    @property
+    def has_no_cache(self) -> bool:
+        """Only llmbench's own server is known to remember nothing: no prefix, no image and no response."""
+        return self.dialect.cache == "absent" or self.server.owner == "llmbench"
+
     def fresh_cache(self, endpoints: Collection[str] = (), *, may_restart: bool = True) -> list[Check]:
         """Keeps the requests that follow from profiting by earlier ones. Call it before `request_format`.
 

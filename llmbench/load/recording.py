@@ -128,6 +128,7 @@ def _note_times_of_output(record: Record, reply: Reply, exchange: Exchange) -> N
 
 def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:
     record.acceptance, record.tool_calls = reply.acceptance, len(reply.tool_calls)
+    record.reasoned = bool(reply.reasoning or reply.reasoning_tokens)
     record.hidden_reasoning_tokens = None if reply.reasoning else reply.reasoning_tokens or None
     chunks = len(reply.chunk_ends)
     if reply.output_tokens:

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from llmbench.config.client import ClientConfig
 from llmbench.config.slo import Slos
 from llmbench.core.records import Provenance, Record, Sample
 from llmbench.measure.cost import Prices
 from llmbench.measure.latencies import MIN_BUFFERED_SHARE, find_delivery, latencies_ms, task_times_ms
-from llmbench.measure.metrics import PERCENTILES, Metric, ratio
 from llmbench.measure.recovery import Recovery, recovery_in
 from llmbench.measure.run import Run
 from llmbench.measure.slo import is_met, judge
 from llmbench.measure.speculation import Speculation, speculation_of
-from llmbench.measure.table import Floats, Mask, RequestTable
+from llmbench.measure.table import Floats, Mask, RequestTable, ratio
 from llmbench.measure.tabulation import tabulate
 from llmbench.measure.telemetry import Telemetry, series_by_name
 from llmbench.measure.windows import Window, share_within, span, steady_window
+
+PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
 
 
 def measure_records(
@@ -34,11 +36,23 @@ def measure_records(
     measured = ~table.has("skipped", True)
     if provenance and provenance.blocks:  # a round that a kill cut short has records and no block
         measured &= np.isin(table["round"], [block.round for block in provenance.blocks])
+    if provenance and provenance.judged_s:
+        start_s, end_s = provenance.judged_s
+        measured &= ~(table.stopped | (table["scheduled_s"] < start_s) | (table["scheduled_s"] > end_s))
     delivery = find_delivery(table, provenance.workers if provenance else [])
     latencies = latencies_ms(table, delivery) | {"task": task_times_ms(table, measured)}
     judgement = judge(table, latencies, delivery.buffered, slos)
     run = Run(
-        table, slos, provenance, series_by_name(samples), skip_s, measured, delivery, latencies, judgement
+        table,
+        slos,
+        provenance,
+        series_by_name(samples),
+        skip_s,
+        measured,
+        delivery,
+        latencies,
+        judgement,
+        config.get("client", {}).get("max_failure_rate", ClientConfig.max_failure_rate),
     )
     windows, shares = _measured_time(run)
     return Measurement(
@@ -78,13 +92,6 @@ class Measurement:
     """A kind of group and the records' value for it, such as `("stage", 2)`."""
     has_all_rounds: bool = True
     _statistics: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
-
-    def value(self, metric: Metric) -> Any:
-        """Computes this metric and no other. None where it does not apply or cannot be known."""
-        if metric.group and not self.group:
-            group = self.groups(metric.group[0]).get(metric.group[1])
-            return group and group.value(metric)
-        return metric.compute(self) if metric.applies_to(self) and not metric.unknown(self) else None
 
     @property
     def rounds(self) -> list[int]:
@@ -207,7 +214,7 @@ class Measurement:
         return self.run.latencies_ms[name][self.requests.rows]
 
     def statistics_ms(self, name: str) -> dict[str, float]:
-        """`samples`, and where there are any, `mean`, `std` and each of `metrics.PERCENTILES`."""
+        """`samples`, and where there are any, `mean`, `std` and each of `PERCENTILES`."""
         if name not in self._statistics:
             if name == "itl":
                 samples, gaps_us = int(self.requests["gaps"].sum()), self.requests.gaps_us

@@ -1,25 +1,23 @@
 """Every metric, defined once. The summary, comparisons, reports and MLflow all read this table.
 
-A new metric is one entry here. The module imports nothing heavy, so that a config can be checked against it.
+A new metric is one entry here.
 """
-
-from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from llmbench.core.errors import UserError
 from llmbench.measure import timed_sample
-
-if TYPE_CHECKING:
-    from llmbench.measure.measurement import Measurement
+from llmbench.measure.measurement import PERCENTILES, Measurement
+from llmbench.measure.table import ratio
 
 Better = Literal["higher", "lower"]
 
-PERCENTILES = {"median": 50, "p90": 90, "p95": 95, "p99": 99}
 GROUP_KINDS = ("stage", "tenant", "endpoint", "replica", "category", "adapter", "turn")
+# These groups have no load of their own, so their tokens a second would show only their share of the workload.
+SHARING_KINDS = ("category", "adapter", "turn")
 FAILED_STATUSES = ("error", "timeout", "empty", "cancelled")
 LIMITS = {"ttft": "TTFT", "tpot": "TPOT", "e2el": "end-to-end"}
 SHARE = "share"  # the unit of a value from 0 to 1, which reports show as a percentage
@@ -63,6 +61,14 @@ class Metric:
     def applies_to(self, measurement: Measurement) -> bool:
         return (self.in_groups or not measurement.group) and bool(self.applies(measurement))
 
+    def value(self, measurement: Measurement) -> Any:
+        """Computes this metric and no other. None where it does not apply or cannot be known."""
+        if self.group and not measurement.group:
+            group = measurement.groups(self.group[0]).get(self.group[1])
+            return group and self.value(group)
+        is_known = self.applies_to(measurement) and not self.unknown(measurement)
+        return self.compute(measurement) if is_known else None
+
     def read(self, summary: Mapping[str, Any]) -> Any:
         """The metric's value in a saved summary, or None."""
         return self._holder(summary).get(self.own_key)
@@ -96,10 +102,6 @@ def find_metric(name: str) -> Metric:
     return replace(metric, key=name, label=f"{metric.label} of {kind} {group}", group=(kind, group))
 
 
-def ratio(part: float | None, whole: float | None, times: float = 1) -> float | None:
-    return None if part is None or not whole else times * part / whole
-
-
 def has_enough_samples(percent: float, samples: int) -> bool:
     """Whether at least one sample lies beyond the percentile. Otherwise it is little more than the maximum."""
     return samples * (100 - percent) >= 100
@@ -125,6 +127,12 @@ def _no_time(m: Measurement) -> str | None:
     if m.duration_s != 0 or m.run.skip_s is None:
         return None
     return "No steady time is left between measure.skip_s and the start of the last request."
+
+
+def _no_rate(m: Measurement) -> str | None:
+    if m.group and m.group[0] in SHARING_KINDS and len(m.traffic) < len(m.run.table):
+        return "Its requests shared the server's time with others, so read output_throughput_per_user for its speed."
+    return _no_time(m)
 
 
 def _cost_unknown(m: Measurement) -> str | None:
@@ -227,7 +235,7 @@ def _tokens() -> Iterator[Metric]:
 
 def _rates() -> Iterator[Metric]:
     def rate(key: str, label: str, unit: str, amount: Callable[[Measurement], float | None]) -> Metric:
-        return Metric(key, label, unit, "higher", lambda m: m.per_second(amount(m)), unknown=_no_time)
+        return Metric(key, label, unit, "higher", lambda m: m.per_second(amount(m)), unknown=_no_rate)
 
     def per_user(m: Measurement) -> float | None:
         return ratio(1000, m.statistics_ms("decode_tpot").get("mean"))

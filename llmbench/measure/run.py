@@ -25,6 +25,7 @@ class Run:
     delivery: Delivery
     latencies_ms: dict[str, Floats]
     judgement: Judgement
+    max_failure_rate: float
 
     @property
     def stages(self) -> list[Stage]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmbench.core.records import Acceptance
-from llmbench.measure.metrics import ratio
-from llmbench.measure.table import RequestTable
+from llmbench.measure.table import RequestTable, ratio
 
 
 @dataclass(frozen=True)

@@ -139,3 +139,7 @@ class RequestTable:
 
     def _codes(self, label: str) -> Integers:
         return self.columns.labels[label].code_of_cell[self._cells]
+
+
+def ratio(part: float | None, whole: float | None, times: float = 1) -> float | None:
+    return None if part is None or not whole else times * part / whole

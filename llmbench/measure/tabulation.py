@@ -37,6 +37,7 @@ def tabulate(records: Iterable[Record], skip_s: float | None = None) -> RequestT
 
     - `drafts`, `draft_tokens` and `accepted_tokens`, from the acceptance.
     - `conversation`, a number that is equal for the requests of one conversation.
+    - `blank`, which is 1 for an answer that holds no tool call, and no text but white space.
     - `chunks`, `bursts` (runs of chunks that arrived together), `first_burst_chunks`, `second_chunk_ms` and
       `last_chunk_ms`. Where only a reply's first chunks were timed, its bursts are estimated from those.
     - `gaps`, the number of gaps that it gives to ITL, and `late_chunks`, the number that were read too late.
@@ -62,7 +63,15 @@ def _take_batch(records: Iterator[Record]) -> Iterator[Record]:
 class _Reader:
     def __init__(self, skip_s: float | None) -> None:
         self.skip_s = skip_s
-        derived = (*ACCEPTANCE_FIELDS, "conversation", "chunks", "gaps", "late_chunks", *STREAM_COLUMNS)
+        derived = (
+            *ACCEPTANCE_FIELDS,
+            "conversation",
+            "blank",
+            "chunks",
+            "gaps",
+            "late_chunks",
+            *STREAM_COLUMNS,
+        )
         self.numbers: dict[str, list[Floats]] = {name: [] for name in (*NUMBER_FIELDS, *derived)}
         self.cells: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
         self.cell_of_row: list[Integers] = [np.zeros(0, np.int64)]
@@ -79,6 +88,8 @@ class _Reader:
         self.cell_of_row.append(cells)
         names = [name or own for name, own in zip(batch["conversation"], batch["id"], strict=True)]
         numbers["conversation"] = np.fromiter(map(hash, names), np.int64, len(names)).astype(float)
+        has_no_text = _column([text is not None and (not text or text.isspace()) for text in batch["text"]])
+        numbers["blank"] = has_no_text * (numbers["tool_calls"] == 0) if has_no_text.any() else has_no_text
         numbers |= self._add_acceptance(batch, cells) | self._add_chunks(batch, numbers, cells)
         for name, column in numbers.items():
             self.numbers[name].append(column)

@@ -31,7 +31,11 @@ def write_capacity_report(path: Path, result: Capacity, subject: str) -> None:
 def capacity_answer(result: Capacity) -> list[str]:
     slos = [f"for {name}, {slo_in_words(slo)}" for name, slo in result.tenant_slos.items() if slo.limits_ms]
     slo = f"The SLOs are: {'; '.join(slos)}." if slos else f"The SLO is {slo_in_words(result.slo)}."
-    return list(filter(None, [_finding(result), _replicas(result), _cost(result), slo]))
+    if result.obstacles and (result.capacity or not result.faults):
+        reason = result.obstacles[0].message
+        return [f"The search gives no sizing. {reason}", f"As measured: {_finding(result)}", slo]
+    unknown = result.cost_unknown and f"The cost is unknown. {result.cost_unknown}"
+    return list(filter(None, [_finding(result), _replicas(result), _cost(result), unknown, slo]))
 
 
 def planned_line(plan: ProbePlan, name: str, earlier: Sequence[Probe]) -> str:

@@ -47,7 +47,9 @@ def choice_answer(choice: Choice) -> list[str]:
         opening = "These searches can't be ranked, because an earlier llmbench saved some with no interval."
         return [opening, *(f"{label}: {capacity_answer(result)[0]}" for label, result in old)]
     if choice.best is None or best.result is None:
-        return ["No search found a load at which its server meets the SLO."]
+        reasons = [each.message for each in choice.warnings if each.name == "workloads_differ"]
+        reasons += [each.message for each in choice.warnings if each.consequence.stops_sizing]
+        return reasons[:1] or ["No search found a load at which its server meets the SLO."]
     _, shown, unit = FIGURES[choice.basis]
     is_cost, result = choice.basis != "request_rate", best.result
 

@@ -42,7 +42,15 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
         changes = [each for each in changes if each.decision in ("regression", "improvement")][:MAX_SENTENCES]
     lines += [_sentence(change) for change in changes]
     failing = [] if any(change.fails_more for change in changes) else comparison.failing
-    return list(dict.fromkeys([*lines, *failing, *uncompared]))
+    overruling = [
+        text
+        for text in (*comparison.lost_slos, *comparison.barred)
+        if not any(
+            change.reason and text.endswith(change.reason.removeprefix("It can't pass."))
+            for change in changes
+        )
+    ]
+    return list(dict.fromkeys([*lines, *failing, *overruling, *uncompared]))
 
 
 def method(comparison: Comparison) -> str:
@@ -62,8 +70,8 @@ def method(comparison: Comparison) -> str:
         elif rounds.launches:
             lines.append(f"It used {rounds.launches} launches of each engine.")
         advice = (
-            "To measure more, repeat the command with hydra.sweep.dir set to this folder and, if the budget is "
-            f"spent, with verdict.budget_s above {rounds.budget_s:g}."
+            "To measure more, use llmbench resume with this folder and, if the budget is spent, with "
+            f"verdict.budget_s above {rounds.budget_s:g}."
         )
     else:
         lines = [METHODS[each] for each in dict.fromkeys(each.design for each in changes) if each in METHODS]
@@ -128,7 +136,7 @@ def signed(pct: float | None) -> str:
 
 def _sentence(change: Change) -> str:
     variant, baseline, margin = change.variant, change.baseline_variant, f"{change.margin_pct:g}%"
-    if change.fails_more:
+    if change.decision == "regression" and change.reason:
         return f"{variant} is a regression from {baseline}: {change.reason}"
     name = find_metric(change.metric).label_in_sentence
     if change.change_pct is None:
@@ -139,6 +147,8 @@ def _sentence(change: Change) -> str:
             figures += ", but the runs vary too much to give an interval"
         elif change.low_pct is not None:
             figures += f" (95% interval: {_interval(change)})"
+    if change.decision == "undecided" and change.stopped_by and change.reason:
+        return variant + change.reason.removeprefix("It")
     if change.decision == "equivalent":
         return f"{variant} is equivalent to {baseline}: {figures}, which is within the {margin} margin."
     if change.decision != "undecided":

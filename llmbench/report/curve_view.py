@@ -9,7 +9,8 @@ from urllib.parse import quote
 from llmbench.comparison.comparison import Comparison
 from llmbench.comparison.curves import Curve, Curves
 from llmbench.core.checks import Check
-from llmbench.measure.metrics import LIMITS, METRICS, PERCENTILES, SHARE
+from llmbench.measure.measurement import PERCENTILES
+from llmbench.measure.metrics import LIMITS, METRICS, SHARE
 from llmbench.measure.slo import JUDGED_LATENCY
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
 from llmbench.report.run_answer import slo_in_words

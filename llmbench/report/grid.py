@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmbench.measure.metrics import PERCENTILES, SHARE, Metric, has_enough_samples
+from llmbench.measure.measurement import PERCENTILES
+from llmbench.measure.metrics import SHARE, Metric, has_enough_samples
 
 ABSENT = "-"
 FEW_SAMPLES = "*"

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -21,6 +22,21 @@ PIPED_EVERY_S = 5.0
 BAR_CELLS = 20
 BRIEF_METRICS = ("output_throughput", "inputs_per_s", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms")
 CLEAR_LINE = "\r\x1b[K"
+
+_is_quiet = ContextVar("is_quiet", default=False)  # of one thread, so the caller's other threads still print
+
+
+def is_quiet() -> bool:
+    return _is_quiet.get()
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    before = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(before)
 
 
 class Logged(Protocol):
@@ -65,6 +81,9 @@ def show_progress(planned: int | None) -> Iterator[Progress]:
 
     say(f"Sending {planned:,} requests" if planned else "Sending requests")
     thread = threading.Thread(target=show, daemon=True)
+    if is_quiet():
+        yield progress
+        return
     thread.start()
     try:
         yield progress
@@ -76,6 +95,8 @@ def show_progress(planned: int | None) -> Iterator[Progress]:
 
 
 def say(message: str, *, is_warning: bool = False) -> None:
+    if is_quiet() and not is_warning:
+        return
     text = Text(f"Warning: {plain(message)}", style="bold yellow") if is_warning else Text(plain(message))
     Console(stderr=True, force_jupyter=False).print(text, soft_wrap=True)
 
@@ -94,6 +115,8 @@ def say_brief(summary: Metrics) -> None:
 
 
 def print_whereabouts(path: Path, logged: Logged | None) -> None:
+    if is_quiet():
+        return
     lines = [f"Saved in {path}", f"Report:  {path / 'report.html'}"]
     if logged is not None:
         lines.append(f"MLflow:  {logged.link}")

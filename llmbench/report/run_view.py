@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from llmbench.core.records import Metrics, Provenance, Record, Stage
-from llmbench.measure.metrics import LATENCIES, METRICS, PERCENTILES
+from llmbench.measure.measurement import PERCENTILES
+from llmbench.measure.metrics import LATENCIES, METRICS
 from llmbench.measure.summary import Analysis
 from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, number, percent
 

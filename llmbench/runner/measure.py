@@ -24,8 +24,9 @@ from llmbench.engines.telemetry import sample_telemetry
 from llmbench.load.coordinator import LoadResult, run_load
 from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard
-from llmbench.report.progress import say, show_progress
+from llmbench.report.progress import show_progress
 from llmbench.runner.bodies import RequestBodies
+from llmbench.runner.freshness import MARK_NOTE, Fresh, Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.preparation import PreparedPlan
 from llmbench.runner.provenance import describe_run
@@ -63,14 +64,25 @@ class ReadyJob:
     prepared: PreparedPlan
     engine: Engine
     interrupts: Interrupts
+    freshness: Freshness
+    marks: bool
+    """Whether real text is marked, so that no cache knows it."""
 
-    def begin(self, folder: RunFolder, cache_checks: list[Check]) -> Provenance:
+    def freshen(self, plan: Plan, *, may_restart: bool) -> Fresh:
+        """Call it before each load, and send the plan as the result changes it."""
+        return self.freshness.for_next_load(
+            self.job, self.engine, plan, marks=self.marks, may_restart=may_restart
+        )
+
+    def begin(self, folder: RunFolder) -> Provenance:
         """Runs the preflight, and saves the config, the provenance and the plan before any load is sent."""
         plan, secrets = self.prepared.plan, self.job.secrets()
         provenance = describe_run(self.job, plan, self.engine, self.prepared.sampling.logit_bias)
-        provenance.checks = [*self.engine.checks, *cache_checks]
-        for message in plan.source.warnings.values():
-            say(message, is_warning=True)
+        provenance.checks = list(self.engine.checks)
+        formats = (self.engine.request_format(self.prepared.sampling, each) for each in plan.endpoints)
+        provenance.forces_length = (
+            any(each.forces_length for each in formats) and not self.prepared.sampling.stop
+        )
         self._shard(plan)  # a request that can't be built is refused before anything is saved
         if self.job.config.preflight:
             provenance.preflight = [
@@ -161,11 +173,13 @@ class ReadyJob:
 def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> None:
     """Sends the job's load and saves the run. If `watch` ends the load early, the run still counts as finished."""
     engine, plan = ready.engine, ready.prepared.plan
-    # A watched run is a search's probe. It never repeats a prompt, so a cache that can't be cleared is harmless.
-    checks = engine.fresh_cache(plan.endpoints, may_restart=watch is None)
-    provenance = ready.begin(
-        folder, [each for each in checks if watch is None or each.name != "prefix_cache"]
-    )
+    fresh = ready.freshen(plan, may_restart=watch is None)  # a probe is too short for a restart
+    provenance = ready.begin(folder)
+    provenance.checks += fresh.checks
+    provenance.prompt_salt, provenance.is_text_marked = fresh.salt, fresh.mark is not None
+    if provenance.is_text_marked:
+        provenance.data["notes"] = [*provenance.data.get("notes", ()), MARK_NOTE]
+    folder.write_provenance(provenance)
     ready.warm_up()
     counters_before, request_bytes = engine.read_acceptance(), array("q")
     with ready.interrupts.deferred(), _saved_if_the_disk_fills(folder, provenance):
@@ -180,7 +194,7 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
                 progress.count(record)
                 request_bytes.append(record.request_bytes or 0)
 
-            sent = ready.send(plan, on_record, write_sample, watch)
+            sent = ready.send(fresh.applied_to(plan), on_record, write_sample, watch)
         provenance.started_unix_s, provenance.workers = sent.started_unix_s, sent.result.workers
         ready.note_end(provenance, sent.result.stop_reason)
         if provenance.state == "finished":

@@ -80,7 +80,7 @@ class JobPlanner:
                     if tokenizer is not None or not sampling.random_bias_count:
                         _with_bias(config, sampling, tokenizer)
 
-    def prepare(self, config: RunConfig, engine: Engine) -> PreparedPlan:
+    def prepare(self, config: RunConfig, engine: Engine, *, marks: bool = False) -> PreparedPlan:
         tokenizer = self._tokenizer(engine.tokenizer, config)
         plan = self.plan(config).map_lanes(lambda lane: size_from_answers(lane, tokenizer))
         lanes, tenants = [], {}
@@ -89,7 +89,7 @@ class JobPlanner:
                 sampling = _with_bias(config, part.settings.sampling, tokenizer, engine.vocab_size)
                 fitted = assign_adapters(part.lane, part.workload, engine.adapters, config.seed)
                 fitted = fitted.noting(**_model_warnings(part.settings.model, engine))
-                limits = _limits(config, engine, part)
+                limits = _limits(engine, part, marks)
                 fitted = fit_context(
                     fitted, part.workload, limits, tokenizer, sampling.truncate_prompt_tokens
                 )
@@ -160,12 +160,11 @@ def _model_warnings(model: str | None, engine: Engine) -> dict[str, str]:
     return {"unlisted_model": f"This server may ignore the name {model}, and answer with {engine.model}."}
 
 
-def _limits(config: RunConfig, engine: Engine, part: _Part) -> ContextLimits | None:
+def _limits(engine: Engine, part: _Part, marks: bool) -> ContextLimits | None:
     """The context limits, or None if they are unknown, as they are for a tenant's own model."""
     if not engine.max_request_tokens or part.settings.model not in (None, engine.model):
         return None
-    # A paired comparison starts each text differently in each block, and that needs room.
-    spare = MARK_TOKENS if config.verdict.name == "paired" and not part.lane.is_synthetic else 0
+    spare = MARK_TOKENS if marks and not part.lane.is_synthetic else 0
     return ContextLimits(
         engine.max_request_tokens - spare, engine.max_input_tokens and engine.max_input_tokens - spare
     )

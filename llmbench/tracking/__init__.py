@@ -2,10 +2,9 @@
 
 from llmbench.tracking.runs import (
     Logged,
-    close_parent,
     fetch_runs,
     forget_failed_stores,
-    log_folder,
+    log_result,
     log_run,
     open_parent,
 )
@@ -13,10 +12,9 @@ from llmbench.tracking.ui import serve_ui
 
 __all__ = [
     "Logged",
-    "close_parent",
     "fetch_runs",
     "forget_failed_stores",
-    "log_folder",
+    "log_result",
     "log_run",
     "open_parent",
     "serve_ui",

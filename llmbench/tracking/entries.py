@@ -63,16 +63,6 @@ def tags(analysis: Analysis) -> dict[str, str]:
     return {name: text[:MAX_VALUE_CHARS] for name, text in named.items()}
 
 
-def status(analysis: Analysis) -> str:
-    """A search cuts an overloaded probe short on purpose, so the requests that it stopped fail no run."""
-    if analysis.provenance.state in ("killed", "running"):
-        return "KILLED"
-    requests = analysis.measurement.requests
-    failure_rate = (requests.failed & ~requests.stopped).sum() / max(len(requests), 1)
-    too_many_failed = failure_rate > analysis.config["client"]["max_failure_rate"]
-    return "FAILED" if too_many_failed or analysis.provenance.state == "aborted" else "FINISHED"
-
-
 def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     for key in (*METRICS, "partial", "missing", "skipped"):
         if (value := summary.get(key)) is not None and math.isfinite(value):

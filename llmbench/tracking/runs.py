@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
 from llmbench.core.run_folder import RunFolder, read_json, write_json
-from llmbench.core.sweep_folder import SweepFolder
-from llmbench.measure.summary import Analysis, analyse
+from llmbench.core.sweep_folder import sweep_of
+from llmbench.measure.summary import Analysis
 from llmbench.report.progress import say
+from llmbench.results import Result, RunResult
 from llmbench.tracking import entries
 from llmbench.tracking.client import Client, Dataset, Point, StoredRun
 from llmbench.tracking.conclusions import conclusion
@@ -27,6 +27,7 @@ JOB_TAG = "job"
 RECORDS_TAG = "records_bytes"
 DIGEST_CHARS = 32  # MLflow takes at most 36
 MAX_NAME_CHARS = 200
+STATUSES = {"ok": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
 _failed_stores: set[Store] = set()  # so that a sweep waits for a dead store once, not once for each job
 
@@ -87,52 +88,39 @@ def open_parent(sweep_path: Path, config: MlflowConfig, name: str) -> Logged | N
             tags = {"folder": str(sweep_path.resolve())}
             run_id = client.create_run(experiment_id, name[:MAX_NAME_CHARS], _started_ms(sweep_path), tags)
             _note(store, sweep_path, run_id)
-        is_job = sweep_path.name.isdecimal() and SweepFolder(sweep_path.parent).holds_sweep()
-        if is_job and (outer := _noted_run(store, client, sweep_path.parent, experiment_id)):
+        if (sweep := sweep_of(sweep_path)) and (
+            outer := _noted_run(store, client, sweep.path, experiment_id)
+        ):
             client.log(run_id, [], {}, {PARENT_TAG: outer.id, JOB_TAG: sweep_path.name})
         return run_id
 
     return _attempt(sweep_path, config, find_or_create)
 
 
-def close_parent(sweep_path: Path, config: MlflowConfig, status: str) -> Logged | None:
-    """Logs the sweep's answer, and its own files as artifacts. `status` is FINISHED, FAILED or KILLED."""
-    if Store.of(config).name not in _notes(sweep_path):
-        return None  # open_parent has warned
-
-    def close(store: Store, client: Client, _: str) -> str:
-        run_id, now_ms = _notes(sweep_path)[store.name], round(1000 * time.time())
-        metrics, tags = conclusion(SweepFolder(sweep_path))
-        client.log(run_id, [Point(key, value, now_ms) for key, value in metrics.items()], {}, tags)
-        _upload_files(client, run_id, sweep_path)
-        client.set_status(run_id, status, now_ms)
-        return run_id
-
-    return _attempt(sweep_path, config, close)
-
-
-def log_folder(
-    path: Path, config: MlflowConfig, name: str | None, parent_id: str | None = None
+def log_result(
+    result: Result,
+    config: MlflowConfig,
+    name: str | None = None,
+    parent_id: str | None = None,
+    *,
+    with_children: bool = True,
 ) -> Logged | None:
-    """Logs a saved run, or a sweep with everything under it."""
-    if RunFolder(path).holds_run():
-        return log_run(analyse(RunFolder(path)), config, name, parent_id)
-    sweep = SweepFolder(path)
-    if not sweep.jobs() or not (parent := open_parent(path, config, name or path.name)):
+    """Logs a run, or a study's answer and files. The executor logs a study's jobs as they end, and so not here."""
+    if isinstance(result, RunResult):
+        return log_run(result.analysis, config, name, parent_id)
+    if not (parent := open_parent(result.path, config, name or result.path.resolve().name)):
         return None
-    probe_names = _probe_names(sweep)
-    for job in sweep.jobs():
-        log_folder(
-            job.path, config, sweep.job_name(job.path) or probe_names.get(job.path.name), parent.run_id
-        )
-    return close_parent(path, config, "FINISHED")
+    for child in result.children if with_children else ():
+        log_result(child, config, result.name_of(child), parent.run_id)
 
+    def close(_: Store, client: Client, __: str) -> str:
+        now_ms, (metrics, tags) = round(1000 * time.time()), conclusion(result.folder)
+        client.log(parent.run_id, [Point(key, value, now_ms) for key, value in metrics.items()], {}, tags)
+        _upload_files(client, parent.run_id, result.path)
+        client.set_status(parent.run_id, STATUSES[result.status], now_ms)
+        return parent.run_id
 
-def _probe_names(search: SweepFolder) -> dict[str, str]:
-    """Each probe's folder and the name that the search itself would log it under. Empty for any other sweep."""
-    saved = read_json(search.capacity_path, dict[str, Any]) if search.capacity_path.is_file() else {}
-    probes = enumerate(saved.get("probes", []))
-    return {str(number): f"workload.{saved['search']}={probe['load']}" for number, probe in probes}
+    return _attempt(result.path, config, close)
 
 
 def fetch_runs(run_id: str, config: MlflowConfig, into: Path) -> list[RunFolder]:
@@ -210,7 +198,7 @@ def _fill(client: Client, run_id: str, analysis: Analysis, started_ms: int) -> N
     source = json.dumps({"uri": data.get("location") or data["name"]})
     client.log_dataset(run_id, Dataset(data["name"], digest, "local", source))
     _upload_files(client, run_id, analysis.folder.path)
-    client.set_status(run_id, entries.status(analysis), ended_ms)
+    client.set_status(run_id, STATUSES[analysis.summary.status], ended_ms)
 
 
 def _upload_files(client: Client, run_id: str, path: Path) -> None:

@@ -1,12 +1,15 @@
 """Copies of conversations that look the same to a model and different to a cache."""
 
 import hashlib
+import re
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
 
 MARKS = 10**6
+MARK = re.compile(r"\d{6} ", re.ASCII)
 MARK_TOKENS = 8  # the most that the digits before a text can add
 INSTRUCTION_ROLES = ("system", "developer")
 
@@ -29,27 +32,75 @@ def fresh(plan: Plan, salt: object, *, keep_system: bool = False) -> Plan:
     )
 
 
+def redrawn(plan: Plan, salt: int) -> Plan:
+    """The plan with other synthetic prompts and images, at the same sizes. Prefixes that they share stay shared."""
+    return plan.map_lanes(lambda lane: replace(lane, seed=salt_of(lane.seed, salt)))
+
+
+def marked(plan: Plan, number: int, *, replaces: bool = False) -> Plan:
+    """The plan with six digits before each text. With `replaces`, digits that stand there already are changed."""
+
+    def mark(text: str) -> str:
+        if replaces and MARK.match(text):
+            return f"{(int(text[:6]) + number) % MARKS:06d}{text[6:]}"
+        return f"{number % MARKS:06d} {text}"
+
+    return plan.map_lanes(lambda lane: lane.map_conversations(lambda each: _with_marks(each, mark, False)))
+
+
+def on_lap(conversation: Conversation, lap: int) -> Conversation:
+    """For a block that outlasts its plan. A later lap shares only system prompts and synthetic prefixes."""
+    if not lap:
+        return conversation
+    turns = zip(conversation.turns, varied(conversation, lap_salt(lap), keep_system=True).turns, strict=True)
+    return replace(conversation, turns=tuple(_with_prefix_of(*pair) for pair in turns))
+
+
 def varied(conversation: Conversation, salt: int, *, keep_system: bool = False) -> Conversation:
     """Synthetic prompts and images are drawn anew at the same sizes. Text gains six digits at its start.
 
     With `keep_system`, the digits go after the system prompt, which a server in production has cached too.
     """
-    mark = f"{salt % MARKS:06d} "
 
-    def vary(index: int, turn: Turn) -> Turn:
-        prompt, inputs = turn.prompt, turn.inputs
-        if isinstance(prompt, Synthetic):
-            prompt = _redrawn(prompt, salt, keep_system)
-        elif prompt and not (turn.has_history and conversation.waits_for(index)):
-            prompt = mark + prompt if isinstance(prompt, str) else _marked(prompt, mark, keep_system)
-        if isinstance(inputs, Synthetic):
-            inputs = _redrawn(inputs, salt, keep_system)
-        elif inputs:
-            inputs = tuple(mark + text for text in inputs)
+    def redraw(turn: Turn) -> Turn:
+        prompt, inputs = (
+            _redrawn(each, salt, keep_system) if isinstance(each, Synthetic) else each
+            for each in (turn.prompt, turn.inputs)
+        )
         images = turn.images and replace(turn.images, stream=turn.images.stream ^ salt)
         return replace(turn, prompt=prompt, inputs=inputs, images=images)
 
-    return replace(conversation, turns=tuple(vary(*each) for each in enumerate(conversation.turns)))
+    conversation = replace(conversation, turns=tuple(map(redraw, conversation.turns)))
+    return _with_marks(conversation, lambda text: f"{salt % MARKS:06d} {text}", keep_system)
+
+
+def _with_marks(conversation: Conversation, mark: Callable[[str], str], keep_system: bool) -> Conversation:
+    def marked_turn(index: int, turn: Turn) -> Turn:
+        prompt, inputs = turn.prompt, turn.inputs
+        opens = not (turn.has_history and conversation.waits_for(index))
+        if prompt and opens and not isinstance(prompt, Synthetic):
+            prompt = mark(prompt) if isinstance(prompt, str) else _marked(prompt, mark, keep_system)
+        if isinstance(inputs, tuple):
+            inputs = tuple(map(mark, inputs))
+        return (
+            turn
+            if prompt is turn.prompt and inputs is turn.inputs
+            else replace(turn, prompt=prompt, inputs=inputs)
+        )
+
+    return replace(conversation, turns=tuple(marked_turn(*each) for each in enumerate(conversation.turns)))
+
+
+def _with_prefix_of(first: Turn, again: Turn) -> Turn:
+    """Restores the shared prefix. A trace's prompt consists of blocks alone, so restoring them would repeat it."""
+    old, new = first.prompt, again.prompt
+    if (
+        isinstance(old, Synthetic)
+        and isinstance(new, Synthetic)
+        and len(old.blocks) * old.block_size < old.length
+    ):
+        return replace(again, prompt=replace(new, blocks=old.blocks))
+    return again
 
 
 def _redrawn(recipe: Synthetic, salt: int, keep_system: bool) -> Synthetic:
@@ -59,11 +110,11 @@ def _redrawn(recipe: Synthetic, salt: int, keep_system: bool) -> Synthetic:
     return replace(recipe, stream=recipe.stream ^ salt, blocks=blocks)
 
 
-def _marked(messages: list[Message], mark: str, keep_system: bool) -> list[Message]:
+def _marked(messages: list[Message], mark: Callable[[str], str], keep_system: bool) -> list[Message]:
     places = (
         at for at, each in enumerate(messages) if not (keep_system and each["role"] in INSTRUCTION_ROLES)
     )
     at = next(places, 0)
     content = messages[at].get("content") or ""
-    content = [{"type": "text", "text": mark}, *content] if isinstance(content, list) else mark + content
+    content = [{"type": "text", "text": mark("")}, *content] if isinstance(content, list) else mark(content)
     return [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]

@@ -183,13 +183,13 @@ def test_a_server_that_holds_at_the_highest_load_has_no_upper_end():
 
 def test_a_server_that_is_too_slow_at_any_load_has_no_capacity_and_that_is_found_quickly():
     result = run_search(replace(QUEUE, slo=SloConfig(ttft_ms=100)))
-    assert (result.capacity, caveats(result), result.went_well) == (None, ["no_lower_end"], True)
+    assert (result.capacity, caveats(result), not result.faults) == (None, ["no_lower_end"], True)
     assert sum(probe.requests for probe in result.probes) < 20
 
 
 def test_a_server_that_fails_every_request_gives_no_answer():
     result = run_search(replace(QUEUE, failure_share=1))
-    assert (result.capacity, "requests_failed" in caveats(result), result.went_well) == (None, True, False)
+    assert (result.capacity, "requests_failed" in caveats(result), not result.faults) == (None, True, False)
 
 
 def test_a_target_rate_gives_replicas_and_their_cost():

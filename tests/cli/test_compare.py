@@ -40,8 +40,8 @@ def test_a_gate_exits_by_what_is_shown_and_writes_its_files_first(tmp_path, slow
     assert compare(sweep, gate={"median_e2el_ms": 10, "output_throughput": 5}).status == STATUSES[status]
 
 
-@pytest.mark.parametrize("flag", ["--gate=median_e2el_ms:10", "--fail-on-regression=10"])
-def test_one_variant_is_nothing_to_compare_and_failed_requests_are_a_regression(tmp_path, flag):
+def test_one_variant_is_nothing_to_compare_and_failed_requests_are_a_regression(tmp_path):
+    flag = "--gate=median_e2el_ms:10"
     before = save_run(tmp_path / "before", at_pace(1, 24)).folder.path
     after = save_run(tmp_path / "after", [*at_pace(1), *map(failure, range(4, 24))], {"seed": 1}).folder.path
     assert llmbench("compare", before, flag).status == 2
@@ -70,7 +70,7 @@ def test_any_metric_can_be_compared(tmp_path):
     ("flags", "message"),
     [
         ("--gate p95_ttft:3", "p95_ttft_ms"),
-        ("--gate p95_ttft_ms:3 --fail-on-regression 3", "only one"),
+        ("--fail-on-regression 3", "--fail-on-regression"),
         ("--gate p95_ttft_ms:3 --metrics p99_ttft_ms", "either"),
         ("--drift-pct=-1", "at least 0"),
     ],

@@ -47,7 +47,7 @@ def test_a_paired_sweep_decides_and_leaves_ordinary_runs_that_report_and_compare
         command = [*PENALTY, *attached(server), *CLOSED, "verdict.budget_s=120", *logged]
         result = llmbench(*command, folder=tmp_path / "sweep")
         sent = len(server.bodies)
-        assert "decided already" in llmbench(*command, folder=result.folder).err
+        assert "decided already" in llmbench("resume", result.folder).err
         assert len(server.bodies) == sent
     change = change_of(result, "output_throughput")
     assert (result.status, change["decision"], change["verdict"]) == (0, "regression", "worse")
@@ -85,13 +85,13 @@ def test_an_open_loop_on_two_servers_that_cannot_clear_their_caches_never_repeat
         )
     saved = result.json("comparison.json")
     assert (result.status, saved["deciding"]) == (0, ["median_e2el_ms"])
-    assert "separate_servers" in {each["name"] for each in saved["warnings"]}
-    sent = Counter(json.dumps(body.get("messages") or body["prompt"]) for body in old.bodies + new.bodies)
-    assert (max(sent.values()), len(sent) > 10) == (1, True)
+    for server in (old, new):
+        sent = Counter(json.dumps(body.get("messages") or body["prompt"]) for body in server.bodies)
+        assert (max(sent.values()), len(sent) > 10) == (1, True)
     assert result.json("0/summary.json")["completed"] < len(old.bodies)  # the padding is not measured
 
 
-def test_ctrl_c_gives_the_answer_so_far_and_the_same_command_goes_on(serve, tmp_path):
+def test_ctrl_c_gives_the_answer_so_far_and_resume_goes_on(serve, tmp_path):
     salts = set()
 
     def script(call):
@@ -105,18 +105,19 @@ def test_ctrl_c_gives_the_answer_so_far_and_the_same_command_goes_on(serve, tmp_
     command = [*PENALTY, *attached(server), *CLOSED, NEVER_DECIDED]
     first = llmbench(*command, folder=tmp_path)
     assert (first.status, "Can't tell whether" in first.out) == (130, True)
+    assert f"To go on: llmbench resume {tmp_path}" in first.err
     assert change_of(first, "output_throughput")["low_pct"] is not None
     earlier, spent_s = blocks(tmp_path, 1), first.json("comparison.json")["rounds"]["load_s"]
     sent = len(server.calls)
-    spent = llmbench(*command, f"verdict.budget_s={spent_s}", folder=tmp_path)
-    assert ("has spent its budget" in spent.err, len(server.calls)) == (True, sent)
+    spent = llmbench("resume", tmp_path, f"verdict.budget_s={spent_s}")
+    assert ("has spent its verdict.budget_s" in spent.err, len(server.calls)) == (True, sent)
     with (tmp_path / "1/requests.jsonl").open("a") as file:
         file.write('{"id": "torn by a kill')
-    second = llmbench(*command, f"verdict.budget_s={spent_s + 1}", folder=tmp_path)
+    second = llmbench("resume", tmp_path, f"verdict.budget_s={spent_s + 1}")
     later = blocks(tmp_path, 1)
     assert (second.status, later[: len(earlier)], len(later) > len(earlier)) == (0, earlier, True)
     assert len({each["round"] for each in later}) == len(later)
-    assert second.json("1/summary.json")["partial"] is False
+    assert first.json("1/summary.json")["partial"] is False
 
 
 def test_a_variant_that_fails_is_a_regression_and_a_baseline_that_fails_stops_the_sweep(serve, tmp_path):
@@ -145,7 +146,7 @@ def test_launched_engines_stay_alive_side_by_side_or_are_launched_in_each_round(
     monkeypatch.setattr(paired, "MIN_ROUNDS", 2)
     if not can_share:
         monkeypatch.setattr(
-            "llmbench.runner.paired.launch_conflict", lambda _, alive: "No room." if alive else None
+            "llmbench.runner.studies.paired.launch_conflict", lambda _, alive: "No room." if alive else None
         )
     result = llmbench(
         *PENALTY[:2],

@@ -46,9 +46,9 @@ def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, t
     for name in (result.folder, parent.info.run_id):
         assert json.loads(llmbench("compare", name, "--json").out)["comparisons"] == saved["comparisons"]
     exports = ["--markdown", "out.md", "--csv", "out.csv", "--html", "out.html"]
-    assert llmbench("compare", result.folder, *exports, "--fail-on-regression", "5").status == 1
+    assert llmbench("compare", result.folder, *exports, "--gate", "median_ttft_ms:5").status == 1
     assert all("worse" in (tmp_path / name).read_text() for name in exports[1::2])
-    assert llmbench("compare", result.folder, "--fail-on-regression", "5000").status == 0
+    assert llmbench("compare", result.folder, "--gate", "median_ttft_ms:5000").status == 0
     pair = json.loads(llmbench("compare", result.folder / "0", result.folder / "1", "--json").out)
     assert {each["verdict"] for each in pair["comparisons"]} == {"needs_repeats"}
 
@@ -60,15 +60,12 @@ def test_a_failed_job_stops_no_other_and_only_it_runs_again(serve, tmp_path):
     arguments = ["-m", *attached(server), *FEW, "sampling.top_k=1,2,3"]
     first = llmbench(*arguments, folder=tmp_path)
     assert (first.status, len(server.calls)) == (1, 12)
-    assert "Job 2 (sampling.top_k=2) failed: 100.0% of its requests failed" in first.err
+    assert "Job 2 (sampling.top_k=2) failed. 100.0%" in first.err + first.out
     server.script = steady()
-    assert llmbench(*arguments, folder=tmp_path).status == 0
+    assert llmbench("resume", tmp_path).status == 0
     assert [call.body["top_k"] for call in server.calls[12:]] == [2] * 4
     assert len(list(tmp_path.glob(".1-unfinished-*/requests.jsonl"))) == 1
-    assert (
-        "other sampling settings (sampling.top_k)"
-        in llmbench(*arguments[:-1], "sampling.top_k=4,5", folder=tmp_path).err
-    )
+    assert "other jobs" in llmbench("resume", tmp_path, "sampling.top_k=4,5").err
     store = new_mlflow_store(tmp_path / "later")
     assert llmbench("log", tmp_path, "--tracking-uri", store).status == 0
     assert len(MlflowClient(store).search_runs(["1"])) == 4

@@ -7,7 +7,7 @@ from llmbench.comparison.blocks import CountedShape, TimedShape, cut_block, refu
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Stage, Synthetic, Turn
 from llmbench.core.records import Record
-from llmbench.workloads.blocks import block_variation
+from llmbench.workloads.variation import on_lap
 
 
 def plan_of(prompts, gap_s=None, name="", **options):
@@ -18,8 +18,8 @@ def plan_of(prompts, gap_s=None, name="", **options):
     return Plan.of(Lane(tuple(conversations), Source("test", "text"), **options))
 
 
-def cut(plan, shape, number=0, is_salted=False):
-    return cut_block(plan, shape, number, block_variation(is_salted=is_salted))
+def cut(plan, shape, number=0):
+    return cut_block(plan, shape, number, on_lap)
 
 
 def prompts(block):
@@ -46,12 +46,11 @@ def test_a_short_plan_comes_round_with_new_prompts_behind_the_same_system_prompt
     assert all(each[0] == system for each in sent)
 
 
-def test_salted_blocks_share_their_own_prefix_and_nothing_with_each_other():
+def test_later_laps_keep_a_synthetic_prefix_and_draw_the_rest_afresh():
     plan = plan_of([Synthetic(64, stream, (7,), 32) for stream in range(3)], concurrency=2)
-    first, second = (prompts(cut(plan, CountedShape(4, True), is_salted=True)) for _ in range(2))
-    assert len({each.blocks for each in first}) == 1
-    assert first[0].blocks != second[0].blocks
-    assert len({each.stream for each in first + second}) == len(first + second)
+    sent = prompts(cut(plan, CountedShape(4, True)))
+    assert {each.blocks for each in sent} == {(7,)}
+    assert len({each.stream for each in sent}) == len(sent) > 6
 
 
 def test_a_padded_block_ends_with_its_last_measured_request_and_spans_their_time_per_user():

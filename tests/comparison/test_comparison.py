@@ -1,17 +1,22 @@
 import json
 import shutil
+from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
 
-from llmbench.comparison.comparison import MAIN_METRICS, compare, find_changes, find_runs, regressions
+from llmbench.comparison.comparison import MAIN_METRICS, _find_changes, compare
 from llmbench.comparison.matchups import Matchup
 from llmbench.comparison.variants import Repeats, SavedRun
+from llmbench.config.run import with_defaults
 from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.records import Acceptance
+from llmbench.core.run_folder import RunFolder
+from llmbench.measure.summary import Summary
 from llmbench.report.comparison_view import answer
+from tests.comparison.saved import find_runs, regressions
 from tests.report.saved_runs import at_pace, failure, record, save_run, save_sweep
 
 PENALTY = "sampling.frequency_penalty"
@@ -41,12 +46,9 @@ def simulate(tmp_path_factory):
     provenance = save_run(tmp_path_factory.mktemp("run"), at_pace(1)).provenance
 
     def run(repeat, values):
-        made = SavedRun(None, {"repeat": repeat}, provenance)
-        vars(made)["summary"] = {
-            "partial": False,
-            "checks": [],
-            **dict(zip(MAIN_METRICS, values, strict=True)),
-        }
+        made = SavedRun(RunFolder(Path(f"repeat-{repeat}")))
+        vars(made).update(config=with_defaults({"repeat": repeat}), provenance=provenance)
+        vars(made)["summary"] = Summary(zip(MAIN_METRICS, values, strict=True), partial=False, checks=[])
         return made
 
     def sweeps(count, factors, repeats):
@@ -55,7 +57,8 @@ def simulate(tmp_path_factory):
                 Repeats(f"seed={seed}", {}, [run(*each) for each in enumerate((factor * own).tolist())])
                 for seed, (factor, own) in enumerate(zip(factors, noises, strict=True))
             )
-            yield find_changes([Matchup(baseline, each) for each in others], dict.fromkeys(MAIN_METRICS), [])
+            matchups, nothing = [Matchup(baseline, each) for each in others], [()] * len(others)
+            yield _find_changes(matchups, dict.fromkeys(MAIN_METRICS), [], nothing, nothing)
 
     return sweeps
 
@@ -95,7 +98,7 @@ def test_a_slower_variant_is_worse_by_its_signed_change(tmp_path):
         **dict.fromkeys(("median_ttft_ms", "median_tpot_ms", "median_e2el_ms"), (25, "worse")),
     }
     assert all(each.low_pct < each.change_pct < each.high_pct for each in comparison.comparisons)
-    assert [len(regressions(comparison, threshold)) for threshold in (10, 22, 30)] == [4, 3, 0]
+    assert len(regressions(comparison)) == 4
 
 
 @pytest.mark.parametrize(
@@ -104,13 +107,13 @@ def test_a_slower_variant_is_worse_by_its_signed_change(tmp_path):
         (0.8, 3, "better", 0),
         (1.01, 3, "no_clear_difference", 0),
         (0.8, 1, "needs_repeats", 0),
-        (1.25, 1, "needs_repeats", 4),
+        (1.25, 1, "needs_repeats", 0),
     ],
 )
 def test_verdicts_and_what_counts_as_a_regression(tmp_path, slowness, repeats, verdict, regressed):
     comparison = compare(penalty_sweep(tmp_path, slowness, repeats))
     assert verdicts(comparison) == {verdict}
-    assert len(regressions(comparison, 0)) == regressed
+    assert len(regressions(comparison)) == regressed
 
 
 def test_a_run_named_twice_or_copied_is_no_repeat(tmp_path):
@@ -155,7 +158,7 @@ def test_a_variant_with_no_good_request_is_a_regression(tmp_path):
     runs = penalty_sweep(tmp_path, 1)
     for repeat in range(3):
         save_run(runs[2 * repeat + 1].path, [failure(0)], {"repeat": repeat, PENALTY: 0.5})
-    (change,) = regressions(compare(runs), 50)
+    (change,) = regressions(compare(runs))
     assert (change.metric, change.change_pct, change.verdict) == ("output_throughput", -100, "worse")
 
 

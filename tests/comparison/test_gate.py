@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from llmbench.comparison.changes import Evidence, Failures, judge
-from llmbench.comparison.comparison import compare, find_runs, regressions
+from llmbench.comparison.comparison import compare
 from llmbench.comparison.gate import GateStatus, gate_status, parse_gate
 from llmbench.comparison.intervals import prediction_interval, ratio_interval
 from llmbench.core.errors import UserError
 from llmbench.measure.metrics import find_metric
 from llmbench.report.comparison_view import answer
+from tests.comparison.saved import find_runs, regressions
 from tests.report.saved_runs import at_pace, failure, record, save_run, save_sweep
 
 PENALTY = "sampling.frequency_penalty"
@@ -163,7 +164,7 @@ def test_two_sweeps_are_matched_variant_by_variant(tmp_path):
         ("before: frequency_penalty=1", "after: frequency_penalty=1", 100),
         ("before: frequency_penalty=0", "after: frequency_penalty=0", 0),
     ]
-    assert {each.variant for each in regressions(comparison, 5)} == {"after: frequency_penalty=1"}
+    assert {each.variant for each in regressions(comparison)} == {"after: frequency_penalty=1"}
 
 
 def test_sweeps_that_only_add_repeats_are_pooled(tmp_path):
@@ -196,7 +197,7 @@ def test_a_candidate_whose_requests_mostly_fail_is_a_regression_however_fast_the
         save_run(tmp_path / "after", at_pace(0.1) + [failure(0) for _ in range(20)]).folder,
     ]
     status, comparison = gate(runs)
-    assert (status, bool(regressions(compare(runs), 5))) == (GateStatus.REGRESSION, True)
+    assert (status, bool(regressions(compare(runs)))) == (GateStatus.REGRESSION, True)
     assert "20 of its 24 requests failed" in answer(comparison)[0]
 
 
@@ -245,7 +246,10 @@ def test_a_variant_whose_users_give_up_more_cannot_pass_on_the_latency_of_those_
         )
     ]
     status, comparison = gate(runs, "median_e2el_ms:10")
-    assert (status, "more of its users gave up" in answer(comparison)[0]) == (GateStatus.CANNOT_TELL, True)
+    assert (status, "gave up, and the latencies leave" in answer(comparison)[0]) == (
+        GateStatus.CANNOT_TELL,
+        True,
+    )
 
 
 def test_a_metric_that_stays_at_zero_passes(tmp_path):

@@ -59,7 +59,7 @@ def paired_changes(path, slownesses, *, block_s=1.0, two_servers=False, settings
         config = {"engine.max_batch" if two_servers else "seed": job + 1, **(settings or {})}
         config["verdict"] = asdict(VerdictConfig("paired", **verdict))
         runs.append(save_run(path / str(job), records, config, blocks=blocks, started_unix_s=0).folder)
-    return {each.metric: each for each in compare(runs, only_deciding=True).comparisons}
+    return {each.metric: each for each in compare(runs, is_running=True).comparisons}
 
 
 def noisy(slowness, rounds):

@@ -83,8 +83,8 @@ def test_figures_taken_once_for_a_run_have_no_value_for_some_of_its_rounds():
         paired_records(), blocks=BLOCKS, workers=workers, counter_acceptance=Acceptance(8, 4, 2)
     )
     for key in ("client_cpu_s", "spec_decode_acceptance_length"):
-        assert whole.value(METRICS[key])
-        assert whole.of_rounds([0, 1]).value(METRICS[key]) is None
+        assert METRICS[key].value(whole)
+        assert METRICS[key].value(whole.of_rounds([0, 1])) is None
 
 
 def test_a_round_that_never_ended_is_not_measured():

@@ -11,15 +11,27 @@ from tests.released.folders import COMMANDS, FOLDERS, copy_of, leaves
 ANSWERS = ("summary.json", "comparison.json", "capacity.json", "choice.json", "trials.json")
 # Sentences may be reworded, and `runs` and `folder` hold the paths that the command was given.
 PROSE = {"message", "runs", "folder", "reason", "warnings"}
+GROUP_RATES = {"request_throughput", "output_throughput", "input_token_throughput", "total_token_throughput"}
 
 
 def figures(document):
-    return {path: value for path, value in leaves(document).items() if not PROSE & {*path}}
+    """As the changelog says, a category or a turn no longer has a throughput of its own."""
+    return {
+        path: value
+        for path, value in leaves(document).items()
+        if not PROSE & {*path} and not ({"category", "turn"} & {*path} and path[-1] in GROUP_RATES)
+    }
 
 
 def assert_kept(stored, rebuilt):
+    for place, change in enumerate(rebuilt["comparisons"] if "lost_slos" in rebuilt else []):
+        if "misses the SLO" in (change["reason"] or ""):  # as the changelog says, that is now a regression
+            stored["comparisons"][place]["decision"] = "regression"
     stored, rebuilt = figures(stored), figures(rebuilt)
-    assert {path: rebuilt.get(path, "missing") for path in stored} == pytest.approx(stored)
+    now = {path: rebuilt.get(path, "missing") for path in stored}
+    assert {
+        path: (value, now[path]) for path, value in stored.items() if now[path] != pytest.approx(value)
+    } == {}
 
 
 def stored_json(name):

@@ -14,10 +14,12 @@ from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.records import Acceptance, Sample
 from llmbench.core.sweep_folder import Listing, SweepFolder
-from llmbench.tracking import close_parent, entries, fetch_runs, log_folder, log_run, open_parent, serve_ui
+from llmbench.results import open_result
+from llmbench.tracking import entries, fetch_runs, log_result, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient
 from llmbench.tracking.store import Store
 from tests.commands import new_mlflow_store
+from tests.released.folders import copy_of
 from tests.report.saved_runs import HOSTILE, at_pace, failure, record, save_run
 
 pytestmark = pytest.mark.slow
@@ -128,9 +130,10 @@ def test_a_sweep_is_one_parent_whose_children_come_back_in_order(tmp_path, confi
     parent = open_parent(sweep, config, "study")
     children = [log_run(analysis, config, parent_id=parent.run_id) for analysis in jobs.values()]
     (sweep / "comparison.json").write_text("{}")
-    close_parent(sweep, config, "KILLED")
+    SweepFolder(sweep).write_listing(Listing(["repeat"], kind="grid", state="killed"))
+    log_result(open_result(sweep), config, with_children=False)
     assert client.get_run(parent.run_id).info.status == "KILLED"
-    assert [each.path for each in client.list_artifacts(parent.run_id)] == ["comparison.json"]
+    assert [each.path for each in client.list_artifacts(parent.run_id)] == ["comparison.json", "sweep.json"]
     assert open_parent(sweep, config, "study") == parent
     log_run(save_run(sweep / "2", at_pace(1), {"repeat": "again"}), config, parent_id=parent.run_id)
     fetched = fetch_runs(parent.run_id, config, tmp_path / "fetched")
@@ -155,35 +158,23 @@ def test_a_sweeps_parent_carries_its_decisions(tmp_path, config, client):
         "decision": "regression",
     }
     (tmp_path / "comparison.json").write_text(json.dumps({"comparisons": [change]}))
-    parent = client.get_run(log_folder(tmp_path, config, "study").run_id).data
+    parent = client.get_run(log_result(open_result(tmp_path), config, "study").run_id).data
     assert parent.metrics == {"change_pct/seed 1/p95_ttft_ms": 8}
     assert parent.tags["decision/seed 1/p95_ttft_ms"] == "regression"
 
 
 def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, client):
-    sweep = SweepFolder(tmp_path / "sweep")
-    sweep.create(Listing(["seed"], ["seed=0", "seed=1"]))
-    for number in (0, 1):
-        search = SweepFolder(sweep.job(number).path)
-        search.create(Listing(["workload.rate"]))
-        save_run(search.job(0).path, at_pace(1), {"seed": number})
-        found = {"capacity": 10 + number, "capacity_high": None, "search": "rate", "probes": [{"load": 2.5}]}
-        search.capacity_path.write_text(json.dumps({"format": 1} | found))
-    choice = {"best": "seed=1", "is_clear": False, "candidates": [{"result": {"capacity": 11}}]}
-    sweep.choice_path.write_text(json.dumps(choice))
-    logged = log_folder(sweep.path, config, "study")
+    sweep = SweepFolder(copy_of("searches", tmp_path / "sweep"))
+    found = {each.label: each.result.capacity for each in open_result(sweep.path).choice.candidates}
+    logged = log_result(open_result(sweep.path), config, "study")
     parent = client.get_run(logged.run_id).data
-    assert (parent.metrics, parent.tags["best_is_clear"]) == ({"best/capacity": 11}, "false")
-    assert log_folder(sweep.path, config, "study") == logged
+    assert (parent.metrics["best/capacity"], parent.tags["best_is_clear"]) == (max(found.values()), "false")
+    assert log_result(open_result(sweep.path), config, "study") == logged
     searches = client.search_runs([logged.experiment_id], f"tags.`mlflow.parentRunId` = '{logged.run_id}'")
-    assert {run.info.run_name: run.data.metrics for run in searches} == {
-        "seed=0": {"capacity": 10},
-        "seed=1": {"capacity": 11},
-    }
+    assert {run.info.run_name: run.data.metrics["capacity"] for run in searches} == found
     fetched = fetch_runs(logged.run_id, config, tmp_path)
-    assert [run.path for run in fetched] == [tmp_path / logged.run_id / job / "0" for job in "01"]
-    names = sorted(run.info.run_name for run in client.search_runs([logged.experiment_id]))
-    assert names == ["seed=0", "seed=1", "study", "workload.rate=2.5", "workload.rate=2.5"]
+    saved = sorted(each.parent.relative_to(sweep.path) for each in sweep.path.glob("*/*/config.yaml"))
+    assert [run.path for run in fetched] == [tmp_path / logged.run_id / each for each in saved]
 
 
 @pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "azureml://place/workspace"])

@@ -17,7 +17,8 @@ from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
 from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.report.comparison_report import write_comparison_report
-from llmbench.tracking import fetch_runs, log_folder, log_run, rest, serve_ui
+from llmbench.results import open_result
+from llmbench.tracking import fetch_runs, log_result, log_run, rest, serve_ui
 from llmbench.tracking.store import Store
 from llmbench.tracking.ui import _serve
 from tests.commands import new_mlflow_store
@@ -53,7 +54,7 @@ def ui(tmp_path_factory):
 @pytest.fixture
 def sweep(tmp_path):
     folder = SweepFolder(tmp_path / "sweep")
-    folder.create(Listing(["seed"], ["seed=0", "seed=1"]))
+    folder.write_listing(Listing(["seed"], ["seed=0", "seed=1"]))
     jobs = [save_run(folder.job(seed).path, at_pace(1 + seed), {"seed": seed}) for seed in (0, 1)]
     write_comparison_report(folder.report_path, compare([job.folder for job in jobs]))
     return folder
@@ -62,7 +63,7 @@ def sweep(tmp_path):
 @needs_chromium
 def test_the_printed_link_leads_to_a_sweeps_runs_and_report(ui, sweep):
     config, link = ui
-    log_folder(sweep.path, config, "my study")
+    log_result(open_result(sweep.path), config, "my study")
     with browser_page() as page:
         page.set_default_timeout(PATIENCE_MS)
         # MLflow's assistant would look for model servers on this machine.
@@ -84,13 +85,13 @@ def test_the_light_client_logs_what_mlflows_own_does_and_fetches_it_back(ui, swe
 
     address = ui[1].partition("/#")[0]
     (sweep.job(0).path / "empty & odd.txt").touch()
-    own = log_folder(sweep.path, MlflowConfig(True, address, "own"), "study")
+    own = log_result(open_result(sweep.path), MlflowConfig(True, address, "own"), "study")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "mlflow", None)
         patch.setitem(rest.BATCH_LIMITS, "metrics", 40)
         config = MlflowConfig(True, address, "light")
-        light = log_folder(sweep.path, config, "study")
-        assert log_folder(sweep.path, config, "study") == light
+        light = log_result(open_result(sweep.path), config, "study")
+        assert log_result(open_result(sweep.path), config, "study") == light
         fetched = fetch_runs(light.run_id, config, tmp_path)
     assert (light.link.startswith(address), light.ui_command) == (True, None)
     for saved, again in zip(sweep.runs(), fetched, strict=True):

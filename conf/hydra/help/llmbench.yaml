@@ -36,6 +36,7 @@ template: |
     record                 run a proxy that writes live traffic to a trace
     report RUN             print a saved run or sweep, and rebuild its summary and report
     compare RUN ...        compare saved runs or sweeps, or gate a change on them
-    rerun RUN              run a saved run's config again
+    rerun RUN              measure a saved run, sweep or search afresh
+    resume FOLDER          go on with a sweep or a search
     log RUN                log a saved run or sweep to MLflow
     ui                     open MLflow's UI on the runs

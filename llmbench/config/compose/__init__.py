@@ -4,6 +4,7 @@ Hydra composes the configs, but llmbench runs the jobs itself. Hydra's launcher 
 disk, API keys included, and would find a bad value only when that job's turn came.
 """
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,12 @@ from llmbench.config.compose.jobs import WHOLE_RUNS, JobFactory
 from llmbench.config.compose.loader import CommandLine, SavedRun, as_current, load, open_loader
 from llmbench.config.compose.mistakes import parse_overrides
 from llmbench.config.compose.overrides import grid, latest_by_key, text_of
-from llmbench.config.compose.rerun import primary_config_name, refuse_masked_values, saved_environment
+from llmbench.config.compose.rerun import (
+    as_whole_run,
+    primary_config_name,
+    refuse_masked_values,
+    saved_environment,
+)
 from llmbench.config.compose.settings import (
     ONE_AT_A_TIME,
     has_own_sweep_dir,
@@ -40,6 +46,8 @@ def compose(line: CommandLine) -> Invocation:
             typed_keys = {each.key_or_group for each in typed}
             variables = parse_overrides(loader, saved_environment(line.saved))
             typed = [each for each in variables if each.key_or_group not in typed_keys] + typed
+            if not any(each.is_sweep_override() for each in typed):
+                line = replace(line, saved=as_whole_run(line.saved))
         whole = load_whole(loader, line, typed)
         refuse_unsupported(whole.hydra)
         is_sweep = line.multirun or whole.hydra.mode == RunMode.MULTIRUN
@@ -49,6 +57,7 @@ def compose(line: CommandLine) -> Invocation:
         _refuse_misplaced_sweep_settings(whole, is_sweep, is_tuned, axes)
         whole.hydra.mode = RunMode.MULTIRUN if is_sweep else RunMode.RUN
         folder = _output_folder(whole, is_sweep)
+        folder = line.folder or folder
         factory = JobFactory(line, whole, folder, axes, Callbacks(whole))
         if is_sweep:
             combinations = edges(overrides) if is_tuned else grid(overrides)
@@ -57,7 +66,7 @@ def compose(line: CommandLine) -> Invocation:
             jobs = [factory.convert(whole, [text_of(each) for each in overrides], folder)]
         _refuse_unpairable(jobs, is_tuned)
         refuse_unused_keys(jobs, [each.key_or_group for each in overrides], is_saved=line.saved is not None)
-        for job in jobs if line.saved is not None else ():
+        for job in jobs if line.sends_load and (line.saved or line.may_hold_masks) else ():
             refuse_masked_values(job)
         return Invocation(
             jobs,
@@ -66,7 +75,9 @@ def compose(line: CommandLine) -> Invocation:
             [axis.lstrip("+~") for axis in axes],
             _name(line),
             partial(factory.callbacks.around_command, is_sweep),
-            plan_tuning(factory, overrides, jobs[0]) if is_tuned else None,
+            plan_tuning(factory, overrides) if is_tuned else None,
+            _command(line, is_sweep),
+            line.recipe(),
         )
 
 
@@ -153,3 +164,9 @@ def _refuse_unpairable(jobs: list[Job], is_tuned: bool) -> None:
 def _name(line: CommandLine) -> str:
     shown = [each for each in line.overrides if not each.lstrip("+~").startswith(("hydra.", "mlflow."))]
     return " ".join(map(mask_override, shown)).removeprefix("experiment=")  # MLflow shows only a name's start
+
+
+def _command(line: CommandLine, is_sweep: bool) -> list[str]:
+    flags = ["-m"] * is_sweep + (["--config-dir", line.config_dir] if line.config_dir else [])
+    flags += ["--config-name", line.config_name] if line.config_name != "config" else []
+    return flags + line.recipe().overrides

@@ -67,7 +67,14 @@ class JobFactory:
         command += [_env_override(*each) for each in env.items() if each[0] not in settings.job.env_copy]
         if config.verdict.is_paired:
             command.append(WHOLE_RUNS)  # a variant that runs alone has nothing to be paired with
-        return Job(config, command, name, env, partial(self.callbacks.around_job, composed, env))
+        return Job(
+            config,
+            command,
+            name,
+            env,
+            partial(self.callbacks.around_job, composed, env),
+            bool(settings.callbacks),
+        )
 
 
 def _run_config(composed: DictConfig) -> RunConfig:

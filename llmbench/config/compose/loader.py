@@ -29,8 +29,10 @@ from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
 from llmbench.core.paths import CONF_DIR
 from llmbench.core.redaction import mask_override
+from llmbench.core.sweep_folder import Recipe
 
 SCHEMA_GROUP = "workload_schema"
+FOLDER_KEYS = ("hydra.sweep.dir=", "hydra.run.dir=")
 
 # RunConfig as Hydra sees it. The workload takes its type from the chosen option, so that a user's option can
 # be a bare `_target_`. The objective belongs to a sweep, and is no part of any run's config.
@@ -62,6 +64,34 @@ class CommandLine:
     config_name: str = "config"
     saved: SavedRun | None = None
     """For `rerun`: the run whose config takes the place of `config_name`."""
+    may_hold_masks: bool = False
+    """The overrides were saved, so the user must give each masked secret again."""
+    sends_load: bool = True
+    """If it is false, a masked secret does no harm."""
+    folder: Path | None = None
+    """For `resume`: it takes the place of Hydra's output folder."""
+
+    @classmethod
+    def again(cls, recipe: Recipe, overrides: list[str], *, multirun: bool) -> "CommandLine":
+        """A saved study's command. A key that is given again keeps its place, and so the order of the jobs."""
+        joined = {each.partition("=")[0].lstrip("+"): each for each in recipe.overrides}
+        for each in overrides:
+            key = each.partition("=")[0].lstrip("+")
+            joined[key] = (
+                f"++{each.lstrip('+')}" if joined.get(key, "").startswith("+") and "." in key else each
+            )
+        saved = SavedRun(recipe.saved_config, recipe.saved_command) if recipe.saved_config else None
+        return cls(
+            list(joined.values()), multirun, recipe.config_dir, recipe.config_name, saved, may_hold_masks=True
+        )
+
+    def recipe(self) -> Recipe:
+        overrides = [
+            mask_override(each) for each in self.overrides if not each.lstrip("+").startswith(FOLDER_KEYS)
+        ]
+        config_dir = self.config_dir and str(Path(self.config_dir).absolute())
+        saved = self.saved or SavedRun({}, [])
+        return Recipe(overrides, config_dir, self.config_name, saved.config or None, saved.command)
 
 
 class UserFolder(SearchPathPlugin):

@@ -29,8 +29,6 @@ def primary_config_name(loader: ConfigLoader, line: CommandLine, overrides: list
     if line.saved is None:
         return line.config_name
     config = copy.deepcopy(line.saved.config)
-    if "verdict" in config:  # one variant of a paired sweep runs again as an ordinary run
-        config["verdict"].pop("name")
     for override in overrides:
         group, _, option = override.lstrip("+").partition("=")
         _make_way(loader, config, line.saved, group, option)
@@ -38,6 +36,12 @@ def primary_config_name(loader: ConfigLoader, line: CommandLine, overrides: list
     defaults = {"defaults": ["config", *workload, "_self_"]}
     ConfigStore.instance().store(SAVED_NAME, defaults | _literal(config))
     return SAVED_NAME
+
+
+def as_whole_run(saved: SavedRun) -> SavedRun:
+    """One variant of a paired sweep has nothing to be paired with, unless the new command sweeps again."""
+    verdict = {key: value for key, value in saved.config.get("verdict", {}).items() if key != "name"}
+    return SavedRun(saved.config | {"verdict": verdict}, saved.command)
 
 
 def saved_environment(saved: SavedRun) -> list[str]:

@@ -19,7 +19,6 @@ from llmbench.config.compose.jobs import JobFactory
 from llmbench.config.compose.loader import open_loader
 from llmbench.config.compose.overrides import choices_of, text_of, unescaped
 from llmbench.config.job import Job, RunTrial, Tuning
-from llmbench.config.objectives import is_maximized
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import mask_override, mask_patterns
 
@@ -35,7 +34,7 @@ def edges(overrides: list[Override]) -> list[list[str]]:
     return [first, *others]
 
 
-def plan_tuning(factory: JobFactory, overrides: list[Override], first_job: Job) -> Tuning:
+def plan_tuning(factory: JobFactory, overrides: list[Override]) -> Tuning:
     whole = factory.whole
     for each in overrides:
         if each.is_sweep_override() and any(mask_override(text) != text for text in _edge_values(each)):
@@ -58,25 +57,19 @@ def plan_tuning(factory: JobFactory, overrides: list[Override], first_job: Job) 
             "A sweeper plugin needs a metric to optimize. Name one, as in objective=output_throughput, or "
             "objective=capacity with a search"
         )
-    natural = [is_maximized(each, first_job.config) for each in objectives]
-    maximized = _directions(whole.hydra.sweeper, objectives, natural)
-    return Tuning(objectives, maximized, partial(_drive, factory, overrides, maximized))
+    maximized = _chosen_directions(whole.hydra.sweeper, objectives)
+    return Tuning(objectives, maximized, partial(_drive, factory, overrides))
 
 
-def _directions(sweeper: DictConfig, objectives: list[str], natural: list[bool | None]) -> list[bool]:
+def _chosen_directions(sweeper: DictConfig, objectives: list[str]) -> list[bool] | None:
     """Optuna's default is to minimize, which would find the worst throughput. Only the default is an enum."""
     given = sweeper.get("direction", None)
-    if given is not None and not isinstance(given, Enum):
-        chosen = [str(each) for each in _as_list(given)]
-        if len(chosen) != len(objectives) or {*chosen} - {"minimize", "maximize"}:
-            raise UserError("hydra.sweeper.direction needs one of minimize and maximize for each objective")
-        return [each == "maximize" for each in chosen]
-    if None in natural:
-        raise UserError(
-            f"Neither a higher nor a lower {objectives[natural.index(None)]} is better in itself: set "
-            "hydra.sweeper.direction to minimize or maximize"
-        )
-    return cast(list[bool], natural)
+    if given is None or isinstance(given, Enum):
+        return None
+    chosen = [str(each) for each in _as_list(given)]
+    if len(chosen) != len(objectives) or {*chosen} - {"minimize", "maximize"}:
+        raise UserError("hydra.sweeper.direction needs one of minimize and maximize for each objective")
+    return [each == "maximize" for each in chosen]
 
 
 @dataclass

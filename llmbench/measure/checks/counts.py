@@ -1,14 +1,63 @@
-"""Checks for token counts that are not what they seem."""
+"""Checks for work that is not what was asked for, and for token counts that are not what they seem."""
 
 import numpy as np
 
 from llmbench.core.records import Provenance
 from llmbench.measure.measurement import Measurement
-from llmbench.measure.table import Mask
+from llmbench.measure.table import Floats, Mask, RequestTable
 
 CUT_PROMPT_SHARE = 0.8  # tokenizers differ by less than this, and a cut prompt usually by more
 LEEWAY_TOKENS = 16
 OUTPUT_LEEWAY_TOKENS = 2  # some servers count an end token beyond the limit
+SERVED_SHARE = 0.95  # of the output that was asked for
+MATERIAL_REQUEST_SHARE = 0.05
+
+
+def blank_answers(m: Measurement, _: Provenance) -> str | None:
+    """A healthy model may answer random tokens with white space, so only replies with no output at all count."""
+    table = m.run.table
+    blank = table.ok & (table["blank"] == 1) & (table["reasoned"] == 0) & np.isnan(table["first_answer_ms"])
+    if blank.sum() <= max(MATERIAL_REQUEST_SHARE * table.ok.sum(), 1):
+        return None
+    return (
+        f"{blank.sum():,} of {table.ok.sum():,} replies count output tokens, but hold no output. "
+        "Either the server is broken, or the model answers these prompts with nothing but special tokens."
+    )
+
+
+def short_answers(m: Measurement, provenance: Provenance) -> str | None:
+    table = m.run.table
+    due = due_output_tokens(table, forces_length=True)
+    judged = np.isfinite(due) & ~table.has("token_source", "chunks")
+    served, asked = table["output_tokens"][judged].sum(), due[judged].sum()
+    was_cut = cut_answers(table, provenance)[judged]
+    is_clearly_less = served < SERVED_SHARE * asked - judged.sum()  # a server may leave the end token out
+    if not is_clearly_less and was_cut.sum() <= max(MATERIAL_REQUEST_SHARE * judged.sum(), 1):
+        return None
+    remedy = (
+        "It cuts answers short, perhaps to fit its context."
+        if was_cut.any()
+        else "It can't force a length. If it reads ignore_eos, set engine.extensions=[ignore_eos]."
+    )
+    return (
+        f"The server gave {served / judged.sum():,.1f} output tokens for each request, where "
+        f"{asked / judged.sum():,.1f} were asked for, so it did less work than the workload describes. {remedy}"
+    )
+
+
+def due_output_tokens(table: RequestTable, *, forces_length: bool) -> Floats:
+    """The length that each completed answer should have: the forced one, or the limit that it says it reached."""
+    at_limit = np.where(table.has("finish_reason", "length"), table["max_tokens"], np.nan)
+    due = np.fmax(table["asked_output_tokens"], at_limit) if forces_length else at_limit
+    return np.where(table.ok & np.isfinite(table["output_tokens"]), due, np.nan)
+
+
+def cut_answers(table: RequestTable, provenance: Provenance) -> Mask:
+    """The answers that fell short of a length to which the server had agreed."""
+    due = due_output_tokens(table, forces_length=provenance.forces_length)
+    # Tokens that llmbench had to count itself may have been merged.
+    share = np.where(table.has("token_source", "usage"), SERVED_SHARE, 0.7)
+    return table["output_tokens"] < np.minimum(share * due, due - 1)
 
 
 def output_length(m: Measurement, _: Provenance) -> str | None:

@@ -25,7 +25,7 @@ def client_limit(m: Measurement, provenance: Provenance) -> str | None:
             f"{starved.cpu_s:.1f} s. More workers would make that worse. Stop the other work on this machine, or run "
             "the client on another one."
         )
-    if (m.value(METRICS["client_cpu_share"]) or 1) < 0.25:
+    if (METRICS["client_cpu_share"].value(m) or 1) < 0.25:
         return (
             f"{evidence} The workers were mostly idle, so more of them would not help. The machine itself may have "
             "paused, as a shared virtual machine does. Run again, or use a quieter machine."
@@ -36,6 +36,14 @@ def client_limit(m: Measurement, provenance: Provenance) -> str | None:
         f"{evidence} Spread the load over more processes with client.workers={2 * max(len(provenance.workers), 1)} "
         "if there are free cores, or over more machines with client.ray_address."
     )
+
+
+def client_bound(m: Measurement, _: Provenance) -> str | None:
+    """The kernel times the replies however late they are read, but a full core sends and finishes requests late."""
+    share = METRICS["client_cpu_share"].value(m) or 0
+    if share <= BUSY_CPU_SHARE or (m.duration_s or 0) <= 1:
+        return None
+    return f"A worker used {share:.0%} of a core, so a faster server would have measured no faster."
 
 
 def _signs_of_a_slow_client(m: Measurement) -> list[str]:
@@ -54,7 +62,7 @@ def _signs_of_a_slow_client(m: Measurement) -> list[str]:
                 )
                 break
     delay_ms, merged, cpu_share = (
-        m.value(METRICS[key]) or 0
+        METRICS[key].value(m) or 0
         for key in ("client_p99_loop_delay_ms", "merged_chunk_share", "client_cpu_share")
     )
     if _is_material(delay_ms, m):

@@ -32,6 +32,15 @@ def failures(m: Measurement, _: Provenance) -> str | None:
     return " ".join(each for each in sentences if each)
 
 
+def too_many_failures(m: Measurement, _: Provenance) -> str | None:
+    """The requests that llmbench itself stopped are not the server's failures."""
+    table, allowed = m.run.table, m.run.max_failure_rate
+    share = np.count_nonzero(table.failed & ~table.stopped) / max(len(table), 1)
+    if share <= allowed:
+        return None
+    return f"{share:.1%} of the requests failed, and client.max_failure_rate allows {allowed:.1%}."
+
+
 def rate_limited(m: Measurement, _: Provenance) -> str | None:
     refused = m.requests["http_status"] == 429
     if not refused.any():

@@ -17,12 +17,17 @@ def unplanned_cache_hits(m: Measurement, provenance: Provenance) -> str | None:
     first_turns = m.requests.ok & (m.requests["turn"] == 0)
     prompt_tokens = np.nansum(m.requests["prompt_tokens"][first_turns])
     hits = np.nansum(np.maximum(m.requests["cached_tokens"][first_turns] - TEMPLATE_TOKENS, 0))
-    if provenance.prefix_sharing or hits <= UNPLANNED_HIT_SHARE * prompt_tokens:
+    planned = provenance.data.get("ideal_prefix_reuse") or float(provenance.prefix_sharing)
+    if planned:  # it is a share of all the turns' input
+        hits = np.nansum(np.maximum(m.known("cached_tokens") - TEMPLATE_TOKENS, 0))
+        prompt_tokens = m.total("prompt_tokens") or 0
+    if hits <= (planned + UNPLANNED_HIT_SHARE) * prompt_tokens or (planned and m.group):
         return None
     return (
-        f"The server's prefix cache served {hits / max(prompt_tokens, hits):.0%} of the first turns' input, though "
-        "the workload shares no prefixes, so TTFT is lower than new prompts would see. Either prompts repeat, or an "
-        "earlier run's cache is still warm. Use more distinct prompts, or restart the server."
+        f"The server's prefix cache served {hits / max(prompt_tokens, hits):.0%} of the input, where the "
+        f"workload's prefixes explain {planned:.0%}, so TTFT is lower than new prompts would see. Either prompts "
+        "repeat, or an earlier run's cache is still warm. Set workload.unique_prompts=true with a new "
+        "seed, or restart the server."
     )
 
 

@@ -1,5 +1,6 @@
 """The metrics that a sweeper plugin can optimize."""
 
+from llmbench.config.job import Tuning
 from llmbench.config.rules import require_choice
 from llmbench.config.run import RunConfig
 from llmbench.core.errors import UserError
@@ -19,7 +20,18 @@ OF_A_SEARCH = {
 }
 
 
-def is_maximized(objective: str, config: RunConfig) -> bool | None:
+def directions(tuning: Tuning, config: RunConfig) -> list[bool]:
+    """For each objective, whether the sweeper is to look for its highest value."""
+    natural = [_is_maximized(each, config) for each in tuning.objectives]
+    if tuning.maximized is None and None in natural:
+        raise UserError(
+            f"Neither a higher nor a lower {tuning.objectives[natural.index(None)]} is better in itself: set "
+            "hydra.sweeper.direction to minimize or maximize"
+        )
+    return tuning.maximized or [bool(each) for each in natural]
+
+
+def _is_maximized(objective: str, config: RunConfig) -> bool | None:
     """Returns None if neither direction is better, and refuses an objective that this job cannot measure."""
     engine = config.engine
     prices = (engine.usd_per_hour, engine.usd_per_million_input_tokens, engine.usd_per_million_output_tokens)

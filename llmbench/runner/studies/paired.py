@@ -1,11 +1,11 @@
-"""Runs a sweep's variants in turns on short blocks, until their comparison is decided."""
+"""A sweep whose variants take turns on short blocks, until their comparison is decided."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import ExitStack
 from random import Random
 
-from llmbench.comparison.blocks import OpenBlock
+from llmbench.comparison.blocks import OpenBlock, refuse_uncuttable
 from llmbench.comparison.comparison import compare
 from llmbench.comparison.schedule import Budget, PairedStudy, Round
 from llmbench.config.job import Job
@@ -13,33 +13,48 @@ from llmbench.core.errors import UserError
 from llmbench.core.study import conduct
 from llmbench.core.sweep_folder import SweepFolder
 from llmbench.engines.sharing import launch_conflict
+from llmbench.measure.result import RunResult
 from llmbench.report.comparison_view import progress_line
 from llmbench.report.progress import say
 from llmbench.runner.engine_host import EngineHost, engine_identity, open_host
-from llmbench.runner.jobs import rebuild, went_well
-from llmbench.runner.paired_variant import PairedVariant, StoppedError
-from llmbench.runner.sweep_run import SweepRun
+from llmbench.runner.freshness import MARK_NOTE, servers_of
+from llmbench.runner.preparation import JobPlanner
+from llmbench.runner.resuming import ChangedError
+from llmbench.runner.studies.paired_variant import PairedVariant, StoppedError
+from llmbench.runner.study import Session, Study
+
+# A variant that a check keeps from passing gets this many rounds, in which it may yet show a regression.
+BARRED_ROUNDS = 16
+VALUELESS_ROUNDS = 4
 
 
-def run_paired(jobs: Sequence[Job], sweep: SweepRun) -> list[str]:
-    """Returns a message for each failure. It also returns after Ctrl-C, so that the answer so far can be given."""
-    runner, failures = sweep.runner, list[str]()
-    variants = {
-        number: PairedVariant(job, sweep.folder.job(number), runner.planner, runner.interrupts)
-        for number, job in enumerate(jobs)
-    }
-    if _needs_more_load(variants.values(), sweep.folder):
-        with ExitStack() as hosts:
-            relaunches = _start_engines(variants, hosts, failures)
-            if len(variants) > 1:
-                failures += _take_rounds(variants, sweep, relaunches)
-    for number, variant in variants.items():
-        if variant.folder.holds_run():
-            analysis = rebuild(variant.folder)
-            sweep.log(analysis, variant.job.name)
-            if not went_well(variant.job, analysis.summary | {"partial": False}):
-                failures.append(f"Too many requests failed in job {number + 1} ({variant.job.name})")
-    return failures
+class PairedSweep(Study):
+    kind = "paired"
+
+    def validate_job(self, job: Job, planner: JobPlanner) -> None:
+        planner.validate(job.config)
+        refuse_uncuttable(planner.plan(job.config))
+
+    def conduct(self, session: Session) -> None:
+        """It also returns after Ctrl-C, so that the answer so far can be given."""
+        variants = {
+            number: PairedVariant(job, session.folder.job(number), session.bench)
+            for number, job in enumerate(self.invocation.jobs)
+        }
+        with ExitStack() as hooks:
+            for job in self.invocation.jobs:  # the variants take turns, so all of them last from start to end
+                hooks.enter_context(job.hooks())
+            for variant in variants.values():
+                variant.update_config()
+            if _needs_more_load(variants.values(), session.folder):
+                with ExitStack() as hosts:
+                    relaunches = _start_engines(variants, hosts, session)
+                    if len(variants) > 1:
+                        _begin(list(variants.values()))
+                        _take_rounds(variants, session, relaunches)
+            for variant in variants.values():
+                if variant.folder.holds_run():
+                    session.keep(RunResult(variant.folder), variant.job)
 
 
 def _budget(variants: Collection[PairedVariant]) -> Budget:
@@ -52,22 +67,20 @@ def _budget(variants: Collection[PairedVariant]) -> Budget:
 
 
 def _needs_more_load(variants: Collection[PairedVariant], folder: SweepFolder) -> bool:
-    """False for a sweep that is finished already, so that no engine is started for it."""
-    if not all(each.blocks for each in variants):
+    """False for a resumed sweep that had come to its end, so that no engine is started for it."""
+    if not all(each.is_finished for each in variants):
         return True
     if _look(folder):
-        say(
-            f"The comparison in {folder.path} is decided already, so nothing was sent, and the answer below is the "
-            "saved one. If a server has changed since then, set hydra.sweep.dir to a new folder."
-        )
+        why = "is decided already"
     elif not _budget(variants).fits_another_round:
-        say(f"The comparison in {folder.path} has spent its budget. To go on, raise verdict.budget_s.")
+        why = "has spent its verdict.budget_s"
     else:
         return True
+    say(f"The comparison in {folder.path} {why}, so nothing was sent, and its answer is the saved one.")
     return False
 
 
-def _start_engines(variants: dict[int, PairedVariant], hosts: ExitStack, failures: list[str]) -> bool:
+def _start_engines(variants: dict[int, PairedVariant], hosts: ExitStack, session: Session) -> bool:
     """Drops the variants that can't start. Returns whether the engines must be launched anew for each block."""
     alive: list[tuple[object, EngineHost]] = []
     only_host: EngineHost | None = None
@@ -88,23 +101,33 @@ def _start_engines(variants: dict[int, PairedVariant], hosts: ExitStack, failure
             alive.append((identity, host))
         try:
             variant.start(host, started_unix_s)
+        except ChangedError:
+            raise
         except (UserError, OSError) as fault:
             if number == 0:
                 raise UserError(f"{fault} (in the baseline, {variant.job.name})") from None
-            failures.append(f"Job {number + 1} ({variant.job.name}) failed: {fault}")
-            say(failures[-1], is_warning=True)
-            del variants[number]
+            with session.attempt(number, variants.pop(number).job):
+                raise
     for variant in variants.values() if only_host else ():
         variant.host = only_host
     return only_host is not None
 
 
-def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches: bool) -> list[str]:
-    verdict = variants[0].job.config.verdict
+def _begin(variants: list[PairedVariant]) -> None:
+    """If one variant's text must be marked, so is that of all, so that their prompts have equal lengths."""
+    if marks := any(each.needs_marks for each in variants):
+        say(MARK_NOTE)
+    for variant in variants:
+        others = {server for each in variants if each is not variant for server in servers_of(each.job)}
+        variant.begin(marks=marks, shares_server=not others.isdisjoint(servers_of(variant.job)))
+
+
+def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunches: bool) -> None:
+    verdict, interrupts = variants[0].job.config.verdict, session.bench.interrupts
     study = PairedStudy(
         {number: variant.plan for number, variant in variants.items()},
         _budget(variants.values()),
-        lambda: _look(sweep.folder),
+        lambda: _look(session.folder),
         Random(),
         shares_prefixes=any(each.shares_prefixes for each in variants.values()),
         relaunches=relaunches,
@@ -112,21 +135,29 @@ def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches
         next_round=max((each.blocks[-1].round + 2 for each in variants.values() if each.blocks), default=0),
     )
 
+    def save_rounds() -> None:
+        for variant in variants.values():
+            variant.save_blocks()
+
     def take(chosen: Round) -> dict[int, OpenBlock]:
         blocks = {number: variants[number].send_block(chosen) for number in chosen.order}
         records = blocks[0].records
         if chosen.is_pilot and records and not any(each.status in ("ok", "gave_up") for each in records):
             raise StoppedError(f"every request of the baseline failed ({records[0].error})")
+        # A round in which a server may have died is held back, so that it can't spoil a resumed sweep.
+        if not any(each.may_be_lost for each in variants.values()):
+            save_rounds()
         return blocks
 
     say(
         f"\nComparing {len(variants)} variants in paired rounds, to a margin of {verdict.margin_pct:g}%, "
         f"for at most {verdict.budget_s:g} s of load. Ctrl-C gives the answer so far."
     )
-    stop_reason, interrupts = None, sweep.runner.interrupts
+    stop_reason = None
     with interrupts.deferred():
         try:
             conduct(study, take)
+            save_rounds()
             if not variants[0].blocks:
                 stop_reason = (
                     f"its unmeasured first round took {study.budget.spent_s:.3g} s of load, which is more than "
@@ -136,18 +167,20 @@ def _take_rounds(variants: dict[int, PairedVariant], sweep: SweepRun, relaunches
             stop_reason = str(fault)
         for variant in variants.values():
             variant.finish(stop_reason)
-    return (
-        [f"The comparison stopped early, because {stop_reason}"]
-        if stop_reason and not interrupts.received
-        else []
-    )
+    if stop_reason and not interrupts.received:
+        session.fail(f"The comparison stopped early, because {stop_reason}")
+        say(session.listing.failures[-1], is_warning=True)
 
 
 def _look(folder: SweepFolder) -> bool:
     """Prints the comparison so far, and returns whether the sweep can stop."""
-    comparison = compare(folder.runs(), only_deciding=True)
+    if not (runs := folder.runs()):
+        return False
+    comparison = compare(runs, is_running=True)
     say(progress_line(comparison))
-    changes = comparison.comparisons
-    if not changes and comparison.rounds and comparison.rounds.count >= 4:
-        return True  # no deciding metric has a value, and the conclusion says why
-    return bool(changes) and all(change.decision != "undecided" for change in changes)
+    changes, rounds = comparison.comparisons, comparison.rounds.count if comparison.rounds else 0
+    if not changes:
+        return rounds >= VALUELESS_ROUNDS  # no deciding metric has a value, and the answer says why
+    return all(
+        each.decision != "undecided" or (each.stopped_by and rounds >= BARRED_ROUNDS) for each in changes
+    )
