@@ -96,6 +96,10 @@ class Turn(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     cancel_after_tokens: int | None = None
     """The user gives up after this many output tokens. With both limits, the first one reached counts."""
     recorded: Recorded | None = None
+    reference: str | None = None
+    """The answer that a scorer expects."""
+    verbatim: bool = False
+    """The turn is a request's body, so the run adds only the sampling keys that the user set."""
 
     @property
     def has_history(self) -> bool:

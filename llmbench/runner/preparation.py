@@ -13,13 +13,14 @@ from llmbench.core.plan import Lane, Plan, Synthetic
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
 from llmbench.engines.support import check_support, check_tool_choice
-from llmbench.workloads.adapter_mix import assign_adapters
-from llmbench.workloads.answer_lengths import needs_answer_lengths, size_from_answers
+from llmbench.workloads.fitting import assign_adapters
+from llmbench.workloads.fitting import needs_answer_lengths
+from llmbench.workloads.fitting import size_from_answers
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.context import ContextLimits, fit_context
-from llmbench.workloads.logit_bias import resolve_logit_bias
-from llmbench.workloads.mix import blaming
-from llmbench.workloads.reuse import with_ideal_reuse
+from llmbench.workloads.fitting import resolve_logit_bias
+from llmbench.workloads.build import blaming
+from llmbench.workloads.prefixes import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
 from llmbench.workloads.variation import MARK_TOKENS
 

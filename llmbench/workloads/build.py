@@ -2,9 +2,7 @@
 
 import gc
 from itertools import count, cycle, islice
-
 from msgspec.structs import replace
-
 from llmbench.config.workload import (
     AgentConfig,
     DatasetConfig,
@@ -17,27 +15,39 @@ from llmbench.config.workload import (
 )
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Synthetic, Turn
-from llmbench.workloads.agent import load_agent
+from llmbench.workloads.custom import load_custom
+from llmbench.workloads.replay import load_file
+from llmbench.workloads.synthetic import load_agent
 from llmbench.workloads.batches import batch_size_of, load_batches
-from llmbench.workloads.corpus import add_real_text
-from llmbench.workloads.lengths import LengthPlan
-from llmbench.workloads.mix import load_mix
+from llmbench.workloads.options import add_real_text
+from llmbench.workloads.synthetic import LengthPlan
 from llmbench.workloads.options import add_giving_up, add_images, chosen_endpoint, route
-from llmbench.workloads.poisson import load_poisson
-from llmbench.workloads.seeds import random_stream
+from llmbench.workloads.synthetic import load_poisson
+from llmbench.workloads.arrivals import random_stream
 from llmbench.workloads.shaping import in_laps
 from llmbench.workloads.spec_bench import load_spec_bench
 from llmbench.workloads.variation import fresh
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from msgspec.structs import replace
+from llmbench.config.workload import MAX_REQUESTS, MixConfig, WorkloadConfig
+from llmbench.core.errors import UserError
+from llmbench.core.plan import Lane, Plan, Source
+from llmbench.workloads.variation import salt_of
 
 WARMUP_INPUT_TOKENS = 128
 WARMUP_OUTPUT_TOKENS = 8
 # A workload that sets none of these can be described without an object for each of its rows.
 RESHAPING_KEYS = ("images", "cancel_after_s", "cancel_after_tokens", "text", "unique_prompts")
+UNEQUAL_LENGTHS = (
+    "Once a tenant has sent all its prompts, the other tenants are measured without its load. "
+    "Set workload.duration_s to keep every tenant sending until the end."
+)
 
 
 def load_workload(workload: WorkloadConfig, seed: int) -> Plan | LengthPlan:
     if isinstance(workload, MixConfig):
-        return load_mix(workload, seed, build_plan)
+        return _load_mix(workload, seed)
     chosen_endpoint(workload, "chat")  # a misspelt name is refused before a large file is read
     rows: Plan | Lane | LengthPlan
     if (size := batch_size_of(workload)) is not None:
@@ -68,12 +78,19 @@ def _only_lane(plan: Plan) -> Lane:
 
 
 def build_plan(workload: WorkloadConfig, seed: int) -> Plan:
-    collecting = gc.isenabled()
-    gc.disable()  # millions of new objects, none in a cycle: collecting would take most of the time
-    try:
+    with without_collection():
         return _as_plan(load_workload(workload, seed))
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """A plan is millions of new objects, none in a cycle, so collecting garbage would take most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()
 
 
@@ -90,18 +107,10 @@ def _read_rows(workload: WorkloadConfig, seed: int) -> Plan | Lane | LengthPlan:
             return load_poisson(workload, seed)
         case AgentConfig():
             return load_agent(workload, seed)
-        case TraceConfig():
-            from llmbench.workloads.trace import load_trace
-
-            return load_trace(workload, seed)
         case PythonConfig():
-            from llmbench.workloads.custom import load_custom
-
             return load_custom(workload, seed)
-        case DatasetConfig():
-            from llmbench.workloads.dataset import load_dataset
-
-            return load_dataset(workload, seed)
+        case TraceConfig() | DatasetConfig():
+            return load_file(workload, seed)
     raise UserError(f"workload.name cannot be {workload.name!r}: choose a workload with workload=NAME")
 
 
@@ -134,3 +143,40 @@ def warmup_plan(plan: Plan, requests: int) -> Plan:
             conversations.append(Conversation(name, (turn,), adapter=next(adapters), tenant=model.tenant))
     users = 1 if plan.mix else plan.lanes[0].concurrency or 1
     return Plan.of(Lane(tuple(conversations), Source("warm-up", "synthetic"), plan.seed, users))
+
+
+def _load_mix(workload: MixConfig, seed: int) -> Plan:
+    """A tenant's seed is derived from its name, so its plan stays the same when another tenant is added or removed."""
+    lanes: list[Lane] = []
+    for name, own in workload.workloads.items():
+        with blaming(name):
+            plan = build_plan(own, salt_of(seed, name))
+            if plan.mix:
+                raise UserError(
+                    f"{plan.source.location} is a saved mix, which can't be one tenant of another"
+                )
+        adapter = workload.tenant_configs[name].adapter
+        conversations = tuple(
+            replace(each, id=f"{name}:{each.id}", adapter=adapter or each.adapter, tenant=name)
+            for each in plan.conversations
+        )
+        # A saved plan or a recording brings a seed of its own, and two tenants with one seed would send equal tokens.
+        lanes.append(
+            replace(plan.lanes[0], conversations=conversations, seed=salt_of(seed, name), tenant=name)
+        )
+        if sum(len(each.conversations) for each in lanes) > MAX_REQUESTS:
+            raise UserError(f"The tenants together are past the limit of {MAX_REQUESTS:,} conversations")
+    ends_by_count = (each.duration_s is None and not each.stages for each in workload.workloads.values())
+    notes = (UNEQUAL_LENGTHS,) if len(lanes) > 1 and any(ends_by_count) else ()
+    return Plan(tuple(lanes), Source(f"mix of {', '.join(workload.workloads)}", "mix", notes=notes), seed)
+
+
+@contextmanager
+def blaming(tenant: str | None) -> Iterator[None]:
+    """Names the tenant in an error about its workload."""
+    try:
+        yield
+    except UserError as error:
+        if tenant is None:
+            raise
+        raise UserError(f"Tenant {tenant} (its keys are under workload.tenants.{tenant}): {error}") from None

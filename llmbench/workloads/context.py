@@ -10,11 +10,17 @@ from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Message, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
 from llmbench.workloads.prefixes import planned_reuse
-from llmbench.workloads.prompts import applies_template, as_messages, as_text, plain_text, with_history
-from llmbench.workloads.tokenizer import Tokenizer, message_text
+from llmbench.workloads.prompts import batch_tokens
+from llmbench.workloads.prompts import input_tokens
+from llmbench.workloads.prompts import applies_template
+from llmbench.workloads.prompts import as_messages
+from llmbench.workloads.prompts import as_text
+from llmbench.workloads.prompts import plain_text
+from llmbench.workloads.prompts import with_history
+from llmbench.workloads.tokenizer import Tokenizer
+from llmbench.sources.messages import message_text
 
 InputCounter = Callable[[Conversation, int], int]
-ADDED_TOKENS = 4  # the most special tokens that a tokenizer adds to a text, or to a pair of texts
 
 
 @dataclass(frozen=True)
@@ -27,57 +33,6 @@ class ContextLimits:
 
     def excess(self, input_tokens: int, output_tokens: int) -> int:
         return max(input_tokens + output_tokens - self.total, input_tokens - (self.input or self.total))
-
-
-def input_tokens(
-    conversation: Conversation, index: int, tokenizer: Tokenizer | None, known_to_fit: int = 0
-) -> int:
-    """One turn's input tokens as the server counts them, if every earlier live answer is as long as allowed.
-
-    Images are not counted, and neither is text if there is no tokenizer. A text of under `known_to_fit` bytes is
-    not tokenized: its size is returned as an upper bound.
-    """
-    turn = conversation.turns[index]
-    if isinstance(turn.prompt, Synthetic) and not turn.prompt.follows and turn.inputs is None:
-        return turn.prompt.length
-    takes = ENDPOINTS[turn.endpoint].takes
-    if takes == "batch":
-        return sum(_batch_tokens(turn, tokenizer))
-    turns = [conversation.turns[each] for each in (*conversation.history(index), index)]
-    known = sum(each.max_tokens for each in turns[:-1] if each.answer is None)
-    known += sum(each.prompt.length for each in turns if isinstance(each.prompt, Synthetic))
-    if tokenizer is None or all(isinstance(each.prompt, Synthetic) for each in turns):
-        return known
-    messages = with_history(
-        conversation,
-        index,
-        [None] * index,
-        lambda each: as_messages("" if isinstance(each.prompt, Synthetic) else each.prompt),
-    )
-    own = turn.sampling or {}
-    tools = own.get("tools") or own.get("extra_body", {}).get("tools")
-    prompt = messages if takes == "messages" else as_text(messages, conversation, index, tokenizer)
-    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, tools)
-    bound = known + len(text.encode()) + ADDED_TOKENS
-    return bound if bound < known_to_fit else known + tokenizer.count_prompt(prompt, tools)
-
-
-def _batch_tokens(turn: Turn, tokenizer: Tokenizer | None, known_to_fit: int = 0) -> list[int]:
-    """The tokens of each input, including those of the query that it is ranked against."""
-
-    def count(text: str | list[Message] | Synthetic) -> int:
-        if isinstance(text, Synthetic):
-            return text.length
-        text = plain_text(text)
-        if tokenizer is None or not text:
-            return 0
-        bound = len(text.encode()) + ADDED_TOKENS
-        return bound if 2 * bound < known_to_fit else tokenizer.count_prompt(text)
-
-    query = count(turn.prompt)
-    if isinstance(turn.inputs, Synthetic):
-        return [query + turn.inputs.length] * turn.inputs.count
-    return [query + count(text) for text in turn.inputs or [""]]
 
 
 def fit_context(
@@ -98,7 +53,7 @@ def fit_context(
         if turn.inputs is None:
             tokens = max(input_tokens(conversation, index, tokenizer, room), 1)
         else:
-            tokens = max(_batch_tokens(turn, tokenizer, room if isinstance(turn.prompt, str) else 0))
+            tokens = max(batch_tokens(turn, tokenizer, room if isinstance(turn.prompt, str) else 0))
         cut_at = (turn.sampling or {}).get("truncate_prompt_tokens", truncate_prompt_tokens)
         return min(tokens, cut_at or tokens)
 

@@ -18,11 +18,10 @@ from llmbench.config.workload import MAX_REQUESTS, DatasetConfig, PythonConfig, 
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
-from llmbench.workloads.dataset import load_dataset
-from llmbench.workloads.native import load_native, write_trace
+from llmbench.workloads.replay import load_file
+from llmbench.sources.saved import write_trace
 
 NAME = "conversations from Python"
-Reader = TypeVar("Reader", DatasetConfig, TraceConfig)
 
 
 def save_conversations(items: Iterable[Any], folder: Path) -> list[str]:
@@ -50,14 +49,13 @@ def load_custom(workload: PythonConfig, seed: int) -> Plan:
         path = Path(scratch) / "conversations.jsonl"
         is_trace = _write(_call(target, workload.args), path) == TraceConfig.name
         try:
-            if is_trace:
-                plan = load_native(path, _reading(TraceConfig, workload, path), seed)
-            else:
-                plan = Plan.of(load_dataset(_reading(DatasetConfig, workload, path), seed))
+            loaded = load_file(_reading(TraceConfig if is_trace else DatasetConfig, workload, path), seed)
         except UserError as error:
             line = re.compile(rf"{re.escape(str(path))}, line (\d+)")
             message = line.sub(lambda found: f"{target}, item {int(found[1]) - 1 - is_trace}", str(error))
             raise UserError(message.replace(str(path), target)) from None
+    assert isinstance(loaded, Plan | Lane)
+    plan = loaded if isinstance(loaded, Plan) else Plan.of(loaded)
     notes = tuple(note for note in plan.source.notes if NAME not in note)
     source = replace(plan.source, name=target, format="python", location=None, notes=notes)
     return plan.map_lanes(lambda lane: replace(lane, source=source))
@@ -118,7 +116,7 @@ def _row(index: int, item: Any) -> bytes:
         raise UserError(f"Conversation {index} holds a value that JSON can't: {error}") from None
 
 
-def _reading(schema: type[Reader], workload: PythonConfig, path: Path) -> Reader:
+def _reading(schema: type[TraceConfig | DatasetConfig], workload: PythonConfig, path: Path) -> TraceConfig | DatasetConfig:
     """The config of the workload that reads the file, with the keys that the user gave `workload=python`."""
     values = {
         each.name: getattr(workload, each.name) for each in fields(DatasetConfig) if each.name != "name"

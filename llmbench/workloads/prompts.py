@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Message, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
-from llmbench.workloads.images import count_images, with_images
+from llmbench.workloads.synthesis import count_images
+from llmbench.workloads.synthesis import with_images
 from llmbench.workloads.synthesis import Synthesizer
-from llmbench.workloads.tokenizer import Tokenizer, message_text
+from llmbench.workloads.tokenizer import Tokenizer
+from llmbench.sources.messages import message_text
 
+ADDED_TOKENS = 4  # the most special tokens that a tokenizer adds to a text, or to a pair of texts
 Answers = Sequence[Message | str | None]
 """The live answers by turn. None stands for a turn that has not ended."""
 
@@ -187,3 +190,54 @@ def plain_text(prompt: str | list[Message]) -> str:
 def images_of(turn: Turn) -> int:
     own = count_images(turn.prompt) if isinstance(turn.prompt, list) else 0
     return own + (turn.images.count if turn.images else 0)
+
+
+def input_tokens(
+    conversation: Conversation, index: int, tokenizer: Tokenizer | None, known_to_fit: int = 0
+) -> int:
+    """One turn's input tokens as the server counts them, if every earlier live answer is as long as allowed.
+
+    Images are not counted, and neither is text if there is no tokenizer. A text of under `known_to_fit` bytes is
+    not tokenized: its size is returned as an upper bound.
+    """
+    turn = conversation.turns[index]
+    if isinstance(turn.prompt, Synthetic) and not turn.prompt.follows and turn.inputs is None:
+        return turn.prompt.length
+    takes = ENDPOINTS[turn.endpoint].takes
+    if takes == "batch":
+        return sum(batch_tokens(turn, tokenizer))
+    turns = [conversation.turns[each] for each in (*conversation.history(index), index)]
+    known = sum(each.max_tokens for each in turns[:-1] if each.answer is None)
+    known += sum(each.prompt.length for each in turns if isinstance(each.prompt, Synthetic))
+    if tokenizer is None or all(isinstance(each.prompt, Synthetic) for each in turns):
+        return known
+    messages = with_history(
+        conversation,
+        index,
+        [None] * index,
+        lambda each: as_messages("" if isinstance(each.prompt, Synthetic) else each.prompt),
+    )
+    own = turn.sampling or {}
+    tools = own.get("tools") or own.get("extra_body", {}).get("tools")
+    prompt = messages if takes == "messages" else as_text(messages, conversation, index, tokenizer)
+    text = prompt if isinstance(prompt, str) else tokenizer.render_chat(prompt, tools)
+    bound = known + len(text.encode()) + ADDED_TOKENS
+    return bound if bound < known_to_fit else known + tokenizer.count_prompt(prompt, tools)
+
+
+def batch_tokens(turn: Turn, tokenizer: Tokenizer | None, known_to_fit: int = 0) -> list[int]:
+    """The tokens of each input, including those of the query that it is ranked against."""
+
+    def count(text: str | list[Message] | Synthetic) -> int:
+        if isinstance(text, Synthetic):
+            return text.length
+        text = plain_text(text)
+        if tokenizer is None or not text:
+            return 0
+        bound = len(text.encode()) + ADDED_TOKENS
+        return bound if 2 * bound < known_to_fit else tokenizer.count_prompt(text)
+
+    query = count(turn.prompt)
+    if isinstance(turn.inputs, Synthetic):
+        return [query + turn.inputs.length] * turn.inputs.count
+    return [query + count(text) for text in turn.inputs or [""]]

@@ -11,8 +11,8 @@ from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.mix import blaming
-from llmbench.workloads.poisson import DEFAULT_RATE
+from llmbench.workloads.build import blaming
+from llmbench.workloads.synthetic import DEFAULT_RATE
 from llmbench.workloads.shaping import lap_length_s
 
 Changes = dict[str, Any]

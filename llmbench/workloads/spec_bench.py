@@ -11,11 +11,13 @@ from llmbench.config.workload import SPEC_BENCH_GROUPS, SpecBenchConfig
 from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
 from llmbench.core.plan import Conversation, Lane, Source, Turn
-from llmbench.workloads import downloads
+from llmbench.sources import downloads
 from llmbench.workloads.arrivals import schedule_untimed
-from llmbench.workloads.conversations import assemble, require_categories
-from llmbench.workloads.files import file_digest, open_rows
-from llmbench.workloads.seeds import random_stream
+from llmbench.workloads.replay import assemble
+from llmbench.workloads.replay import require_categories
+from llmbench.sources.files import file_digest
+from llmbench.sources.files import open_rows
+from llmbench.workloads.arrivals import random_stream
 
 DEFAULT_PROMPTS = 12
 SAMPLE_PATH = TRACES_DIR / "spec_bench_sample.jsonl"
@@ -56,7 +58,7 @@ def load_spec_bench(workload: SpecBenchConfig, seed: int) -> Lane:
             "workload.output_len=1024."
         )
     source = Source(name, "spec_bench", digest, str(path), notes=tuple(notes), warnings=warnings)
-    return assemble(rows, schedule, workload, source, "chat", seed)
+    return assemble(rows, schedule, workload, source, seed)
 
 
 def _locate(workload: SpecBenchConfig) -> tuple[Path, str]:

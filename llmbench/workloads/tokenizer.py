@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Message
+from llmbench.sources.messages import message_text
 
 OPTIONAL_FILES = ["chat_template.jinja", "config.json", "tokenizer_config.json"]
 """The files to fetch beside tokenizer.json, in order. A cache that knows of the last one is complete."""
@@ -95,13 +96,6 @@ class Tokenizer:
     def _added_start(self) -> str:
         start = self.named_tokens.get("bos_token", "")
         return start if self.backend.encode("a").tokens[:1] == [start] else ""
-
-
-def message_text(message: Message) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
-    return str(content)
 
 
 def _for_template(message: Message) -> Message:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from llmbench.config.workload import WORKLOADS, TraceConfig
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.native import write_trace
+from llmbench.sources.saved import write_trace
 from tests.commands import attached, llmbench
 
 

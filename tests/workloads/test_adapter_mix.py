@@ -7,7 +7,7 @@ from scipy import stats
 from llmbench.config.workload import DatasetConfig, PoissonConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
-from llmbench.workloads.adapter_mix import assign_adapters
+from llmbench.workloads.fitting import assign_adapters
 from llmbench.workloads.build import build_plan, warmup_plan
 
 

@@ -5,7 +5,7 @@ import pytest
 from llmbench.config.workload import DatasetConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Recorded, Turn
-from llmbench.workloads.answer_lengths import size_from_answers
+from llmbench.workloads.fitting import size_from_answers
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.prompts import PromptBuilder
 

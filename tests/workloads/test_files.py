@@ -5,7 +5,7 @@ import pytest
 from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.nested import MAX_NESTING
+from llmbench.sources.nested import MAX_NESTING
 
 CHAT = [{"role": "user", "content": "Hi"}]
 LOG = [

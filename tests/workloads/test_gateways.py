@@ -12,7 +12,8 @@ from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Recorded, Synthetic, Turn
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.sessions import LoggedRequest, join_requests
+from llmbench.sources.sessions import LoggedRequest
+from llmbench.sources.sessions import join_requests
 
 LOGS = Path(__file__).parents[1] / "saved" / "logs"
 HELLO = [{"role": "user", "content": "Hello"}]

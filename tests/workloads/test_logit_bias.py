@@ -2,7 +2,7 @@ import pytest
 
 from llmbench.config.sampling import SamplingConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads.logit_bias import resolve_logit_bias
+from llmbench.workloads.fitting import resolve_logit_bias
 
 
 def test_the_random_preset_is_seeded_and_spares_special_tokens(tokenizer):

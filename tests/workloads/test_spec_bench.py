@@ -8,7 +8,7 @@ import pytest
 
 from llmbench.config.workload import SPEC_BENCH_GROUPS, SpecBenchConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads import downloads
+from llmbench.sources import downloads
 from llmbench.workloads.build import build_plan
 from llmbench.workloads.spec_bench import SAMPLE_PATH
 

@@ -121,18 +121,27 @@ class SpecBenchConfig(FileConfig):
 class RecordingConfig(FileConfig):
     """A file whose rows may have times."""
 
-    start_s: Annotated[float, Between(0, MAX_SPAN_S)] = 0.0
+    start_s: Any = 0.0
+    multiply: Annotated[float, Positive(MAX_REQUESTS)] = 1.0
     speedup: Annotated[float, Positive()] = 1.0
     laps: Annotated[int, Between(1, MAX_REQUESTS)] = 1
     keep_times: bool = True
     time_unit: Annotated[str | None, OneOf(UNITS_PER_SECOND)] = None
     day_first: bool | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    rows: str | None = None
+    shuffle: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.stages and self.speedup != 1:
-            raise UserError("workload.stages replaces the rows' times, so workload.speedup must be 1")
+        if type(self.start_s) in (int, float):
+            require_range("workload.start_s", self.start_s, 0, MAX_SPAN_S)
+        elif self.start_s != "busiest":
+            raise UserError(f"workload.start_s must be seconds or busiest, not {self.start_s!r}")
+        elif self.duration_s is None or not self.keep_times:
+            raise UserError("workload.start_s=busiest needs the rows' times, and the window's length in workload.duration_s")
+        if self.stages and (self.speedup, self.multiply) != (1, 1):
+            raise UserError("workload.stages replaces the rows' times, so workload.speedup and workload.multiply must be 1")
 
 
 @dataclass
@@ -141,14 +150,20 @@ class TraceConfig(RecordingConfig):
     source: str | None = None
     input_len: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
     length_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
+    input_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
+    output_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
     block_size: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
-    shuffle: bool = False
     text: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.path is not None and self.source is not None:
             raise UserError("Set workload.path or workload.source, not both")
+
+    @property
+    def scales(self) -> tuple[float, float]:
+        """The factors for input and for output lengths."""
+        return self.length_scale * self.input_scale, self.length_scale * self.output_scale
 
 
 @dataclass
@@ -157,7 +172,6 @@ class DatasetConfig(RecordingConfig):
     concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
     answers: Annotated[str, OneOf(["live", "recorded"])] = "live"
     split_turns: bool | None = None
-    shuffle: bool = False
     tool_delay_s: Annotated[float | None, Between(0, MAX_SPAN_S)] = None
 
     def __post_init__(self) -> None:

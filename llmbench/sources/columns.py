@@ -1,10 +1,14 @@
 """What the columns of a file mean, by their usual names or by `workload.columns`."""
 
+import re
+from dataclasses import dataclass
+from typing import Any
+
 from llmbench.config.rules import require_choice
-from llmbench.config.workload import RecordingConfig
+from llmbench.config.workload import MAX_SPAN_S, RecordingConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads.files import RowFile, plain_name
-from llmbench.workloads.nested import split_path
+from llmbench.sources.files import FieldError, RowFile, plain_name
+from llmbench.sources.nested import Row
 
 Roles = dict[str, list[str]]
 """The plain names that a column may have for each role, with the preferred name first."""
@@ -26,6 +30,7 @@ UNIT_IN_NAME = {
     for suffix in suffixes.split()
 } | {"tsms": "ms", "tsus": "us", "tsns": "ns", "tms": "ms"}
 
+PROMPT_ROLES = {"prompt", "messages", "body"}
 _ROLES = {
     "time": " ".join([*UNIT_IN_NAME, _TIME_NAMES, "date created"]),
     "input_len": "inputlength inputlen inputtokens contexttokens requesttokens prompttokens promptlen "
@@ -37,11 +42,11 @@ _ROLES = {
     "category": "category",
     "adapter": "adapter lora loraname",
     "prompt": "prompt text textinput question instruction input",
-    "messages": "messages conversations conversation turns",
+    "messages": "messages conversations conversation turns traj",
     "answer": "answer response completion output",
     "system": "system systemprompt",
     "images": "images image imageurl imageurls imagepath imagepaths",
-    "body": "body requestbody request",
+    "body": "body requestbody request payload",
     "endpoint": "endpoint url path route",
     "query": "query",
     "documents": "documents passages",
@@ -51,29 +56,67 @@ _ROLES = {
     "ttft_ms": "ttftms",
     "e2el_ms": "e2elms latencyms durationms",
     "session": "sessionid conversationid",
-    "think_s": "thinks thinktimes",
+    "think_s": "thinks thinktimes pregap",
+    "delay_ms": "delayms delay",
+    "reference": "reference",
+    "choices": "choices",
 }
+ROLES = {role: names.split() for role, names in _ROLES.items()}
+
+
+@dataclass
+class NamedRow:
+    """A row whose cells are found by their roles. A bad cell raises FieldError."""
+
+    cells: Row
+    names: dict[str, str]
+    """The name of the row's field for each role."""
+
+    def get(self, role: str) -> Any:
+        return self.cells.get(self.names.get(role, ""))
+
+    def label(self, role: str) -> str | None:
+        return label(self.get(role))
+
+    def number(self, role: str, low: int, high: int, *, whole: bool = False) -> Any:
+        if (number := self.get(role)) is None:
+            return None
+        if type(number) not in (int, float) or not low <= number <= high or (whole and number % 1):
+            problem = f"{str(number)[:60]!r} is not a {'whole ' * whole}number in [{low}, {high:,}]"
+            raise FieldError(self.names[role], problem)
+        return int(number) if whole else float(number)
+
+    def pause_s(self) -> float:
+        return float(self.number("think_s", 0, MAX_SPAN_S) or (self.number("delay_ms", 0, MAX_SPAN_S * 1000) or 0) / 1e3)
+
+
+def label(cell: Any) -> str | None:
+    return None if cell is None else str(cell).strip() or None
+
+
+def block_ids(name: str, cell: Any) -> list[Any]:
+    if cell is None or isinstance(cell, str):
+        return re.findall(r"[-\w]+", cell or "")
+    if not isinstance(cell, list) or not {*map(type, cell)} <= {int, str, float}:
+        raise FieldError(name, "must be a list of ids")
+    return cell
 
 
 def roles_for(workload: RecordingConfig, names: str) -> Roles:
-    roles = {role: _ROLES[role].split() for role in names.split()}
+    roles = {role: ROLES[role] for role in names.split()}
     for role, column in workload.columns.items():
         require_choice("workload.columns", role, roles)
         roles[role] = [plain_name(column)]
-    return roles
-
-
-def known_names(roles: Roles, workload: RecordingConfig) -> set[str]:
-    """The plain names of the fields that are read. A path into nested JSON counts by its first step."""
-    outer = {plain_name(step) for column in workload.columns.values() for step in split_path(column)[:1]}
-    return {name for names in roles.values() for name in names} | outer
+    # A user who names the prompts' column means that one, whatever other kinds of prompt the file has.
+    others = PROMPT_ROLES - workload.columns.keys() if PROMPT_ROLES & workload.columns.keys() else ()
+    return {role: names for role, names in roles.items() if role not in others}
 
 
 def find_columns(file: RowFile, roles: Roles, workload: RecordingConfig) -> dict[str, str]:
     """The plain name of the column for each role that the file has."""
     for role, column in workload.columns.items():
         if plain_name(column) not in map(plain_name, file.fields) and not file.add_path(column):
-            raise UserError(f"workload.columns.{role} is {column!r}, and {describe_fields(file)}")
+            raise UserError(f"workload.columns.{role} is {column!r}, and {file.describe()}")
     present = [plain_name(field) for field in file.fields]
     columns = {role: name for role, names in roles.items() for name in reversed(names) if name in present}
     for name in columns.values():
@@ -82,7 +125,3 @@ def find_columns(file: RowFile, roles: Roles, workload: RecordingConfig) -> dict
     if columns.get("time") == "time" and "date" in present and "time" not in workload.columns:
         columns["date"] = "date"
     return columns
-
-
-def describe_fields(file: RowFile) -> str:
-    return f"{file.path} has only {', '.join(file.fields[:30])[:500]}"

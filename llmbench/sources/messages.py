@@ -1,17 +1,14 @@
-"""Reads a list of messages, and cuts a transcript into the calls of the model that made it."""
+"""Reads messages in any dialect as OpenAI's chat messages, and cuts a transcript into the calls that made it."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
-
 from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND
 from llmbench.core.plan import Message
-from llmbench.workloads.cells import unix_unit
-from llmbench.workloads.files import FieldError
-from llmbench.workloads.nested import parse_cell
-from llmbench.workloads.tokenizer import message_text
+from llmbench.sources.cells import unix_unit
+from llmbench.sources.files import FieldError
+from llmbench.sources.nested import as_mapping, as_text, parse_cell
 
 SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "ai", "bot", "model", "function_call"), "assistant"
@@ -22,8 +19,13 @@ DELAY_UNITS_PER_S = {"delay_s": 1, "duration_s": 1} | dict.fromkeys(
     1e3,  # a bare `delay` is AIPerf's
 )
 TIME_KEYS = ("timestamp", "created", "created_at")
-ANNOTATIONS = frozenset([*DELAY_UNITS_PER_S, *TIME_KEYS])
-"""The fields in which a transcript notes a message's time. They are never sent."""
+TIMING_KEYS = frozenset([*DELAY_UNITS_PER_S, *TIME_KEYS])
+"""The fields in which a transcript notes a message's time."""
+API_KEYS = frozenset(
+    {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "cache_control", "refusal"}
+    | {"audio", "reasoning", "reasoning_content", "reasoning_details", "thinking_blocks", "prefix", "partial"}
+)
+"""The fields of a message that servers read. In a data set, any other is an annotation."""
 
 
 @dataclass
@@ -39,14 +41,14 @@ class Call:
 
 
 def read_messages(field: str, value: Any) -> list[Message]:
-    """Returns OpenAI chat messages, from such messages, from ShareGPT's, or from a list of the user's texts."""
+    """Takes chat messages, ShareGPT's, LangChain's, messages of typed parts, or a list of the user's texts."""
     items = parse_cell(value)
     if not isinstance(items, list):
         raise FieldError(field, "must be a list of messages")
     messages: list[Message] = []
     for position, item in enumerate(items):
         try:
-            messages.append(_message(item, position))
+            messages += _messages(item, position)
         except ValueError as error:
             raise FieldError(field, f"message {position + 1} {error}") from None
     if any("tool_calls" in message for message in messages):
@@ -54,22 +56,26 @@ def read_messages(field: str, value: Any) -> list[Message]:
     return messages
 
 
-def _message(item: Any, position: int) -> Message:
+def _messages(item: Any, position: int) -> list[Message]:
     if isinstance(item, str):
-        return {"role": "user", "content": item}
+        return [{"role": "user", "content": item}]
     if not isinstance(item, dict):
         raise ValueError("must be an object with role and content")
     if len(item) == 2 and isinstance(text := item.get("value", item.get("content")), str):
         # Nearly all messages are plain text, so they take this short path.
         speaker = str(item.get("from") or item.get("role"))
         if speaker != "function_call" and (role := SPEAKERS.get(speaker, speaker)) in ROLES:
-            return {"role": role, "content": text}
+            return [{"role": role, "content": text}]
+    item = item["kwargs"] if "lc" in item and isinstance(item.get("kwargs"), dict) else item
     message = {key.strip().lower(): each for key, each in item.items() if each is not None}
+    message = as_mapping(message.pop("additional_kwargs", None)) | message  # LangChain's
     if "text" in message and "content" not in message:  # AIPerf lists the user's turns so
         message = {"role": message.get("from", "user"), "value": message["text"]} | message
-    if "role" not in message or "value" in message:  # ShareGPT's own fields are not for a server
-        speaker = message.get("from", message.get("role", ("user", "assistant")[position % 2]))
-        kept = {key: message[key] for key in ("tool_calls", "tool_call_id", *ANNOTATIONS) if key in message}
+    if "role" not in message or "value" in message:
+        kind = str(message.get("type"))
+        usual = kind if SPEAKERS.get(kind, kind) in ROLES else ("user", "assistant")[position % 2]
+        kept = {key: message[key] for key in ("parts", "tool_calls", "tool_call_id", *TIMING_KEYS) if key in message}
+        speaker = message.get("from", message.get("role", usual))
         message = {"role": speaker, "content": message.get("value", message.get("content"))} | kept
     speaker = str(message["role"]).strip().lower()
     message["role"] = SPEAKERS.get(speaker, speaker)
@@ -77,16 +83,72 @@ def _message(item: Any, position: int) -> Message:
         raise ValueError(f"has the unknown role {speaker[:40]!r}")
     if speaker == "function_call":
         message["tool_calls"] = message.pop("content", None)
-    if calls := parse_cell(message.pop("tool_calls", None)):
-        listed = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [_tool_call(call, f"call_{position}_{at}") for at, call in enumerate(listed)]
+    calls = parse_cell(message.pop("tool_calls", None)) or []
+    calls, results = calls if isinstance(calls, list) else [calls], []
+    if "parts" in message or {"tool-call", "tool-result"} & part_types(message):
+        parts = [message.pop("parts", None), message.pop("content", None)]
+        content, own_calls, results = _read_parts(parts[0] or parts[1] or [])
+        calls = calls or own_calls
+        if not content and not calls and results:
+            return results
+        message |= {"content": content} if content or not calls else {}
+    if calls:
+        message["tool_calls"] = [_tool_call(call, f"call_{position}_{at}") for at, call in enumerate(calls)]
     if message["role"] in ("tool", "function") and not _is_content(message.get("content")):
         message["content"] = as_text(message.get("content", ""))
-    if not isinstance(message.get("content"), str | list) and not {"tool_calls", "function_call"} & {
-        *message
-    }:
+    if not (isinstance(message.get("content"), str | list) or calls or "function_call" in message):
         raise ValueError("has no content")
-    return message
+    return [*results, {key: each for key, each in message.items() if each is not None}]
+
+
+def _read_parts(parts: Any) -> tuple[str | list[Any], list[Any], list[Message]]:
+    """The content, tool calls and tool results among the parts of OpenTelemetry, Gemini or Vercel's AI SDK."""
+    content: list[Any] = []
+    calls, results = [], []
+    for part in parts if isinstance(parts, list) else [parts]:
+        match part:
+            case {"type": "reasoning" | "thinking"} | {"thought": True}:
+                pass
+            case {"type": "text", "content": text} | {"text": str(text)} | str(text):
+                content.append({"type": "text", "text": as_text(text)})
+            case {"function_call": dict(call)} | {"functionCall": dict(call)}:
+                calls.append(call)
+            case {"type": "tool_call" | "tool-call"}:
+                calls.append(part)
+            case {"function_response": dict(result)} | {"functionResponse": dict(result)}:
+                results.append(_tool_result(result))
+            case {"type": "tool_call_response" | "tool-result"}:
+                results.append(_tool_result(part))
+            case {"modality": "image", "uri": url} | {"image_url": {"url": url}} | {"image": {"url": url}}:
+                content.append({"type": "image_url", "image_url": {"url": url}})
+            case {"type": "blob", "modality": "image", "content": data}:
+                url = f"data:{part.get('mime_type') or 'image/png'};base64,{data}"
+                content.append({"type": "image_url", "image_url": {"url": url}})
+            case _:
+                raise ValueError(f"has a part that can't be sent: {str(part)[:40]}")
+    is_one_text = len(content) == 1 and "text" in content[0]
+    return content[0]["text"] if is_one_text else content or "", calls, results
+
+
+def _first(mapping: Message, *keys: str) -> Any:
+    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
+
+
+def _tool_result(part: Message) -> Message:
+    call_id, result = _first(part, "id", "toolCallId"), _first(part, "response", "result", "output")
+    return {"role": "tool", **({"tool_call_id": call_id} if call_id else {}), "content": as_text(result)}
+
+
+def part_types(message: Any) -> set[str]:
+    parts = message.get("content") if isinstance(message, dict) else None
+    return {str(each.get("type")) for each in parts if isinstance(each, dict)} if isinstance(parts, list) else set()
+
+
+def message_text(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
+    return str(content)
 
 
 def _is_content(content: Any) -> bool:
@@ -101,10 +163,10 @@ def _tool_call(call: Any, default_id: str) -> Message:
     if isinstance(call, dict) and call.get("type") == "custom":
         return call
     function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(name := _first(function, "name", "toolName"), str):
         raise ValueError("has a tool call with no name")
-    named = {"name": function["name"], "arguments": as_text(function.get("arguments") or {})}
-    return {"id": call.get("id") or default_id, "type": "function", "function": named}
+    named = {"name": name, "arguments": as_text(_first(function, "arguments", "args", "input") or {})}
+    return {"id": _first(call, "id", "toolCallId") or default_id, "type": "function", "function": named}
 
 
 def _name_tool_results(messages: list[Message]) -> None:
@@ -118,16 +180,8 @@ def _name_tool_results(messages: list[Message]) -> None:
             open_ids = [each for each in open_ids if each != answered]
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
 def is_tool_result(message: Message) -> bool:
-    parts = message.get("content")
-    has_result_part = isinstance(parts, list) and any(
-        isinstance(part, dict) and part.get("type") == "tool_result" for part in parts
-    )
-    return has_result_part or message.get("role") in ("tool", "function")
+    return message.get("role") in ("tool", "function") or "tool_result" in part_types(message)
 
 
 def brings_tool_result(prompt: object) -> bool:
@@ -152,8 +206,7 @@ def one_call(messages: list[Message]) -> list[Call]:
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
-    prompt, answer = sendable(messages[:end]), sendable(messages[end:])
-    return [Call(prompt, answer or None, has_tools=uses_tools(messages))] if end else []
+    return [Call(messages[:end], messages[end:] or None, has_tools=uses_tools(messages))] if end else []
 
 
 def chat_calls(messages: list[Message]) -> list[Call]:
@@ -164,7 +217,7 @@ def chat_calls(messages: list[Message]) -> list[Call]:
         if message["role"] in ("system", "developer"):
             instructions.append(message)
         elif message["role"] == "user":
-            calls.append(Call(sendable([*instructions, message]), delay_s=_delay_s({}, [message])))
+            calls.append(Call([*instructions, message], delay_s=_delay_s({}, [message])))
             instructions = []
         elif calls:
             calls[-1].answer = answer_text(calls[-1].answer) + message_text(message)
@@ -172,7 +225,7 @@ def chat_calls(messages: list[Message]) -> list[Call]:
 
 
 def agent_calls(messages: list[Message]) -> list[Call]:
-    """A call before each of the assistant's answers, and a last call if the transcript ends unanswered."""
+    """A call before each of the assistant's answers. What follows the last answer was never sent."""
     calls: list[Call] = []
     last_answer: Message = {}
     start = 0
@@ -186,23 +239,15 @@ def agent_calls(messages: list[Message]) -> list[Call]:
         while end < len(messages) and messages[end]["role"] == "assistant":
             end += 1
         prompt = messages[start:asked]
-        answer = sendable(messages[asked:end]) or None
-        calls.append(Call(sendable(prompt), answer, _delay_s(last_answer, prompt), has_tools=True))
+        answer = messages[asked:end] or None
+        calls.append(Call(prompt, answer, _delay_s(last_answer, prompt), has_tools=True))
         last_answer, start = messages[end - 1], end
-    return [call for call in calls if call.prompt]
-
-
-def sendable(messages: list[Message]) -> list[Message]:
-    """The messages without the transcript's notes on their times."""
-    return [
-        each if ANNOTATIONS.isdisjoint(each) else {key: each[key] for key in each if key not in ANNOTATIONS}
-        for each in messages
-    ]
+    return [call for call in calls if call.prompt and call.answer] or calls[:1]
 
 
 def _delay_s(answer: Message, prompt: list[Message]) -> float | None:
     """Tools that one answer calls run side by side, so the next call waits for the slowest."""
-    if all(map(ANNOTATIONS.isdisjoint, prompt)):
+    if all(map(TIMING_KEYS.isdisjoint, prompt)):
         return None
     try:
         delays_s = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmbench.core.errors import UserError
-from llmbench.workloads.files import file_digest
+from llmbench.sources.files import file_digest
 
 CONNECT_TIMEOUT_S = 2
 READ_TIMEOUT_S = 15

@@ -8,8 +8,8 @@ from itertools import count, islice
 from msgspec.structs import replace
 
 from llmbench.core.plan import Conversation, Recorded, Synthetic, Turn
-from llmbench.workloads.left_out import LeftOut
-from llmbench.workloads.sessions import LoggedRequest
+from llmbench.sources.ledger import Ledger
+from llmbench.sources.requests import Request
 
 TEXT_BLOCK_BYTES = 64
 USUAL_BYTES_PER_TOKEN = 4
@@ -32,14 +32,13 @@ class RecordedRow(Conversation, frozen=True):
     """Why the request can't be replayed. The text completes "3 rows that ..."."""
 
 
-def read_requests(
-    rows: Iterable[tuple[int, RecordedRow]],
-) -> tuple[list[LoggedRequest], list[str], dict[str, str]]:
+def read_recorded(rows: Iterable[tuple[int, RecordedRow]], endpoint: str) -> tuple[list[Request], list[str], dict[str, str]]:
     """Returns the requests that can be replayed, with notes and warnings. Each row comes with its line number."""
-    kept, left_out = [], LeftOut()
+    kept, ledger = [], Ledger()
     for number, row in rows:
+        ledger.rows += 1
         if row.unusable:
-            left_out.add(row.unusable, f"line {number}")
+            ledger.leave_out(row.unusable, [f"line {number}"])
         else:
             kept.append(row)
     kept.sort(key=lambda row: row.turns[0].at_s or 0)
@@ -49,19 +48,18 @@ def read_requests(
         tokens / sum(row.prompt_bytes for row in counted) if tokens else 1 / USUAL_BYTES_PER_TOKEN
     )
 
-    requests: dict[str | None, LoggedRequest] = {}
+    requests: dict[str | None, Request] = {}
     for row in kept:
-        turn = row.turns[0]
+        turn = replace(row.turns[0], endpoint=row.turns[0].endpoint or endpoint)
         if _has_hashes(row):
             turn = replace(turn, prompt=prefixes.recipe(row))
-        request = LoggedRequest(row.id, turn, row.model, row.category or row.model, row.adapter)
+        request = Request((turn,), model=row.model, category=row.category or row.model, adapter=row.adapter, id=row.id)
         if earlier := requests.get(row.continues):
-            request.continues, request.after_tool = earlier.id, row.after_tool
-            request.added_tokens = _added_tokens(earlier.turn, turn) if row.carries_answer else None
+            request.after, request.after_tool = [earlier.id], row.after_tool
+            request.added_tokens = _added_tokens(earlier.turns[0], turn) if row.carries_answer else None
         requests[row.id] = request
 
-    total = len(kept) + left_out.count
-    notes, warnings = left_out.notes(total), left_out.warnings(total)
+    notes, warnings = ledger.notes(), ledger.warnings()
     uncounted = [row for row in kept if not _recorded(row).prompt_tokens]
     message = (
         f"{len(uncounted):,} of {len(kept):,} recorded replies had no token counts, so these are estimates."

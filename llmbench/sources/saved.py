@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +22,11 @@ from llmbench.config.workload import (
     TraceConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Endpoint, Lane, Plan, Source, Stage, Synthetic, Turn
+from llmbench.core.plan import Conversation, Endpoint, Images, Lane, Plan, Source, Stage, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.workloads.conversations import assemble, schedule_conversations
-from llmbench.workloads.files import (
-    HEAD_CHARS,
-    MAX_LINE_BYTES,
-    decode_json,
-    file_digest,
-    is_parquet,
-    numbered_lines,
-    open_text,
-    open_to_write,
-)
-from llmbench.workloads.prefixes import planned_reuse
-from llmbench.workloads.recordings import RecordedRow, read_requests
-from llmbench.workloads.row_sampling import checked_sampling
-from llmbench.workloads.sessions import in_window, join_requests, resized
+from llmbench.sources.files import HEAD_CHARS, MAX_LINE_BYTES, decode_json, is_parquet, numbered_lines, open_text, open_to_write
+from llmbench.sources.recordings import RecordedRow, read_recorded
+from llmbench.sources.requests import Request, checked_sampling
 
 FORMAT = "llmbench"
 RECORDING_FORMAT = "recording"
@@ -76,6 +64,22 @@ class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     corpus: str | None = None
     recorded_at: str | None = None
     """When `llmbench record` began. The lines of a recording are RecordedRows."""
+
+
+_SECONDS, _USERS, _SIDE = (0, MAX_SPAN_S), (0, MAX_CONCURRENCY), (1, MAX_IMAGE_SIDE)
+_LOAD = {"seed": (0, MAX_ID), "concurrency": (1, MAX_CONCURRENCY), "duration_s": (1e-9, MAX_SPAN_S)}
+# fmt: off
+RANGES: dict[type, Mapping[str, tuple[float, int]]] = {
+    Header: _LOAD,
+    Tenant: _LOAD,
+    Stage: {"end_s": _SECONDS, "concurrency": _USERS, "to_concurrency": _USERS},
+    Turn: {"max_tokens": (0, MAX_OUTPUT_TOKENS), "at_s": _SECONDS, "think_s": _SECONDS, "cancel_after_s": _SECONDS,
+           "cancel_after_tokens": (1, MAX_OUTPUT_TOKENS)},
+    Synthetic: {"length": (1, MAX_INPUT_TOKENS), "block_size": (0, MAX_INPUT_TOKENS), "stream": (0, MAX_ID),
+                "count": (1, MAX_BATCH_SIZE)},
+    Images: {"count": (1, MAX_IMAGES), "width": _SIDE, "height": _SIDE},
+}
+# fmt: on
 
 
 def write_trace(plan: Plan, path: Path | str) -> None:
@@ -119,11 +123,15 @@ def is_trace(path: Path) -> bool:
     return head.startswith("{") and f'"{VERSION_FIELD}"' in head.partition("\n")[0]
 
 
-def read_trace(path: Path) -> Plan:
-    """The plan exactly as it was written."""
+def read_trace(path: Path) -> Plan | tuple[list[Request], Source, int]:
+    """A saved plan exactly as it was written, or a recording's requests with its source and seed."""
     header, rows = _open(path)
     if header.recorded_at is not None:
-        return Plan.of(_read_recording(path, header, rows, TraceConfig()))
+        requests, notes, warnings = read_recorded(rows, header.endpoint)
+        if not requests:
+            raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
+        notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
+        return requests, Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings), header.seed
     conversations = tuple(row for _, row in rows)
     if not conversations:
         raise UserError(f"{path} is empty: it has no conversations")
@@ -150,74 +158,7 @@ def read_trace(path: Path) -> Plan:
     return Plan(tuple(lanes), header.source if header.tenants else None, header.seed)
 
 
-def load_native(path: Path, workload: TraceConfig, seed: int) -> Plan:
-    """Reads a saved plan or a recording, and applies the keys that the user set."""
-    header, rows = _open(path)
-    place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
-    if header.recorded_at is not None:
-        recording = _read_recording(path, header, rows, workload)
-        return Plan.of(
-            _replayed(replace(recording, source=replace(recording.source, **place)), workload, seed)
-        )
-
-    def noted(saved: Source) -> Source:
-        return replace(saved, format=FORMAT, notes=(f"A saved plan of {saved.name}.",), **place)
-
-    plan = read_trace(path)
-    plan = replace(plan, mix=plan.mix and noted(plan.mix))
-    return plan.map_lanes(lambda lane: _replayed(replace(lane, source=noted(lane.source)), workload, seed))
-
-
-def _replayed(saved: Lane, workload: TraceConfig, seed: int) -> Lane:
-    rows = resized(saved.conversations, workload)
-    paced = workload.rate or workload.burstiness or workload.stages
-    retimed = workload.start_s or paced or not workload.keep_times
-    keeps_stages = not (retimed or workload.duration_s or (workload.concurrency and not saved.is_open_loop))
-    if workload.keep_times and not workload.stages and (saved.is_open_loop or workload.rate is None):
-        workload = dataclasses.replace(workload, concurrency=workload.concurrency or saved.concurrency)
-        if not saved.is_open_loop:
-            workload = dataclasses.replace(
-                workload,
-                concurrency=workload.concurrency or len(rows),
-                duration_s=workload.duration_s or saved.duration_s,
-                num_prompts=workload.num_prompts or 0,
-            )
-    schedule = schedule_conversations(rows, workload, seed)
-    if schedule.at_s is not None and not retimed:  # a saved plan's first request need not be at 0
-        schedule.at_s = np.array([rows[row].turns[0].at_s for row in schedule.rows]) / schedule.speedup
-    plan = assemble(rows, schedule, workload, saved.source, "chat", saved.seed)
-    source = replace(plan.source, ideal_prefix_reuse=planned_reuse(plan.conversations))
-    stages = (
-        tuple(_faster(stage, workload.speedup) for stage in saved.stages) if keeps_stages else plan.stages
-    )
-    return replace(plan, source=source, stages=stages, corpus=saved.corpus, tenant=saved.tenant)
-
-
-def _faster(stage: Stage, speedup: float) -> Stage:
-    rate, to_rate = (each and each * speedup for each in (stage.rate, stage.to_rate))
-    return replace(
-        stage, start_s=stage.start_s / speedup, end_s=stage.end_s / speedup, rate=rate, to_rate=to_rate
-    )
-
-
-def _read_recording(
-    path: Path, header: Header, rows: Iterator[tuple[int, Any]], workload: TraceConfig
-) -> Lane:
-    requests, notes, warnings = read_requests(rows)
-    if not requests:
-        raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
-    for request in requests:
-        request.turn = replace(request.turn, endpoint=request.turn.endpoint or header.endpoint)
-    chosen = in_window(requests, workload)
-    if len(chosen) < len(requests):
-        notes.append(f"The window holds {len(chosen):,} of {len(requests):,} requests.")
-    conversations = join_requests(chosen)
-    notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
-    source = Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings)
-    return Lane(tuple(conversations), source, header.seed)
-
-
-def _open(path: Path) -> tuple[Header, Iterator[tuple[int, Conversation]]]:
+def _open(path: Path) -> tuple[Header, Iterator[tuple[int, Any]]]:
     lines = ((number, line) for number, line in numbered_lines(path) if not line.isspace())
     number, line = next(lines, (1, ""))
     version = decode_json(msgspec.json.Decoder(dict), line, path, number).get(VERSION_FIELD)
@@ -226,9 +167,10 @@ def _open(path: Path) -> tuple[Header, Iterator[tuple[int, Conversation]]]:
     header: Header = decode_json(msgspec.json.Decoder(Header), line, path, number)
     try:
         _require_endpoint(header.endpoint)
-        _check_load(header)
-        for tenant in header.tenants.values():
-            _check_load(tenant)
+        for load in (header, *header.tenants.values()):
+            _require_ranges(load, *load.stages)
+            if any(stage.end_s < stage.start_s for stage in load.stages):
+                raise ValueError("stages: one ends before it starts")
     except ValueError as error:
         raise UserError(f"{path}, line {number}, field {error}") from None
     return header, _rows(path, header, lines)
@@ -269,53 +211,27 @@ def check_conversation(conversation: Conversation, endpoint: Endpoint) -> None:
         raise ValueError("turns: is empty")
     for index, turn in enumerate(conversation.turns):
         _require_endpoint(turn.endpoint or endpoint)
-        generates = ENDPOINTS[turn.endpoint or endpoint].generates
-        _require("max_tokens", turn.max_tokens, 1 if generates else 0, MAX_OUTPUT_TOKENS)
-        _require("at_s", turn.at_s, 0, MAX_SPAN_S)
-        _require("think_s", turn.think_s, 0, MAX_SPAN_S)
-        _require("cancel_after_s", turn.cancel_after_s, 0, MAX_SPAN_S)
-        _require("cancel_after_tokens", turn.cancel_after_tokens, 1, MAX_OUTPUT_TOKENS)
+        if ENDPOINTS[turn.endpoint or endpoint].generates and not turn.max_tokens:
+            raise ValueError("max_tokens: must be above 0")
         if turn.after and not all(0 <= earlier < index for earlier in turn.after):
             raise ValueError(f"after: turn {index} can wait only for earlier turns, not {list(turn.after)}")
-        _check_content(turn)
-        if turn.sampling:
-            try:
-                checked_sampling(turn.sampling)
-            except ValueError as error:
-                raise ValueError(f"sampling: {error}") from None
-
-
-def _check_content(turn: Turn) -> None:
-    for recipe in (turn.prompt, turn.inputs):
-        if isinstance(recipe, Synthetic):
-            _require("length", recipe.length, 1, MAX_INPUT_TOKENS)
-            _require("block_size", recipe.block_size, 1 if recipe.blocks else 0, MAX_INPUT_TOKENS)
-            _require("stream", recipe.stream, 0, MAX_ID)
-            _require("count", recipe.count, 1, MAX_BATCH_SIZE)
-            for extreme in (min, max):
-                _require("blocks", extreme(recipe.blocks, default=0), 0, MAX_ID)
-    if not (turn.prompt or turn.inputs) or not _has_roles(turn.prompt):
-        raise ValueError("prompt: must be a text, a recipe, or messages with role and content")
-    if not _has_roles(turn.answer):
-        raise ValueError("answer: must be a text, or messages with role and content")
-    if turn.images:
-        _require("images.count", turn.images.count, 1, MAX_IMAGES)
-        _require("images.width", turn.images.width, 1, MAX_IMAGE_SIDE)
-        _require("images.height", turn.images.height, 1, MAX_IMAGE_SIDE)
+        if not (turn.prompt or turn.inputs) or not _has_roles(turn.prompt):
+            raise ValueError("prompt: must be a text, a recipe, or messages with role and content")
+        if not _has_roles(turn.answer):
+            raise ValueError("answer: must be a text, or messages with role and content")
+        _require_ranges(turn, turn.prompt, turn.inputs, turn.images)
+        for recipe in (turn.prompt, turn.inputs):
+            if isinstance(recipe, Synthetic) and recipe.blocks:
+                if not (recipe.block_size and 0 <= min(recipe.blocks) <= max(recipe.blocks) <= MAX_ID):
+                    raise ValueError(f"blocks: need a block_size, and ids in [0, {MAX_ID:,}]")
+        try:
+            checked_sampling(turn.sampling or {})
+        except ValueError as error:
+            raise ValueError(f"sampling: {error}") from None
 
 
 def _has_roles(messages: object) -> bool:
     return not isinstance(messages, list) or all(isinstance(each.get("role"), str) for each in messages)
-
-
-def _check_load(part: Header | Tenant) -> None:
-    _require("seed", part.seed, 0, MAX_ID)
-    _require("concurrency", part.concurrency, 1, MAX_CONCURRENCY)
-    _require("duration_s", part.duration_s, 1e-9, MAX_SPAN_S)
-    for stage in part.stages:
-        _require("stages.end_s", stage.end_s, stage.start_s, MAX_SPAN_S)
-        _require("stages.concurrency", stage.concurrency, 0, MAX_CONCURRENCY)
-        _require("stages.to_concurrency", stage.to_concurrency, 0, MAX_CONCURRENCY)
 
 
 def _require_endpoint(name: str) -> None:
@@ -323,6 +239,8 @@ def _require_endpoint(name: str) -> None:
         raise ValueError(f"endpoint: must be one of {', '.join(ENDPOINTS)}, not {name[:40]!r}")
 
 
-def _require(field: str, value: float | None, low: float, high: int) -> None:
-    if value is not None and not low <= value <= high:
-        raise ValueError(f"{field}: must be in [{low:g}, {high:,}], not {value}")
+def _require_ranges(*parts: object) -> None:
+    for part in parts:
+        for field, (low, high) in RANGES.get(type(part), {}).items():
+            if (value := getattr(part, field)) is not None and not low <= value <= high:
+                raise ValueError(f"{field}: must be in [{low:g}, {high:,}], not {value}")

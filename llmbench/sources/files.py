@@ -20,7 +20,7 @@ from typing import IO, Any
 import msgspec
 
 from llmbench.core.errors import UserError
-from llmbench.workloads.nested import MAX_NESTING, TOO_DEEP, dig, is_too_deep, split_path
+from llmbench.sources.nested import TOO_DEEP, Row, as_strict_json, dig, is_too_deep, lists_within, rows_under, split_path
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_ARRAY_BYTES = 2 << 30
@@ -36,9 +36,7 @@ INDENTED_OBJECT = re.compile(r"\{\s*\n|\{.*[,\[{]\s*\n\s+[\"{]")
 TOTAL_LABEL = r"(?i)^\W*(grand |sub)?(totals?|sum)[ :(]*([\d,]+ ?(rows?|prompts?|requests?)?)?[)*: ]*$"
 NOT_SPACE = re.compile(r"\S")
 CODE_FENCE = "```"
-WRAPPER_FIELDS = ("resourceSpans", "data", "rows")
-
-Row = dict[str, Any]
+MMLU_FIELDS = ["question", "A", "B", "C", "D", "answer"]  # its CSV files have no header
 
 
 @dataclass
@@ -73,8 +71,8 @@ class RowFile:
     """Whether a space follows each separator."""
     fenced: bool = False
     """Whether the table is inside a Markdown code fence."""
-    wrapper: str | None = None
-    """The field that holds the rows, when each JSON object is a page of them."""
+    wrapper: list[str] = field(default_factory=list)
+    """The path to the rows, when each JSON object is a page of them."""
     paths: dict[str, list[str]] = field(default_factory=dict)
     """Further columns, by plain name, that are taken from nested JSON."""
     skipped: dict[int, str] = field(default_factory=dict)
@@ -88,28 +86,22 @@ class RowFile:
 
     def plain(self, row: Row) -> Row:
         if self.paths:
-            row = row | {name: dig(row, steps) for name, steps in self.paths.items()}
+            row = row | {name: dig(row, *steps) for name, steps in self.paths.items()}
         return {plain_name(key): value for key, value in row.items() if value is not None and value != ""}
 
     def numbered_rows(self) -> Iterator[tuple[int, Row]]:
         rows = _READERS[self.container](self)
-        if self.wrapper is None:
+        if not self.wrapper:
             return rows
-        return enumerate((row for _, page in rows for row in _unwrap(page, self.wrapper)), 1)
+        return enumerate((row for _, page in rows for row in rows_under(page, self.wrapper)), 1)
 
-    def batches(self, limit: int) -> Iterator[list[tuple[int, int, Row]]]:
-        """Each row with its index and its number. Within a batch, one cell can show how to read the others."""
-        rows = ((index, *numbered) for index, numbered in enumerate(self.numbered_rows()))
-        while batch := list(islice(rows, BATCH_ROWS)):
-            if batch[-1][0] >= limit:
-                raise UserError(f"{self.path} is past the limit of {limit:,} rows. Split it")
-            yield batch
+    def sample(self) -> Iterator[Row]:
+        return (row for _, row in islice(self.numbered_rows(), FIELD_SAMPLE_ROWS))
 
     def add_path(self, path: str) -> bool:
         """Makes a column of a path into nested JSON, if one of the first rows has a value there."""
         steps = split_path(path)
-        sample = islice(self.numbered_rows(), FIELD_SAMPLE_ROWS)
-        if len(steps) < 2 or all(dig(row, steps) is None for _, row in sample):
+        if len(steps) < 2 or all(dig(row, *steps) is None for row in self.sample()):
             return False
         self.paths[plain_name(path)] = steps
         self.fields.append(path)
@@ -134,14 +126,62 @@ class RowFile:
             f"{self.path}, {self.place(number)}{f', field {spelling}' if field else ''}: {problem}"
         )
 
+    def describe(self) -> str:
+        return f"{self.path} has only {', '.join(self.fields[:30])[:500]}"
+
     def notes(self) -> list[str]:
         listed = ", ".join(f"line {number} ({what})" for number, what in islice(self.skipped.items(), 5))
         more = f" and {len(self.skipped) - 5:,} more" if len(self.skipped) > 5 else ""
-        return [f"Left out lines that are not data: {listed}{more}."] if listed else []
+        notes = [f"Left out lines that are not data: {listed}{more}."] if listed else []
+        return [*notes, f"The rows are those under {'.'.join(self.wrapper)}."] if self.wrapper else notes
 
 
-def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
-    """`known_names` are the plain names by which to recognise the header of a table."""
+def open_rows(
+    path: Path,
+    known_names: Collection[str],
+    wrapper: str | None = None,
+    likeness: Callable[[Collection[str]], int] = lambda _fields: 0,
+) -> RowFile:
+    """Opens a file, and finds its header or its rows.
+
+    `known_names` are the plain names by which to recognise a table's header. `wrapper` is the user's path to the
+    rows of a JSON file. Without one, `likeness` rates how much an object with the given fields is like a row.
+    """
+    file = _open_rows(path, known_names)
+    if file.container in ("csv", "parquet"):
+        if wrapper:
+            raise UserError(f"workload.rows is a path into JSON, and {path} is a table")
+        return file
+    page = next(file.sample(), {})
+    file.wrapper = _find_wrapper(path, page, likeness) if wrapper is None else split_path(wrapper)
+    file.fields = list({key: None for row in file.sample() for key in row})
+    if not file.fields:
+        found = ", ".join(map(".".join, islice(lists_within(page), 10))) or "none"
+        under = f" under {wrapper}. Its lists of objects are: {found}" if wrapper else ""
+        raise UserError(f"{path} is empty: it has no rows{under}")
+    return file
+
+
+def _find_wrapper(path: Path, page: Row, likeness: Callable[[Collection[str]], int]) -> list[str]:
+    """The list whose items are most like rows. It is empty if the page itself is as much like one."""
+    rated = {
+        steps: likeness({key for row in rows_under(page, [*steps])[:FIELD_SAMPLE_ROWS] for key in row})
+        for steps in sorted(lists_within(page), key=len)
+    }
+    if (best := max(rated.values(), default=0)) <= likeness(page):
+        return []
+    found: list[tuple[str, ...]] = []
+    for steps in (each for each in rated if rated[each] == best):
+        rows = rows_under(page, [*steps])
+        if not any(steps[: len(each)] == each or rows == rows_under(page, [*each]) for each in found):
+            found.append(steps)
+    if len(found) > 1:
+        names = ", ".join(map(".".join, found[:10]))
+        raise UserError(f"{path} has several lists of rows: {names}. Choose one with workload.rows=NAME")
+    return [*found[0]]
+
+
+def _open_rows(path: Path, known_names: Collection[str]) -> RowFile:
     if is_parquet(path):
         with open_parquet(path) as table:
             return RowFile(path, "parquet", table.schema_arrow.names)
@@ -157,16 +197,7 @@ def open_rows(path: Path, known_names: Collection[str] = ()) -> RowFile:
     if opening.start(1):
         raise UserError(f"{path}, line 1: JSON is malformed. Remove the comment or the code fence around it")
     is_lines = opening[1] == "{" and not INDENTED_OBJECT.match(start)
-    file = RowFile(path, "jsonl" if is_lines else "json", [])
-    rows = (row for _, row in file.numbered_rows())
-    first = next(rows, {})
-    if not any(plain_name(key) in known_names for key in first):
-        file.wrapper = next((name for name in WRAPPER_FIELDS if _unwrap(first, name)), None)
-    sample = (row for _, row in file.numbered_rows()) if file.wrapper else chain([first], rows)
-    file.fields = list({key: None for row in islice(sample, FIELD_SAMPLE_ROWS) for key in row})
-    if not file.fields:
-        raise UserError(f"{path} is empty: it has no rows")
-    return file
+    return RowFile(path, "jsonl" if is_lines else "json", [])
 
 
 def is_parquet(path: Path) -> bool:
@@ -214,8 +245,14 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line: int | None = None) -> Any:
     try:
-        value = decoder.decode(text)
-        if _is_surely_shallow(text) or not is_too_deep(value):
+        try:
+            value = decoder.decode(text)
+        except msgspec.DecodeError as error:
+            try:
+                value = decoder.decode(as_strict_json(text if isinstance(text, str) else bytes(text)))
+            except json.JSONDecodeError:
+                raise error from None
+        if not is_too_deep(value, text):
             return value
         problem = f"the JSON {TOO_DEEP}"
     except RecursionError:
@@ -225,23 +262,12 @@ def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line:
     raise UserError(f"{path}{f', line {line}' if line else ''}: {problem}")
 
 
-def _is_surely_shallow(text: Any) -> bool:
-    """Counting a line's brackets is cheaper than walking through its values, such as thousands of block ids."""
-    return isinstance(text, str) and text.count("[") + text.count("{") <= MAX_NESTING
-
-
-def _unwrap(page: Row, wrapper: str) -> list[Row]:
-    """The rows of an API's page, or the spans of an OpenTelemetry export."""
-    rows = [page]
-    for name in (wrapper, "scopeSpans", "spans") if wrapper == "resourceSpans" else (wrapper,):
-        lists = (each[name] for each in rows if isinstance(each.get(name), list))
-        rows = [row for items in lists for row in items if isinstance(row, dict)]
-    return rows
-
-
 def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile:
     """Tries each line with each separator, and takes the pair that gives the most known column names."""
     lines = re.split(r"\r\n|\r|\n", head)[:MAX_HEADER_LINE]
+    first_rows = list(islice(csv.reader(lines), 3))
+    if all(len(cells) == len(MMLU_FIELDS) and cells[-1] in MMLU_FIELDS[1:-1] for cells in first_rows if cells):
+        return RowFile(path, "csv", [*MMLU_FIELDS])
     tables = [
         RowFile(path, "csv", _cells(line, separator), separator, number)
         for number, line in enumerate(lines, 1)
@@ -329,7 +355,8 @@ def _indented_objects(text: str, path: Path) -> Iterator[Row]:
     decoder, end = json.JSONDecoder(), 0
     while start := NOT_SPACE.search(text, end):
         try:
-            row, end = decoder.raw_decode(text, start.start())
+            end = decoder.raw_decode(text, start.start())[1]
+            row = json.loads(as_strict_json(text[start.start() : end]))
             if is_too_deep(row):
                 raise RecursionError
             if not isinstance(row, dict):

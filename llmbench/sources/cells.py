@@ -14,12 +14,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND, RecordingConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads.arrivals import Floats, Integers
-from llmbench.workloads.columns import UNIT_IN_NAME
-from llmbench.workloads.files import Row, RowFile
+from llmbench.sources.columns import UNIT_IN_NAME
+from llmbench.sources.files import RowFile, plain_name
+from llmbench.sources.nested import Row
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 
 NUMBER = re.compile(
     r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"  # 1234.5 or 1.2e3
@@ -56,6 +60,14 @@ class Column:
         return self.file.error(row, self.name, f"{text[:60]!r} {problem}" if text else "has no value")
 
 
+def word(cell: Any) -> str:
+    return str(cell or "").strip().lower()
+
+
+def is_true(cell: Any) -> bool:
+    return word(cell) in ("true", "t", "1")
+
+
 def token_counts(column: Column, limit: int) -> Integers:
     counts = numbers(column, whole=True)
     column.require(
@@ -69,6 +81,8 @@ def numbers(column: Column, *, whole: bool) -> Any:
     """`whole` says that the column holds counts, so that 1.200 can only mean 1200."""
     if isinstance(column.values, np.ndarray) and column.values.dtype.kind in "if":
         return column.values
+    if (kinds := {*map(type, column.values)}) <= {int, float} and float in kinds:
+        return np.array(column.values, np.float64)
     texts = column.texts()
     with contextlib.suppress(ValueError, OverflowError):
         return np.array([int(text) for text in texts], np.int64)  # a float would round Unix nanoseconds
@@ -94,10 +108,15 @@ def numbers(column: Column, *, whole: bool) -> Any:
 
 def parse_numbers(file: RowFile, name: str, rows: dict[int, Row], *, whole: bool) -> None:
     """Converts the field `name` to a number in each row that holds it as text. `rows` are keyed by their index."""
-    if spelt := [index for index, row in rows.items() if isinstance(row.get(name), str)]:
-        column = Column(file, name, [rows[index][name] for index in spelt], spelt)
+    if spelt := [index for index, row in rows.items() if _has_digit(row.get(name))]:
+        column = Column(file, plain_name(name), [rows[index][name] for index in spelt], spelt)
         for index, number in zip(spelt, numbers(column, whole=whole).tolist(), strict=True):
             rows[index][name] = number
+
+
+def _has_digit(cell: Any) -> bool:
+    """Other text, such as NULL, is left for the format to judge."""
+    return isinstance(cell, str) and any(map(str.isdigit, cell))
 
 
 def _number(text: str) -> float:

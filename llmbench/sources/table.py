@@ -1,4 +1,4 @@
-"""Reads chosen columns of a large file in batches, and keeps them compact."""
+"""Reads a table of times and lengths by column, in batches, so that millions of rows need no object for each."""
 
 import contextlib
 import re
@@ -12,11 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
+from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads.cells import Column
-from llmbench.workloads.files import BATCH_ROWS, TOTAL_LABEL, RowFile, open_parquet, plain_name
-from llmbench.workloads.prefixes import Blocks
+from llmbench.core.plan import Source
+from llmbench.endpoints import ENDPOINTS
+from llmbench.sources.cells import Column, Floats, Integers, seconds, token_counts
+from llmbench.sources.columns import block_ids
+from llmbench.sources.files import BATCH_ROWS, TOTAL_LABEL, FieldError, RowFile, open_parquet, plain_name
+from llmbench.sources.pipeline import Format, source_of
+from llmbench.sources.requests import Reading, endpoint_named
 
 MAX_ROWS = 50_000_000
 LABEL_ROLES = ("category", "adapter", "endpoint")
@@ -25,21 +31,97 @@ COMPACT_TYPES = (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC"))
 
 Batch = dict[str, Any]
 """The values of each column, by its plain name, as an Arrow array or a list."""
+Columns = tuple[dict[str, Column], dict[str, tuple[Any, Any]], tuple[Integers, Integers] | None]
+"""The times and lengths by role, the labels and the blocks."""
 
 
 @dataclass
 class Table:
-    rows: int
-    columns: dict[str, Column]
-    """The times and the lengths, by role."""
+    inputs: Integers
+    outputs: Integers
+    times_s: Floats | None
+    usable: NDArray[np.bool_]
     labels: dict[str, tuple[Any, Any]]
     """For each of LABEL_ROLES that the file has: the distinct labels, and each row's index among them."""
-    blocks: Blocks | None
-    """The `hash_ids`, renumbered from 0 in order of appearance."""
+    blocks: tuple[Integers, Integers] | None
+    """All the `hash_ids`, renumbered from 0 in order of appearance, and how many each row has."""
+    block_size: int
+    source: Source
 
 
-def read_table(file: RowFile, columns: dict[str, str]) -> Table:
-    """`columns` gives the plain name of the column for each role."""
+def read_table(reading: Reading, layout: Format, workload: TraceConfig) -> Table:
+    file, ledger = reading.file, reading.ledger
+    cells, labels, blocks = _read_columns(file, _chosen_columns(reading, layout, workload))
+    ledger.rows = count = len(next(iter(cells.values())).values)
+
+    def leave_out(reason: str, rows: NDArray[np.bool_]) -> None:
+        ledger.leave_out(reason, (f"row {each + 1}" for each in np.flatnonzero(rows)), int(rows.sum()))
+
+    is_sendable = generates = np.ones(count, np.bool_)
+    if "endpoint" in labels and (apis := _endpoints(*labels.pop("endpoint"))):
+        names, codes = labels["endpoint"] = apis
+        is_sendable = (names != "")[codes]
+        generates = np.array([bool(name) and ENDPOINTS[name].generates for name in names])[codes]
+        if column := cells.get("output_len"):  # a row that generates nothing may leave it empty
+            column.values = np.where(generates, np.asarray(column.values, object), 0).tolist()
+        leave_out("go to an endpoint that llmbench doesn't send to", ~is_sendable)
+    inputs, outputs = (
+        token_counts(cells.pop(role), limit) if role in cells else np.ones(count, np.int64)
+        for role, limit in (("input_len", MAX_INPUT_TOKENS), ("output_len", MAX_OUTPUT_TOKENS))
+    )
+    usable = is_sendable & (inputs > 0) & ((outputs > 0) | ~generates)
+    if not usable.any():
+        raise UserError(f"The selection is empty: every row of {file.path} has no input or no output tokens")
+    leave_out("have no input or no output tokens", is_sendable & ~usable)
+    if "numimages" in map(plain_name, file.fields):
+        ledger.remarks["Images are not sent. Each prompt is text, with the length that ContextTokens gives."] = None
+    times_s, unit = seconds(cells.pop("time"), workload, layout.time_unit) if "time" in cells else (None, None)
+    block_size = _block_size(reading, blocks[1], inputs, workload.block_size or layout.block_size) if blocks else 0
+    return Table(inputs, outputs, times_s, usable, labels, blocks, block_size, source_of(reading, layout, unit))
+
+
+def _chosen_columns(reading: Reading, layout: Format, workload: TraceConfig) -> dict[str, str]:
+    file, columns = reading.file, reading.columns
+    for role in ("session", "think_s", "delay_ms"):
+        if columns.pop(role, None) and role in workload.columns:
+            raise UserError(f"workload.columns.{role} is for logs and sessions. Each row of a table is sent at its own time")
+    if "max_tokens" in columns:
+        columns.setdefault("output_len", columns.pop("max_tokens"))
+    if layout.category and layout.category in map(plain_name, file.fields):
+        columns.setdefault("category", layout.category)
+    has_lengths = bool({"input_len", "output_len"} & {*columns})
+    for role, is_needed, other_way in (
+        ("input_len", workload.input_len is None, "use workload=dataset for a file of prompts"),
+        ("input_len", "hash_ids" in columns, "remove the hash_ids, which need each row's input length"),
+        ("output_len", workload.output_len is None, "set workload.output_len"),
+        ("time", workload.keep_times or not has_lengths, "set workload.keep_times=false"),
+    ):
+        if is_needed and role not in columns:
+            raise UserError(f"No column for {role}: {file.describe()}. Name one with +workload.columns.{role}=NAME, or {other_way}")
+    reading.ledger.unused_fields |= reading.unused_columns()
+    needs_times = workload.keep_times or workload.start_s or not has_lengths
+    return {role: name for role, name in columns.items() if needs_times or role not in ("time", "date")}
+
+
+def _endpoints(labels: Any, codes: Any) -> tuple[Any, Any] | None:
+    """Each label's API, or "" if llmbench doesn't send to it. None if the labels are not names of APIs at all."""
+    names = np.array([endpoint_named(label or "completions") or "" for label in labels], object)
+    are_apis = all(name or "/" in label for name, label in zip(names, labels, strict=True))
+    return (names, codes) if are_apis and any(labels) and np.mean(names[codes] != "") >= 0.5 else None
+
+
+def _block_size(reading: Reading, counts: Integers, inputs: Integers, size: int | None) -> int:
+    if size is None:
+        raise UserError(f"{reading.file.path} has hash_ids of an unknown size. Set workload.block_size")
+    # Too many ids mean a smaller block. One to spare allows for a template that the length leaves out.
+    if (too_many := (counts > -(-inputs // size) + 1) & (inputs > 0)).any():
+        row = int(too_many.argmax())
+        problem = f"{counts[row]} blocks of {size} tokens exceed the input of {inputs[row]}"
+        raise reading.file.error(row, reading.columns["hash_ids"], f"{problem}. Set workload.block_size, and check workload.time_unit")
+    return size
+
+
+def _read_columns(file: RowFile, columns: dict[str, str]) -> Columns:
     names = set(columns.values())
     if file.container == "parquet" and not file.paths:
         return _collect(file, columns, _parquet_batches(file, names))
@@ -54,18 +136,18 @@ def read_table(file: RowFile, columns: dict[str, str]) -> Table:
     return _collect(file, columns, _row_batches(file, names))
 
 
-def _collect(file: RowFile, columns: dict[str, str], batches: Iterator[Batch]) -> Table:
+def _collect(file: RowFile, columns: dict[str, str], batches: Iterator[Batch]) -> Columns:
     chunks: dict[str, list[Any]] = defaultdict(list)
     numbering: dict[Any, int] = defaultdict(count().__next__)
     block_counts: list[int] = []
-    block_ids, rows = [], 0
+    numbered, rows = [], 0
     for batch in batches:
         for role, name in columns.items():
             values = batch[name]
             if role == "hash_ids":
                 cells = values if isinstance(values, list) else values.to_pylist()
                 lists = [_block_list(file, rows + index, name, cell) for index, cell in enumerate(cells)]
-                block_ids.append(np.array([numbering[each] for ids in lists for each in ids], np.int64))
+                numbered.append(np.array([numbering[each] for ids in lists for each in ids], np.int64))
                 block_counts += map(len, lists)
             else:
                 values = _to_arrow(values) if isinstance(values, list) else values
@@ -83,8 +165,7 @@ def _collect(file: RowFile, columns: dict[str, str], batches: Iterator[Batch]) -
         arrays["time"] = _cast(arrays["time"], pa.float64())
     labels = {role: _labels(arrays.pop(role)) for role in LABEL_ROLES if role in arrays}
     values = {role: Column(file, columns[role], _from_arrow(arrays.pop(role))) for role in list(arrays)}
-    blocks = Blocks.from_counts(np.concatenate(block_ids), block_counts) if block_ids else None
-    return Table(rows, values, labels, blocks)
+    return values, labels, (np.concatenate(numbered), np.array(block_counts)) if numbered else None
 
 
 def _to_arrow(values: list[Any]) -> Any:
@@ -130,11 +211,10 @@ def _labels(values: Any) -> tuple[Any, Any]:
 
 
 def _block_list(file: RowFile, index: int, name: str, cell: Any) -> list[Any]:
-    if cell is None or isinstance(cell, str):
-        return re.findall(r"[-\w]+", cell or "")
-    if not isinstance(cell, list) or not {*map(type, cell)} <= {int, str, float}:
-        raise file.error(index, name, "must be a list of ids")
-    return cell
+    try:
+        return block_ids(name, cell)
+    except FieldError as error:
+        raise file.error(index, name, error.problem) from None
 
 
 def _csv_batches(file: RowFile, names: set[str]) -> Iterator[Batch]:

@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from llmbench.core.plan import Message
-from llmbench.workloads.files import FieldError
-from llmbench.workloads.nested import parse_cell
+from llmbench.sources.files import FieldError
+from llmbench.sources.nested import parse_cell
 
 MAX_IMAGE_BYTES = 32 << 20
 MARKER = "<image>"  # where LLaVA's data sets place an image in the text

@@ -1,0 +1,133 @@
+"""The logs of LiteLLM and Langfuse."""
+
+import re
+from typing import Any
+
+from llmbench.sources.cells import is_true, word
+from llmbench.sources.columns import label
+from llmbench.sources.files import plain_name
+from llmbench.sources.ledger import FAILED, NOT_A_REQUEST, UnusableRowError
+from llmbench.sources.messages import part_types
+from llmbench.sources.nested import Row, as_mapping, as_text, dig, parse_cell
+from llmbench.sources.requests import PROMPT_FIELDS, Reading, Request, logged_request, sampling_of_cell
+from llmbench.sources.spans import endpoint_of, span_prompt
+
+LITELLM_LOST_TEXT = ("redacted-by-litellm", "litellm_truncated", "[base64_data truncated: ")
+LANGFUSE_PROMPTS = ("messages", "input", "prompt", "contents")
+
+
+def read_litellm(reading: Reading, raw: Row) -> Request:
+    """A callback's StandardLoggingPayload, or a row of the proxy's table LiteLLM_SpendLogs."""
+    row = reading.file.plain(raw)
+    if word(row.get("status")) == "failure":
+        raise UnusableRowError(FAILED)
+    if is_true(row.get("cachehit")):
+        raise UnusableRowError("were answered by the gateway's own cache")
+    if (endpoint := endpoint_of(call := word(row.get("calltype")))) is None:
+        raise UnusableRowError(f"have the call type {call[:40]!r}")
+    body = as_mapping(row.get("proxyserverrequest"))
+    parameters = _parameters(row.get("modelparameters")) | body
+    parameters = as_mapping(parameters.pop("extra_body", None)) | parameters  # as the SDK put them on the wire
+    prompt = next(filter(None, map(parameters.get, PROMPT_FIELDS)), None) or parse_cell(row.get("messages"))
+    text = as_text([prompt, parameters.get("system"), parameters.get("documents")])
+    if any(mark in text for mark in LITELLM_LOST_TEXT):
+        prompt = None
+    usage = as_mapping(dig(row.get("metadata"), "usage_object") or dig(row.get("response"), "usage"))
+    counts = {"prompt_tokens": row.get("prompttokens"), "completion_tokens": row.get("completiontokens")}
+    streamed = is_true(row.get("stream")) or is_true(parameters.get("stream"))
+    stream = streamed if streamed or body or "modelparameters" in row else None
+
+    request = logged_request(reading, endpoint, prompt, parameters, usage | counts, stream=stream)
+    request.start, request.end = row.get("starttime"), row.get("endtime")
+    # Without streaming, LiteLLM gives the end's time as the first token's.
+    if stream is not False and row.get("completionstarttime") != request.end:
+        request.first_token = row.get("completionstarttime")
+    request.model = label(row.get("modelgroup") or row.get("model"))
+    request.session = label(row.get("sessionid") or row.get("traceid"))
+    # The id is the server's, and some servers give the same one to many replies.
+    request.identity = (reply_id := label(row.get("requestid") or row.get("id"))) and f"{reply_id} {request.start}"
+    return request
+
+
+def read_langfuse(reading: Reading, raw: Row) -> Request:
+    """An observation, from a downloaded trace, the UI's export, the blob storage export or the API."""
+    row = reading.file.plain(raw)
+    if (kind := word(row.get("type"))) not in ("generation", "embedding"):
+        raise UnusableRowError(NOT_A_REQUEST)
+    if word(row.get("level")) == "error":
+        raise UnusableRowError(FAILED)
+    logged = _parameters(row.get("modelparameters"))
+    prompt, parameters = _langfuse_input(parse_cell(row.get("input")))
+    parameters = {name: sampling_of_cell(name, value) for name, value in logged.items()} | parameters
+    prompt = prompt or span_prompt(as_mapping(dig(row.get("metadata"), "attributes")))
+    items = [each for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else []
+    endpoint = "embeddings" if kind == "embedding" else "chat"  # Langfuse doesn't log the API
+    if any("type" in item and not item.keys() & {"role", "content", "kwargs"} for item in items):
+        endpoint = "responses"
+    elif any(part_types(item) & {"input_text", "output_text"} for item in items):
+        endpoint = "responses"
+    elif any(part_types(item) & {"tool_use", "tool_result"} for item in items):
+        endpoint = "messages"
+
+    request = logged_request(reading, endpoint, prompt, parameters, _langfuse_usage(row))
+    # `latency` is not used: some exports give it in ms, and others in s.
+    request.start, request.end, request.first_token = map(row.get, ("starttime", "endtime", "completionstarttime"))
+    request.model = label(row.get("providedmodelname") or row.get("model"))
+    request.session, request.identity = label(row.get("sessionid") or row.get("traceid")), label(row.get("id"))
+    return request
+
+
+def _parameters(value: Any) -> Row:
+    if isinstance(parsed := parse_cell(value), str) and parsed.lstrip().startswith("{"):
+        raise UnusableRowError("have model parameters that are not valid JSON")
+    return as_mapping(parsed)
+
+
+def _langfuse_input(given: Any) -> tuple[Any, Row]:
+    """The prompt, or None if it is not whole, and the fields that were logged beside it."""
+    beside: Row = {}
+    if isinstance(given, dict):  # a decorated function logs its arguments
+        beside = {} if "role" in given else as_mapping(given.get("kwargs")) or dict(given)
+        prompts = [beside.pop(name, None) for name in LANGFUSE_PROMPTS]
+        given = [given] if "role" in given else next(filter(None, prompts), None)
+    is_cut_json = isinstance(given, str) and re.match(r'"?\[?\s*\{\s*\\?"', given)
+    if is_cut_json or not isinstance(given, str | list) or "@@@langfuseMedia:" in as_text(given):
+        return None, beside
+    if instruction := dig(beside, "config", "system_instruction"):  # Gemini's
+        parts = as_mapping(instruction).get("parts", instruction)
+        given = [{"role": "system", "parts": parts}, *(given if isinstance(given, list) else [given])]
+    if isinstance(given, list) and any(map(_is_definition, given)):
+        beside["tools"] = [each["content"] for each in given if _is_definition(each)]
+        given = [each for each in given if not _is_definition(each)]
+    return given, beside
+
+
+def _is_definition(message: Any) -> bool:
+    """LangChain's handler logs each tool's definition as a last message, which answers no call."""
+    match message:
+        case {"role": "tool", "content": {"function": {"name": _}} | {"name": _, "description": _}}:
+            return "tool_call_id" not in message
+    return False
+
+
+def _langfuse_usage(row: Row) -> Row:
+    """Langfuse splits usage into parts such as `input` and `input_cached_tokens`.
+
+    The parts add up, unless the total shows that `input` and `output` hold the others already.
+    """
+    usage = as_mapping(row.get("usagedetails")) or as_mapping(row.get("usage"))
+    if "prompt_tokens" in usage:  # as the API's reply had it
+        return usage
+    parsed = {plain_name(name): parse_cell(count) for name, count in usage.items()}
+    parts = {name: count for name, count in parsed.items() if type(count) in (int, float) and "cost" not in name}
+
+    def added(pattern: str) -> Any:
+        found = [count for name, count in parts.items() if re.match(pattern, name)]
+        return sum(found) if found else None
+
+    are_whole = parts.get("input", 0) + parts.get("output", 0) == parts.get("total")
+    return {
+        "prompt_tokens": added("input$" if are_whole else "input|cache(read|creation)input") or row.get("inputusage"),
+        "completion_tokens": added("output$" if are_whole else "output") or row.get("outputusage"),
+        "cached_tokens": added("input.*cache(d|read)|cachereadinput"),
+    }

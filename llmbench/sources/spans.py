@@ -1,0 +1,167 @@
+"""OpenTelemetry's spans: those of the GenAI convention, of OpenInference (Phoenix), and of vLLM and SGLang."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from llmbench.core.plan import Recorded
+from llmbench.sources.cells import is_true, word
+from llmbench.sources.columns import label
+from llmbench.sources.ledger import FAILED, NOT_A_REQUEST, UnusableRowError
+from llmbench.sources.nested import MAX_NESTING, Row, as_mapping, dig, parse_cell
+from llmbench.sources.requests import Reading, Request, logged_request, sampling_of_cell
+
+# The names that the two conventions and LiteLLM give to each API.
+OPERATIONS = {
+    **dict.fromkeys(("chat", "generate_content", "completion", "llm"), "chat"),
+    **dict.fromkeys(("embeddings", "embedding"), "embeddings"),
+    **{"text_completion": "completions", "responses": "responses", "anthropic_messages": "messages"},
+    "rerank": "rerank",
+}
+PARAMETERS = {"stop_sequences": "stop", "choice.count": "n"}
+COUNTS = {
+    "prompt_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
+    "completion_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens llm.token_count.completion",
+    "total_tokens": "gen_ai.usage.total_tokens llm.token_count.total",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cached_tokens "
+    "llm.token_count.prompt_details.cache_read",
+}
+OPENINFERENCE_WRAPPERS = ("message", "message_content", "tool_call", "tool", "image", "embedding", "json_schema")
+
+
+def endpoint_of(operation: str) -> str | None:
+    """LiteLLM puts an `a` before the name of an asynchronous call."""
+    return OPERATIONS.get(operation) or OPERATIONS.get(operation.removeprefix("a"))
+
+
+def read_span(reading: Reading, raw: Row) -> Request:
+    row, attributes = reading.file.plain(raw), _attributes(raw)
+
+    def first(names: str) -> Any:
+        return next((attributes[name] for name in names.split() if name in attributes), None)
+
+    usage = {count: first(names) for count, names in COUNTS.items()}
+    operation = first("gen_ai.operation.name openinference.span.kind") or row.get("spankind")
+    is_servers = any(name.startswith("gen_ai.latency.") for name in attributes)
+    if not first("gen_ai.operation.name openinference.span.kind") and endpoint_of(word(operation)) is None:
+        has_request = "gen_ai.request.model" in attributes or usage["prompt_tokens"] is not None
+        operation = "text_completion" if is_servers and has_request else "chat" if has_request else None
+    if (endpoint := endpoint_of(word(operation))) is None:
+        raise UnusableRowError(NOT_A_REQUEST)
+    status = as_mapping(row.get("status"))
+    code = word(status.get("code") or status.get("status_code") or row.get("statuscode"))
+    if "error.type" in attributes or code == "2" or code.endswith("error"):
+        raise UnusableRowError(FAILED)
+
+    prompt, parameters = span_prompt(attributes), _parameters(attributes)
+    if endpoint == "responses" and "gen_ai.input.messages" in attributes:
+        endpoint = "chat"  # the span holds messages, and not that API's items
+    stream = parameters.get("stream", first("llm.is_streaming"))
+    request = logged_request(reading, endpoint, prompt, parameters, usage, stream=stream and is_true(stream))
+    ttft_s = parse_cell(first("gen_ai.response.time_to_first_chunk gen_ai.latency.time_to_first_token"))
+    if type(ttft_s) in (int, float):
+        recorded = replace(request.turns[0].recorded or Recorded(), ttft_ms=ttft_s * 1e3)
+        request.turns = (replace(request.turns[0], recorded=recorded),)
+    request.start = row.get("starttimeunixnano") or row.get("starttime")
+    request.end = row.get("endtimeunixnano") or row.get("endtime")
+    request.model = label(first("gen_ai.request.model llm.model_name embedding.model_name gen_ai.response.model"))
+    request.trace, request.identity = (
+        label(row.get(f"{name}id") or row.get(f"context{name}id") or dig(row.get("context"), f"{name}_id"))
+        for name in ("trace", "span")
+    )
+    request.session = label(first("gen_ai.conversation.id session.id")) or request.trace
+    request.is_servers_view = is_servers
+    return request
+
+
+def span_prompt(attributes: Row) -> Any:
+    """The messages, the text or the texts of a span, or None."""
+    messages = parse_cell(attributes.get("gen_ai.input.messages"))
+    if isinstance(messages, list) and (instructions := parse_cell(attributes.get("gen_ai.system_instructions"))):
+        return [{"role": "system", "parts": instructions}, *messages]
+    if isinstance(messages, list):
+        return messages
+    given = _tree(attributes, "llm.input_messages") or _tree(attributes, "gen_ai.prompt")
+    given = given or _tree(attributes, "embedding.embeddings")
+    if not isinstance(given, list):
+        return given
+    named = ({"parts" if key == "contents" else key: value for key, value in each.items()} for each in map(as_mapping, given))
+    return [{"role": "user", "content": each.pop("text", "")} | each for each in named]
+
+
+def _parameters(attributes: Row) -> Row:
+    asked = {name.removeprefix("gen_ai.request."): each for name, each in attributes.items() if name.startswith("gen_ai.request.")}
+    parameters = {PARAMETERS.get(name, name): each for name, each in asked.items() if name != "id"}
+    parameters = {name: sampling_of_cell(name, each) for name, each in parameters.items()}
+    for kind in ("llm", "embedding"):
+        parameters |= as_mapping(attributes.get(f"{kind}.invocation_parameters"))
+    tools = parse_cell(attributes.get("gen_ai.tool.definitions"))
+    tools = tools or _tree(attributes, "llm.tools") or _tree(attributes, "llm.request.functions")
+    if isinstance(tools, list):
+        parameters["tools"] = [_tool(as_mapping(each)) for each in tools]
+    if attributes.get("gen_ai.output.type") == "json":
+        parameters["response_format"] = {"type": "json_object"}
+    return parameters
+
+
+def _tool(tool: Row) -> Row:
+    function = {key: tool[key] for key in ("name", "description") if tool.get(key)}
+    if schema := as_mapping(tool.get("parameters") or tool.get("input_schema")):
+        function["parameters"] = schema
+    return {"type": "function", "function": function} if "name" in function else tool
+
+
+def _attributes(raw: Row) -> Row:
+    """A span's attributes by their dotted names: from OTLP's list, from an object, or from a table's own columns."""
+    found: Row = {}
+
+    def add(name: str, value: Any) -> None:
+        if isinstance(value, dict) and not name.endswith("invocation_parameters"):
+            for key, each in value.items():
+                add(f"{name}.{key}" if name else key, each)
+        elif value is not None and value != "":
+            found[name] = value
+
+    for column, value in raw.items():
+        if (name := word(column)) == "attributes":
+            given = parse_cell(value)
+            add("", _any_value({"kvlistValue": {"values": given}}) if isinstance(given, list) else given)
+        elif "." in name:
+            add(name.removeprefix("attributes."), value)
+    return found
+
+
+def _any_value(value: Any) -> Any:
+    match value:
+        case {"kvlistValue": {"values": list(pairs)}}:
+            return {str(each.get("key")): _any_value(each.get("value")) for each in map(as_mapping, pairs)}
+        case {"arrayValue": {"values": list(items)}}:
+            return [_any_value(item) for item in items]
+        case {"intValue": number}:  # OTLP's JSON writes 64-bit integers as text
+            return parse_cell(number)
+    return next(iter(as_mapping(value).values()), None)
+
+
+def _tree(attributes: Row, name: str) -> Any:
+    """An attribute as nested values, whether it is one value or is spread over names such as `NAME.0.role`."""
+    if name in attributes:
+        return _nested(parsed if isinstance(parsed := parse_cell(attributes[name]), list) else attributes[name])
+    return _nested({key.removeprefix(f"{name}."): each for key, each in attributes.items() if key.startswith(f"{name}.")})
+
+
+def _nested(value: Any) -> Any:
+    """Dotted keys become objects, and numbered keys lists. OpenInference's objects of one key are unwrapped."""
+    if isinstance(value, list):
+        return [_nested(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    groups: dict[str, Row] = {}
+    for key, each in value.items():
+        head, _, rest = key.partition(".") if key.count(".") < MAX_NESTING else (key, "", "")
+        if each is not None:
+            groups.setdefault(head, {})[rest] = each
+    keeps = ("json_schema", "arguments", "content")  # these hold the user's own keys
+    tree = {head: group[""] if head in keeps and "" in group else _nested(group.get("", group)) for head, group in groups.items()}
+    if all(key.isdecimal() and len(key) < 10 for key in tree):
+        return [tree[key] for key in sorted(tree, key=int)] or None
+    return next(iter(tree.values())) if len(tree) == 1 and next(iter(tree)) in OPENINFERENCE_WRAPPERS else tree
