@@ -87,7 +87,10 @@ class NamedRow:
         return int(number) if whole else float(number)
 
     def pause_s(self) -> float:
-        return float(self.number("think_s", 0, MAX_SPAN_S) or (self.number("delay_ms", 0, MAX_SPAN_S * 1000) or 0) / 1e3)
+        return float(
+            self.number("think_s", 0, MAX_SPAN_S)
+            or (self.number("delay_ms", 0, MAX_SPAN_S * 1000) or 0) / 1e3
+        )
 
 
 def label(cell: Any) -> str | None:

@@ -16,9 +16,30 @@ from llmbench.sources.columns import PROMPT_ROLES, NamedRow, label
 from llmbench.sources.files import MMLU_FIELDS, FieldError, plain_name
 from llmbench.sources.images import ImageReader
 from llmbench.sources.ledger import FAILED, UnusableRowError
-from llmbench.sources.messages import API_KEYS, TIMING_KEYS, Call, agent_calls, answer_text, brings_tool_result, chat_calls, message_text, one_call, read_messages, uses_tools
+from llmbench.sources.messages import (
+    API_KEYS,
+    TIMING_KEYS,
+    Call,
+    agent_calls,
+    answer_text,
+    brings_tool_result,
+    chat_calls,
+    message_text,
+    one_call,
+    read_messages,
+    uses_tools,
+)
 from llmbench.sources.nested import Row, as_text, parse_cell, split_path
-from llmbench.sources.requests import ROW_KEYS, Reading, Request, checked_sampling, endpoint_named, sampling_of_body, sampling_of_cell, text_turn
+from llmbench.sources.requests import (
+    ROW_KEYS,
+    Reading,
+    Request,
+    checked_sampling,
+    endpoint_named,
+    sampling_of_body,
+    sampling_of_cell,
+    text_turn,
+)
 
 ROLES = (
     "prompt messages body endpoint system answer reference choices images query documents session step after "
@@ -28,7 +49,9 @@ NUMBER_ROLES = dict.fromkeys(("input_len", "output_len", "max_tokens"), True)
 NUMBER_ROLES |= dict.fromkeys(("think_s", "delay_ms", "ttft_ms", "e2el_ms"), False)
 """The roles that hold numbers, and whether each must be a whole number."""
 SAMPLING_FIELDS = {plain_name(key): key for key in ROW_KEYS}
-BODY_FIELDS = {plain_name(name): name for name in ("response_format", "reasoning_effort", "parallel_tool_calls")}
+BODY_FIELDS = {
+    plain_name(name): name for name in ("response_format", "reasoning_effort", "parallel_tool_calls")
+}
 CHAT_FIELDS = ("conversations", "conversation", "turns")
 RUN_FIELDS = ("traj", "trajectory", "history")
 FAILED_STATUSES = ("error", "failed", "failure", "timeout")
@@ -54,11 +77,25 @@ class DatasetReader:
                     "or use workload=trace for a file of lengths"
                 )
             roles["messages"] = ["history"]
-        self._known = {name for names in roles.values() for name in names} | {"", "sampling", "id", "customid", "method"}
-        self._known |= {plain_name(step) for each in self.workload.columns.values() for step in split_path(each)[:1]}
+        self._known = {name for names in roles.values() for name in names} | {
+            "",
+            "sampling",
+            "id",
+            "customid",
+            "method",
+        }
+        self._known |= {
+            plain_name(step) for each in self.workload.columns.values() for step in split_path(each)[:1]
+        }
         self._known |= {*SAMPLING_FIELDS, *BODY_FIELDS, *(["context"] if "instruction" in present else [])}
-        self._known |= {"a", "b", "c", "d", "subject"} if {"question", "answer"} <= present and present & {"choices", "d"} else set()
-        self._known -= set() if "query" in self.columns or self.workload.endpoint == "rerank" else {*roles["documents"]}
+        self._known |= (
+            {"a", "b", "c", "d", "subject"}
+            if {"question", "answer"} <= present and present & {"choices", "d"}
+            else set()
+        )
+        self._known -= (
+            set() if "query" in self.columns or self.workload.endpoint == "rerank" else {*roles["documents"]}
+        )
         # The preferred name comes last, and a role that the user named takes its column from any other.
         ordered = sorted(roles, key=lambda role: role in self.workload.columns)
         self._names = [(name, role) for role in ordered for name in reversed(roles[role])]
@@ -107,10 +144,21 @@ class DatasetReader:
         has_history = body is not None or "messages" in row.names or not generates
         turns[0] = replace(turns[0], whole=has_history and (self._has_steps or self._is_in_session(row)))
         turns[-1] = replace(turns[-1], reference=reference)
-        time = f"{row.cells.get('date')} {row.get('time')}" if "date" in self.columns else row.cells.get(self.columns.get("time", ""))
-        request = Request(tuple(turns), time, model=model, category=row.label("category"), adapter=row.label("adapter"))
+        time = (
+            f"{row.cells.get('date')} {row.get('time')}"
+            if "date" in self.columns
+            else row.cells.get(self.columns.get("time", ""))
+        )
+        request = Request(
+            tuple(turns), time, model=model, category=row.label("category"), adapter=row.label("adapter")
+        )
         request.session = row.label("session") if generates or self._has_steps else None
-        request.after_tool = turns[0].whole and not self._has_steps and "e2el_ms" in row.names and brings_tool_result(turns[0].prompt)
+        request.after_tool = (
+            turns[0].whole
+            and not self._has_steps
+            and "e2el_ms" in row.names
+            and brings_tool_result(turns[0].prompt)
+        )
         if self._has_steps:
             request.step, request.after = row.label("step") or str(self.reading.ledger.rows - 1), _after(row)
         return request
@@ -120,7 +168,9 @@ class DatasetReader:
         if (fields := tuple(cells)) not in self._present:
             self.reading.ledger.unused_fields |= cells.keys() - self._known
             found = ((name, role) for name, role in self._names if name in cells)
-            self._present[fields] = {role: name for name, role in found if role in self.workload.columns or name not in self._own}
+            self._present[fields] = {
+                role: name for name, role in found if role in self.workload.columns or name not in self._own
+            }
         return NamedRow(cells, dict(self._present[fields]))
 
     @cached_property
@@ -134,7 +184,12 @@ class DatasetReader:
         given = row.get("prompt")
         if "messages" not in row.names and isinstance(given, str) and given.startswith(('[{"', "[{'")):
             given = parsed if isinstance(parsed := parse_cell(given), list) and "role" in parsed[0] else given
-        is_prompt = "messages" not in row.names and isinstance(given, list) and bool(given) and isinstance(given[0], dict)
+        is_prompt = (
+            "messages" not in row.names
+            and isinstance(given, list)
+            and bool(given)
+            and isinstance(given[0], dict)
+        )
         if is_prompt:
             row.names["messages"] = row.names["prompt"]
         elif "messages" not in row.names:
@@ -190,7 +245,11 @@ class DatasetReader:
     def _with_context(self, row: NamedRow, messages: list[Message]) -> list[Message]:
         """Adds the row's system prompt and images."""
         system = row.get("system")
-        if isinstance(system, str) and system.strip() and not any(each["role"] == "system" for each in messages):
+        if (
+            isinstance(system, str)
+            and system.strip()
+            and not any(each["role"] == "system" for each in messages)
+        ):
             messages = [{"role": "system", "content": system}, *messages]
         field = row.names.get("images") or row.names.get("messages", "")
         return self._images.attach(messages, field, row.get("images"))
@@ -208,10 +267,20 @@ class DatasetReader:
             text = message_text(call.prompt[-1]) if isinstance(call.prompt, list) else call.prompt
             if text.startswith(PLACEHOLDER):
                 name = row.names.get("messages", "prompt")
-                raise FieldError(name, "is a placeholder for SPEED-Bench's data. Run its script to fill the rows")
+                raise FieldError(
+                    name, "is a placeholder for SPEED-Bench's data. Run its script to fill the rows"
+                )
             recorded = replace(logged, text=answer_text(call.answer) or None) if counts_answers else logged
-            turn = replace(shape, prompt=call.prompt, think_s=row.pause_s() if call.delay_s is None else call.delay_s)
-            turns.append(replace(turn, answer=call.answer if keeps_answers else None, recorded=None if recorded == Recorded() else recorded))
+            turn = replace(
+                shape, prompt=call.prompt, think_s=row.pause_s() if call.delay_s is None else call.delay_s
+            )
+            turns.append(
+                replace(
+                    turn,
+                    answer=call.answer if keeps_answers else None,
+                    recorded=None if recorded == Recorded() else recorded,
+                )
+            )
         return turns
 
 
@@ -282,7 +351,9 @@ def _prompt(row: NamedRow) -> str:
     if not isinstance(prompt, str) or not prompt.strip():
         raise FieldError(name, "must be a text" if prompt else "has no value")
     parts = [str(row.cells[part]) for part in ("input", "context") if part in row.cells]
-    return "\n\n".join([prompt, *parts]) if name == "instruction" else prompt  # Alpaca's and Dolly's two parts
+    return (
+        "\n\n".join([prompt, *parts]) if name == "instruction" else prompt
+    )  # Alpaca's and Dolly's two parts
 
 
 def _add_choices(row: NamedRow) -> str | None:
@@ -293,7 +364,10 @@ def _add_choices(row: NamedRow) -> str | None:
         return None
     if any(isinstance(each, dict | list) for each in choices):  # a logged reply's choices
         return None
-    lines = (f"{letter}. {'' if each is None else each}" for letter, each in zip(ascii_uppercase, choices, strict=False))
+    lines = (
+        f"{letter}. {'' if each is None else each}"
+        for letter, each in zip(ascii_uppercase, choices, strict=False)
+    )
     row.cells["question"] = "\n".join([_prompt(row), *lines, CHOICE_INSTRUCTION])
     row.names.setdefault("category", "subject")
     right = row.label("reference") or row.label("answer")
@@ -308,7 +382,9 @@ def _answer(row: NamedRow) -> str | None:
 def _after(row: NamedRow) -> list[str] | None:
     if (given := row.get("after")) is None:
         return None
-    names = parsed if isinstance(parsed := parse_cell(given), list) else str(given).replace(";", ",").split(",")
+    names = (
+        parsed if isinstance(parsed := parse_cell(given), list) else str(given).replace(";", ",").split(",")
+    )
     return [str(each).strip() for each in names]
 
 

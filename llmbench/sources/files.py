@@ -13,14 +13,23 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from llmbench.core.errors import UserError
-from llmbench.sources.nested import TOO_DEEP, Row, as_strict_json, dig, is_too_deep, lists_within, rows_under, split_path
+from llmbench.sources.nested import (
+    TOO_DEEP,
+    Row,
+    as_strict_json,
+    dig,
+    is_too_deep,
+    lists_within,
+    rows_under,
+    split_path,
+)
 
 MAX_LINE_BYTES = 64 << 20
 MAX_JSON_ARRAY_BYTES = 2 << 30
@@ -266,7 +275,9 @@ def _find_header(path: Path, head: str, known_names: Collection[str]) -> RowFile
     """Tries each line with each separator, and takes the pair that gives the most known column names."""
     lines = re.split(r"\r\n|\r|\n", head)[:MAX_HEADER_LINE]
     first_rows = list(islice(csv.reader(lines), 3))
-    if all(len(cells) == len(MMLU_FIELDS) and cells[-1] in MMLU_FIELDS[1:-1] for cells in first_rows if cells):
+    if all(
+        len(cells) == len(MMLU_FIELDS) and cells[-1] in MMLU_FIELDS[1:-1] for cells in first_rows if cells
+    ):
         return RowFile(path, "csv", [*MMLU_FIELDS])
     tables = [
         RowFile(path, "csv", _cells(line, separator), separator, number)

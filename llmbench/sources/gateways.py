@@ -27,7 +27,9 @@ def read_litellm(reading: Reading, raw: Row) -> Request:
         raise UnusableRowError(f"have the call type {call[:40]!r}")
     body = as_mapping(row.get("proxyserverrequest"))
     parameters = _parameters(row.get("modelparameters")) | body
-    parameters = as_mapping(parameters.pop("extra_body", None)) | parameters  # as the SDK put them on the wire
+    parameters = (
+        as_mapping(parameters.pop("extra_body", None)) | parameters
+    )  # as the SDK put them on the wire
     prompt = next(filter(None, map(parameters.get, PROMPT_FIELDS)), None) or parse_cell(row.get("messages"))
     text = as_text([prompt, parameters.get("system"), parameters.get("documents")])
     if any(mark in text for mark in LITELLM_LOST_TEXT):
@@ -45,7 +47,9 @@ def read_litellm(reading: Reading, raw: Row) -> Request:
     request.model = label(row.get("modelgroup") or row.get("model"))
     request.session = label(row.get("sessionid") or row.get("traceid"))
     # The id is the server's, and some servers give the same one to many replies.
-    request.identity = (reply_id := label(row.get("requestid") or row.get("id"))) and f"{reply_id} {request.start}"
+    request.identity = (
+        reply_id := label(row.get("requestid") or row.get("id"))
+    ) and f"{reply_id} {request.start}"
     return request
 
 
@@ -62,18 +66,23 @@ def read_langfuse(reading: Reading, raw: Row) -> Request:
     prompt = prompt or span_prompt(as_mapping(dig(row.get("metadata"), "attributes")))
     items = [each for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else []
     endpoint = "embeddings" if kind == "embedding" else "chat"  # Langfuse doesn't log the API
-    if any("type" in item and not item.keys() & {"role", "content", "kwargs"} for item in items):
-        endpoint = "responses"
-    elif any(part_types(item) & {"input_text", "output_text"} for item in items):
+    if any("type" in item and not item.keys() & {"role", "content", "kwargs"} for item in items) or any(
+        part_types(item) & {"input_text", "output_text"} for item in items
+    ):
         endpoint = "responses"
     elif any(part_types(item) & {"tool_use", "tool_result"} for item in items):
         endpoint = "messages"
 
     request = logged_request(reading, endpoint, prompt, parameters, _langfuse_usage(row))
     # `latency` is not used: some exports give it in ms, and others in s.
-    request.start, request.end, request.first_token = map(row.get, ("starttime", "endtime", "completionstarttime"))
+    request.start, request.end, request.first_token = map(
+        row.get, ("starttime", "endtime", "completionstarttime")
+    )
     request.model = label(row.get("providedmodelname") or row.get("model"))
-    request.session, request.identity = label(row.get("sessionid") or row.get("traceid")), label(row.get("id"))
+    request.session, request.identity = (
+        label(row.get("sessionid") or row.get("traceid")),
+        label(row.get("id")),
+    )
     return request
 
 
@@ -119,7 +128,9 @@ def _langfuse_usage(row: Row) -> Row:
     if "prompt_tokens" in usage:  # as the API's reply had it
         return usage
     parsed = {plain_name(name): parse_cell(count) for name, count in usage.items()}
-    parts = {name: count for name, count in parsed.items() if type(count) in (int, float) and "cost" not in name}
+    parts = {
+        name: count for name, count in parsed.items() if type(count) in (int, float) and "cost" not in name
+    }
 
     def added(pattern: str) -> Any:
         found = [count for name, count in parts.items() if re.match(pattern, name)]
@@ -127,7 +138,8 @@ def _langfuse_usage(row: Row) -> Row:
 
     are_whole = parts.get("input", 0) + parts.get("output", 0) == parts.get("total")
     return {
-        "prompt_tokens": added("input$" if are_whole else "input|cache(read|creation)input") or row.get("inputusage"),
+        "prompt_tokens": added("input$" if are_whole else "input|cache(read|creation)input")
+        or row.get("inputusage"),
         "completion_tokens": added("output$" if are_whole else "output") or row.get("outputusage"),
         "cached_tokens": added("input.*cache(d|read)|cachereadinput"),
     }

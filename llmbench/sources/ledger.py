@@ -56,5 +56,9 @@ class Ledger:
             "Fields that are not used": self.unused_fields,
             "Annotations of messages that are not sent": self.annotations,
         }
-        listed = (f"{what}: {', '.join(sorted(names)[:NAMES_LISTED])[:500]}." for what, names in fields.items() if names)
+        listed = (
+            f"{what}: {', '.join(sorted(names)[:NAMES_LISTED])[:500]}."
+            for what, names in fields.items()
+            if names
+        )
         return [*rows, *listed, *self.remarks]

@@ -74,7 +74,11 @@ def _messages(item: Any, position: int) -> list[Message]:
     if "role" not in message or "value" in message:
         kind = str(message.get("type"))
         usual = kind if SPEAKERS.get(kind, kind) in ROLES else ("user", "assistant")[position % 2]
-        kept = {key: message[key] for key in ("parts", "tool_calls", "tool_call_id", *TIMING_KEYS) if key in message}
+        kept = {
+            key: message[key]
+            for key in ("parts", "tool_calls", "tool_call_id", *TIMING_KEYS)
+            if key in message
+        }
         speaker = message.get("from", message.get("role", usual))
         message = {"role": speaker, "content": message.get("value", message.get("content"))} | kept
     speaker = str(message["role"]).strip().lower()
@@ -141,7 +145,11 @@ def _tool_result(part: Message) -> Message:
 
 def part_types(message: Any) -> set[str]:
     parts = message.get("content") if isinstance(message, dict) else None
-    return {str(each.get("type")) for each in parts if isinstance(each, dict)} if isinstance(parts, list) else set()
+    return (
+        {str(each.get("type")) for each in parts if isinstance(each, dict)}
+        if isinstance(parts, list)
+        else set()
+    )
 
 
 def message_text(message: Message) -> str:

@@ -14,17 +14,22 @@ from llmbench.core.errors import UserError
 from llmbench.core.plan import Recorded, Source
 from llmbench.sources import datasets, gateways, session_traces, spans
 from llmbench.sources.cells import Column, parse_numbers, seconds
-from llmbench.sources.columns import label
-from llmbench.sources.columns import ROLES, find_columns, roles_for
-from llmbench.sources.files import BATCH_ROWS, FieldError, RowFile, file_digest, open_rows, plain_name
+from llmbench.sources.columns import ROLES, find_columns, label, roles_for
+from llmbench.sources.files import BATCH_ROWS, FieldError, file_digest, open_rows, plain_name
 from llmbench.sources.ledger import REPEATED, UnusableRowError
 from llmbench.sources.nested import Row, split_path
 from llmbench.sources.requests import Reading, Request
 from llmbench.sources.sessions import order_steps
 
-TRACE_ROLES = "time input_len output_len max_tokens hash_ids endpoint category adapter session think_s delay_ms"
+TRACE_ROLES = (
+    "time input_len output_len max_tokens hash_ids endpoint category adapter session think_s delay_ms"
+)
 LABEL_ROLES = ("category", "adapter", "session")
-CONTENT_NAMES = {name for role in ("prompt", "messages", "body", "query", "input_len", "output_len") for name in ROLES[role]}
+CONTENT_NAMES = {
+    name
+    for role in ("prompt", "messages", "body", "query", "input_len", "output_len")
+    for name in ROLES[role]
+}
 LOG_HEADER_NAMES = {"calltype", "starttime", "modelparameters", "starttimeunixnano", "attributes", "spankind"}
 LOG_COUNTS = re.compile(r"(tokens|tokencount\w+|usage)$")
 LOG_SECONDS = re.compile(r"timetofirst")
@@ -113,17 +118,33 @@ def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Read
     file = open_rows(path, known | LOG_HEADER_NAMES | {"prompt", "messages"}, workload.rows, likeness)
     reading = Reading(file, workload, roles, find_columns(file, roles, workload))
     names, time = {*map(plain_name, file.fields)}, reading.columns.get("time")
-    if "sessionid" in names and "inputlength" in names and any(time not in file.plain(row) for row in file.sample()):
+    if (
+        "sessionid" in names
+        and "inputlength" in names
+        and any(time not in file.plain(row) for row in file.sample())
+    ):
         names.add(UNTIMED_ROWS)
     # A user who names the prompts' or the lengths' columns reads a log as a plain table.
-    usable = (each for each in FORMATS if (isinstance(workload, each.only_for) if each.only_for else not own_content))
+    usable = (
+        each
+        for each in FORMATS
+        if (isinstance(workload, each.only_for) if each.only_for else not own_content)
+    )
     return reading, next(each for each in usable if each.matches(names))
 
 
 def source_of(reading: Reading, layout: Format, time_unit: str | None) -> Source:
     file, ledger = reading.file, reading.ledger
     notes = (*file.notes(), *ledger.notes())
-    return Source(file.path.name, layout.name, file_digest(file.path), str(file.path), time_unit, notes, ledger.warnings())
+    return Source(
+        file.path.name,
+        layout.name,
+        file_digest(file.path),
+        str(file.path),
+        time_unit,
+        notes,
+        ledger.warnings(),
+    )
 
 
 def read_requests(reading: Reading, layout: Format) -> tuple[list[Request], Source]:
@@ -162,7 +183,9 @@ def read_requests(reading: Reading, layout: Format) -> tuple[list[Request], Sour
     if not requests:
         problem = "has no request to replay" if layout.is_log else "is empty: it has no row to send"
         raise UserError(f"{file.path} {problem}. {' '.join([*file.notes(), *ledger.notes()])}".strip())
-    is_timed = (layout.is_log or reading.workload.keep_times) and any(each.start is not None for each in requests)
+    is_timed = (layout.is_log or reading.workload.keep_times) and any(
+        each.start is not None for each in requests
+    )
     unit = _set_times(reading, requests, layout.time_unit) if is_timed else None
     return order_steps(file, requests), source_of(reading, layout, unit)
 
@@ -170,15 +193,25 @@ def read_requests(reading: Reading, layout: Format) -> tuple[list[Request], Sour
 def _rows(reading: Reading, is_log: bool) -> Iterator[tuple[int, Row]]:
     """The numbered rows, with numbers in place of their text. In a batch, one cell can show how to read others."""
     file = reading.file
-    kinds = {name: whole for role, whole in datasets.NUMBER_ROLES.items() for name in reading.roles.get(role, ())}
+    kinds = {
+        name: whole for role, whole in datasets.NUMBER_ROLES.items() for name in reading.roles.get(role, ())
+    }
     if is_log:
-        names = (name for name in map(plain_name, file.fields) if LOG_COUNTS.search(name) or LOG_SECONDS.search(name))
+        names = (
+            name
+            for name in map(plain_name, file.fields)
+            if LOG_COUNTS.search(name) or LOG_SECONDS.search(name)
+        )
         kinds = {name: not LOG_SECONDS.search(name) for name in names if name != "usage"}
     numbers = [(field, kinds[plain_name(field)]) for field in file.fields if plain_name(field) in kinds]
     rows, done = file.numbered_rows(), 0
-    while batch := list(islice(rows, BATCH_ROWS if file.container == "csv" or not is_log else JSON_BATCH_ROWS)):
+    while batch := list(
+        islice(rows, BATCH_ROWS if file.container == "csv" or not is_log else JSON_BATCH_ROWS)
+    ):
         for field, whole in numbers:
-            parse_numbers(file, field, {index: row for index, (_, row) in enumerate(batch, done)}, whole=whole)
+            parse_numbers(
+                file, field, {index: row for index, (_, row) in enumerate(batch, done)}, whole=whole
+            )
         done += len(batch)
         yield from batch
 
@@ -204,11 +237,21 @@ def _set_times(reading: Reading, requests: list[Request], format_unit: str | Non
     times_s, unit = seconds(Column(file, name, cells, rows), reading.workload, format_unit)
     next_s = iter(times_s.tolist()).__next__
     for each in requests:
-        start_s, *later_s = (None if cell is None else next_s() for cell in (each.start, each.end, each.first_token))
+        start_s, *later_s = (
+            None if cell is None else next_s() for cell in (each.start, each.end, each.first_token)
+        )
         turn = replace(each.turns[0], at_s=start_s)
         if start_s is not None and later_s != [None, None]:
-            e2el_ms, ttft_ms = (None if at_s is None or at_s < start_s else round((at_s - start_s) * 1e3, 3) for at_s in later_s)
+            e2el_ms, ttft_ms = (
+                None if at_s is None or at_s < start_s else round((at_s - start_s) * 1e3, 3)
+                for at_s in later_s
+            )
             recorded = turn.recorded or Recorded()
-            turn = replace(turn, recorded=replace(recorded, e2el_ms=e2el_ms, ttft_ms=recorded.ttft_ms if ttft_ms is None else ttft_ms))
+            turn = replace(
+                turn,
+                recorded=replace(
+                    recorded, e2el_ms=e2el_ms, ttft_ms=recorded.ttft_ms if ttft_ms is None else ttft_ms
+                ),
+            )
         each.turns, each.start, each.end, each.first_token = (turn, *each.turns[1:]), None, None, None
     return unit

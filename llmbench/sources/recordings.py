@@ -32,7 +32,9 @@ class RecordedRow(Conversation, frozen=True):
     """Why the request can't be replayed. The text completes "3 rows that ..."."""
 
 
-def read_recorded(rows: Iterable[tuple[int, RecordedRow]], endpoint: str) -> tuple[list[Request], list[str], dict[str, str]]:
+def read_recorded(
+    rows: Iterable[tuple[int, RecordedRow]], endpoint: str
+) -> tuple[list[Request], list[str], dict[str, str]]:
     """Returns the requests that can be replayed, with notes and warnings. Each row comes with its line number."""
     kept, ledger = [], Ledger()
     for number, row in rows:
@@ -53,7 +55,9 @@ def read_recorded(rows: Iterable[tuple[int, RecordedRow]], endpoint: str) -> tup
         turn = replace(row.turns[0], endpoint=row.turns[0].endpoint or endpoint)
         if _has_hashes(row):
             turn = replace(turn, prompt=prefixes.recipe(row))
-        request = Request((turn,), model=row.model, category=row.category or row.model, adapter=row.adapter, id=row.id)
+        request = Request(
+            (turn,), model=row.model, category=row.category or row.model, adapter=row.adapter, id=row.id
+        )
         if earlier := requests.get(row.continues):
             request.after, request.after_tool = [earlier.id], row.after_tool
             request.added_tokens = _added_tokens(earlier.turns[0], turn) if row.carries_answer else None

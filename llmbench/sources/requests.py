@@ -120,7 +120,9 @@ def logged_request(
     recorded, asked = read_usage(usage), _asked(endpoint, prompt, parameters)
     sampling, problems = sampling_of_body(parameters if asked is None else asked.rest)
     extras = sampling.pop("extra_body", {})
-    reading.ledger.unsent_parameters.update(problems, extras.keys() - SENT_FIELDS - {*CAP_FIELDS, *PROMPT_FIELDS})
+    reading.ledger.unsent_parameters.update(
+        problems, extras.keys() - SENT_FIELDS - {*CAP_FIELDS, *PROMPT_FIELDS}
+    )
     if sent := {name: value for name, value in extras.items() if name in SENT_FIELDS}:
         sampling["extra_body"] = sent
     turn = text_turn(endpoint, asked, sampling) if asked else None
@@ -139,7 +141,11 @@ def read_usage(usage: Row) -> Recorded:
     """Reads a log's counts as those of a live reply are read. A cell that is no count, such as NULL, is left out."""
 
     def counts_in(values: Row) -> Row:
-        return {name: counts_in(each) if type(each) is dict else _count(each) for name, each in values.items() if each is not None}
+        return {
+            name: counts_in(each) if type(each) is dict else _count(each)
+            for name, each in values.items()
+            if each is not None
+        }
 
     try:
         counts = read_counts(msgspec.convert(counts_in(usage), Usage))
@@ -162,7 +168,9 @@ def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
     try:
         if ENDPOINTS[endpoint].takes != "messages":  # gateways log plain texts as the messages of a user
             texts = [message_text(each) if isinstance(each, dict) else each for each in items]
-            body |= {"completions": {"prompt": texts}, "rerank": {"query": texts[0]}}.get(endpoint, {"input": texts})
+            body |= {"completions": {"prompt": texts}, "rerank": {"query": texts[0]}}.get(
+                endpoint, {"input": texts}
+            )
         else:
             body |= {"input": prompt} if endpoint == "responses" else {"messages": read_messages("", items)}
         return ENDPOINTS[endpoint].read_request(body)
@@ -170,7 +178,9 @@ def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
         return None
 
 
-def lengths_turn(stream: int, endpoint: str, recorded: Recorded, texts: int = 1, sampling: Row | None = None) -> Turn:
+def lengths_turn(
+    stream: int, endpoint: str, recorded: Recorded, texts: int = 1, sampling: Row | None = None
+) -> Turn:
     """Random tokens, as many as were recorded."""
     generates = ENDPOINTS[endpoint].generates
     if not recorded.prompt_tokens or (generates and not recorded.output_tokens):
@@ -290,6 +300,8 @@ def with_outcome(turn: Turn, recorded: Recorded, default_tokens: int = DEFAULT_O
 def _ends_by_itself(sampling: dict[str, Any]) -> bool:
     """A grammar or a stop string ends an answer whatever length is forced."""
     extras = sampling.get("extra_body", {})
-    has_format = bool(extras) and any(dig(extras, *path.split(".")) not in (None, {"type": "text"}) for path in FORMAT_PATHS)
+    has_format = bool(extras) and any(
+        dig(extras, *path.split(".")) not in (None, {"type": "text"}) for path in FORMAT_PATHS
+    )
     must_call = sampling.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
     return has_format or must_call or bool(sampling.get("stop") or sampling.get("json_schema"))

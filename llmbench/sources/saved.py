@@ -1,13 +1,11 @@
 """llmbench's own trace format: a header line, then one line for each conversation."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from llmbench.config.workload import (
@@ -19,12 +17,19 @@ from llmbench.config.workload import (
     MAX_OUTPUT_TOKENS,
     MAX_REQUESTS,
     MAX_SPAN_S,
-    TraceConfig,
 )
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Endpoint, Images, Lane, Plan, Source, Stage, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.sources.files import HEAD_CHARS, MAX_LINE_BYTES, decode_json, is_parquet, numbered_lines, open_text, open_to_write
+from llmbench.sources.files import (
+    HEAD_CHARS,
+    MAX_LINE_BYTES,
+    decode_json,
+    is_parquet,
+    numbered_lines,
+    open_text,
+    open_to_write,
+)
 from llmbench.sources.recordings import RecordedRow, read_recorded
 from llmbench.sources.requests import Request, checked_sampling
 
@@ -131,7 +136,11 @@ def read_trace(path: Path) -> Plan | tuple[list[Request], Source, int]:
         if not requests:
             raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
         notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
-        return requests, Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings), header.seed
+        return (
+            requests,
+            Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings),
+            header.seed,
+        )
     conversations = tuple(row for _, row in rows)
     if not conversations:
         raise UserError(f"{path} is empty: it has no conversations")

@@ -32,7 +32,9 @@ class _Lengths:
         turn = lengths_turn(stream, "completions", Recorded(prompt_tokens=inputs, output_tokens=outputs))
         ids = block_ids(row.names.get("hash_ids", ""), row.get("hash_ids"))
         blocks = tuple(self._numbers[scope, each] for each in ids)
-        recipe = Synthetic(inputs or 0, stream, blocks, (self.workload.block_size or block_size) * bool(blocks))
+        recipe = Synthetic(
+            inputs or 0, stream, blocks, (self.workload.block_size or block_size) * bool(blocks)
+        )
         return replace(turn, prompt=recipe, max_tokens=outputs, exact_output=True, think_s=row.pause_s())
 
 
@@ -56,7 +58,13 @@ class AiperfReader(_Lengths):
             if not recipe.blocks or recipe.blocks[:1] != opening:  # or else it holds its history already
                 turn = replace(turn, prompt=replace(recipe, follows=True))
         self._open[session] = ([str(recipe.stream)], opening)
-        return Request((turn,), row.get("time"), category=row.label("category"), adapter=row.label("adapter"), after=after)
+        return Request(
+            (turn,),
+            row.get("time"),
+            category=row.label("category"),
+            adapter=row.label("adapter"),
+            after=after,
+        )
 
 
 def weka_requests(trace: Row) -> Iterator[Row]:
@@ -68,7 +76,9 @@ def weka_requests(trace: Row) -> Iterator[Row]:
             yield request | {"trace": trace}
             continue
         for inner in weka_requests(trace | {"requests": request.get("requests") or []}):
-            at_s, spawned_s = (NamedRow(each, {"t": "t"}).number("t", 0, MAX_SPAN_S) or 0 for each in (inner, request))
+            at_s, spawned_s = (
+                NamedRow(each, {"t": "t"}).number("t", 0, MAX_SPAN_S) or 0 for each in (inner, request)
+            )
             # Some files count a subagent's times from its own start.
             yield inner | {"t": at_s + spawned_s if at_s < spawned_s else at_s, "trace": trace}
 

@@ -26,7 +26,15 @@ COUNTS = {
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cached_tokens "
     "llm.token_count.prompt_details.cache_read",
 }
-OPENINFERENCE_WRAPPERS = ("message", "message_content", "tool_call", "tool", "image", "embedding", "json_schema")
+OPENINFERENCE_WRAPPERS = (
+    "message",
+    "message_content",
+    "tool_call",
+    "tool",
+    "image",
+    "embedding",
+    "json_schema",
+)
 
 
 def endpoint_of(operation: str) -> str | None:
@@ -64,7 +72,9 @@ def read_span(reading: Reading, raw: Row) -> Request:
         request.turns = (replace(request.turns[0], recorded=recorded),)
     request.start = row.get("starttimeunixnano") or row.get("starttime")
     request.end = row.get("endtimeunixnano") or row.get("endtime")
-    request.model = label(first("gen_ai.request.model llm.model_name embedding.model_name gen_ai.response.model"))
+    request.model = label(
+        first("gen_ai.request.model llm.model_name embedding.model_name gen_ai.response.model")
+    )
     request.trace, request.identity = (
         label(row.get(f"{name}id") or row.get(f"context{name}id") or dig(row.get("context"), f"{name}_id"))
         for name in ("trace", "span")
@@ -77,7 +87,9 @@ def read_span(reading: Reading, raw: Row) -> Request:
 def span_prompt(attributes: Row) -> Any:
     """The messages, the text or the texts of a span, or None."""
     messages = parse_cell(attributes.get("gen_ai.input.messages"))
-    if isinstance(messages, list) and (instructions := parse_cell(attributes.get("gen_ai.system_instructions"))):
+    if isinstance(messages, list) and (
+        instructions := parse_cell(attributes.get("gen_ai.system_instructions"))
+    ):
         return [{"role": "system", "parts": instructions}, *messages]
     if isinstance(messages, list):
         return messages
@@ -85,12 +97,19 @@ def span_prompt(attributes: Row) -> Any:
     given = given or _tree(attributes, "embedding.embeddings")
     if not isinstance(given, list):
         return given
-    named = ({"parts" if key == "contents" else key: value for key, value in each.items()} for each in map(as_mapping, given))
+    named = (
+        {"parts" if key == "contents" else key: value for key, value in each.items()}
+        for each in map(as_mapping, given)
+    )
     return [{"role": "user", "content": each.pop("text", "")} | each for each in named]
 
 
 def _parameters(attributes: Row) -> Row:
-    asked = {name.removeprefix("gen_ai.request."): each for name, each in attributes.items() if name.startswith("gen_ai.request.")}
+    asked = {
+        name.removeprefix("gen_ai.request."): each
+        for name, each in attributes.items()
+        if name.startswith("gen_ai.request.")
+    }
     parameters = {PARAMETERS.get(name, name): each for name, each in asked.items() if name != "id"}
     parameters = {name: sampling_of_cell(name, each) for name, each in parameters.items()}
     for kind in ("llm", "embedding"):
@@ -145,8 +164,12 @@ def _any_value(value: Any) -> Any:
 def _tree(attributes: Row, name: str) -> Any:
     """An attribute as nested values, whether it is one value or is spread over names such as `NAME.0.role`."""
     if name in attributes:
-        return _nested(parsed if isinstance(parsed := parse_cell(attributes[name]), list) else attributes[name])
-    return _nested({key.removeprefix(f"{name}."): each for key, each in attributes.items() if key.startswith(f"{name}.")})
+        return _nested(
+            parsed if isinstance(parsed := parse_cell(attributes[name]), list) else attributes[name]
+        )
+    return _nested(
+        {key.removeprefix(f"{name}."): each for key, each in attributes.items() if key.startswith(f"{name}.")}
+    )
 
 
 def _nested(value: Any) -> Any:
@@ -161,7 +184,12 @@ def _nested(value: Any) -> Any:
         if each is not None:
             groups.setdefault(head, {})[rest] = each
     keeps = ("json_schema", "arguments", "content")  # these hold the user's own keys
-    tree = {head: group[""] if head in keeps and "" in group else _nested(group.get("", group)) for head, group in groups.items()}
+    tree = {
+        head: group[""] if head in keeps and "" in group else _nested(group.get("", group))
+        for head, group in groups.items()
+    }
     if all(key.isdecimal() and len(key) < 10 for key in tree):
         return [tree[key] for key in sorted(tree, key=int)] or None
-    return next(iter(tree.values())) if len(tree) == 1 and next(iter(tree)) in OPENINFERENCE_WRAPPERS else tree
+    return (
+        next(iter(tree.values())) if len(tree) == 1 and next(iter(tree)) in OPENINFERENCE_WRAPPERS else tree
+    )

@@ -74,17 +74,27 @@ def read_table(reading: Reading, layout: Format, workload: TraceConfig) -> Table
         raise UserError(f"The selection is empty: every row of {file.path} has no input or no output tokens")
     leave_out("have no input or no output tokens", is_sendable & ~usable)
     if "numimages" in map(plain_name, file.fields):
-        ledger.remarks["Images are not sent. Each prompt is text, with the length that ContextTokens gives."] = None
-    times_s, unit = seconds(cells.pop("time"), workload, layout.time_unit) if "time" in cells else (None, None)
-    block_size = _block_size(reading, blocks[1], inputs, workload.block_size or layout.block_size) if blocks else 0
-    return Table(inputs, outputs, times_s, usable, labels, blocks, block_size, source_of(reading, layout, unit))
+        ledger.remarks[
+            "Images are not sent. Each prompt is text, with the length that ContextTokens gives."
+        ] = None
+    times_s, unit = (
+        seconds(cells.pop("time"), workload, layout.time_unit) if "time" in cells else (None, None)
+    )
+    block_size = (
+        _block_size(reading, blocks[1], inputs, workload.block_size or layout.block_size) if blocks else 0
+    )
+    return Table(
+        inputs, outputs, times_s, usable, labels, blocks, block_size, source_of(reading, layout, unit)
+    )
 
 
 def _chosen_columns(reading: Reading, layout: Format, workload: TraceConfig) -> dict[str, str]:
     file, columns = reading.file, reading.columns
     for role in ("session", "think_s", "delay_ms"):
         if columns.pop(role, None) and role in workload.columns:
-            raise UserError(f"workload.columns.{role} is for logs and sessions. Each row of a table is sent at its own time")
+            raise UserError(
+                f"workload.columns.{role} is for logs and sessions. Each row of a table is sent at its own time"
+            )
     if "max_tokens" in columns:
         columns.setdefault("output_len", columns.pop("max_tokens"))
     if layout.category and layout.category in map(plain_name, file.fields):
@@ -97,7 +107,9 @@ def _chosen_columns(reading: Reading, layout: Format, workload: TraceConfig) -> 
         ("time", workload.keep_times or not has_lengths, "set workload.keep_times=false"),
     ):
         if is_needed and role not in columns:
-            raise UserError(f"No column for {role}: {file.describe()}. Name one with +workload.columns.{role}=NAME, or {other_way}")
+            raise UserError(
+                f"No column for {role}: {file.describe()}. Name one with +workload.columns.{role}=NAME, or {other_way}"
+            )
     reading.ledger.unused_fields |= reading.unused_columns()
     needs_times = workload.keep_times or workload.start_s or not has_lengths
     return {role: name for role, name in columns.items() if needs_times or role not in ("time", "date")}
@@ -117,7 +129,11 @@ def _block_size(reading: Reading, counts: Integers, inputs: Integers, size: int 
     if (too_many := (counts > -(-inputs // size) + 1) & (inputs > 0)).any():
         row = int(too_many.argmax())
         problem = f"{counts[row]} blocks of {size} tokens exceed the input of {inputs[row]}"
-        raise reading.file.error(row, reading.columns["hash_ids"], f"{problem}. Set workload.block_size, and check workload.time_unit")
+        raise reading.file.error(
+            row,
+            reading.columns["hash_ids"],
+            f"{problem}. Set workload.block_size, and check workload.time_unit",
+        )
     return size
 
 

@@ -1,22 +1,17 @@
 """When conversations start: in a closed loop, at a rate, or in stages."""
 
-import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
-from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S, RecordingConfig, TraceConfig, WorkloadConfig
+
+from llmbench.config.workload import MAX_REQUESTS, MAX_SPAN_S, WorkloadConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Source, Stage
 from llmbench.sources.cells import Floats, Integers
-from collections.abc import Iterable
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
-import numpy as np
-from numpy.typing import NDArray
-from llmbench.config.workload import WorkloadConfig
-from llmbench.core.plan import Stage
 
 AUTO_CONCURRENCY = 4
 # A closed loop with a duration needs a plan that outlasts it: enough for a server faster than any real one.
@@ -133,7 +128,10 @@ def _schedule_stages(workload: WorkloadConfig, seed: int, mean_output: float, tu
     in_stages = f"in {len(stages)} stage{'s' * (len(stages) > 1)}, over {length_s:g} s"
     if stages[0].rate is None:
         users = max(users for stage in stages for _, users in stage.user_steps())
-        user_s = sum((each.end_s - each.start_s) * max(each.concurrency or 0, each.to_concurrency or 0) for each in stages)
+        user_s = sum(
+            (each.end_s - each.start_s) * max(each.concurrency or 0, each.to_concurrency or 0)
+            for each in stages
+        )
         rows = np.arange(_count_to_keep_busy(user_s, mean_output, turns_each))
         note = f"Closed loop {in_stages}, with a concurrency of up to {users}."
         return Schedule(rows, None, users, length_s, notes=[note], stages=stages)
@@ -193,7 +191,9 @@ def _plan_stages(workload: WorkloadConfig) -> tuple[Stage, ...]:
     configs = workload.stage_configs
     bounds_s = pairwise([0.0, *accumulate(each.duration_s for each in configs)])
     return tuple(
-        Stage(each.name or str(number), *span_s, each.rate, each.to_rate, each.concurrency, each.to_concurrency)
+        Stage(
+            each.name or str(number), *span_s, each.rate, each.to_rate, each.concurrency, each.to_concurrency
+        )
         for number, (each, span_s) in enumerate(zip(configs, bounds_s, strict=True), 1)
     )
 

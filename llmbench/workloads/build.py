@@ -1,9 +1,14 @@
 """Builds a workload's plan from its config. This needs no engine or tokenizer, so a bad file is refused early."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count, cycle, islice
+
 from msgspec.structs import replace
+
 from llmbench.config.workload import (
+    MAX_REQUESTS,
     AgentConfig,
     DatasetConfig,
     MixConfig,
@@ -15,25 +20,15 @@ from llmbench.config.workload import (
 )
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Synthetic, Turn
-from llmbench.workloads.custom import load_custom
-from llmbench.workloads.replay import load_file
-from llmbench.workloads.synthetic import load_agent
-from llmbench.workloads.batches import batch_size_of, load_batches
-from llmbench.workloads.options import add_real_text
-from llmbench.workloads.synthetic import LengthPlan
-from llmbench.workloads.options import add_giving_up, add_images, chosen_endpoint, route
-from llmbench.workloads.synthetic import load_poisson
 from llmbench.workloads.arrivals import random_stream
+from llmbench.workloads.batches import batch_size_of, load_batches
+from llmbench.workloads.custom import load_custom
+from llmbench.workloads.options import add_giving_up, add_images, add_real_text, chosen_endpoint, route
+from llmbench.workloads.replay import load_file
 from llmbench.workloads.shaping import in_laps
 from llmbench.workloads.spec_bench import load_spec_bench
-from llmbench.workloads.variation import fresh
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from msgspec.structs import replace
-from llmbench.config.workload import MAX_REQUESTS, MixConfig, WorkloadConfig
-from llmbench.core.errors import UserError
-from llmbench.core.plan import Lane, Plan, Source
-from llmbench.workloads.variation import salt_of
+from llmbench.workloads.synthetic import LengthPlan, load_agent, load_poisson
+from llmbench.workloads.variation import fresh, salt_of
 
 WARMUP_INPUT_TOKENS = 128
 WARMUP_OUTPUT_TOKENS = 8

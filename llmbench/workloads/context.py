@@ -9,16 +9,15 @@ from llmbench.config.workload import WorkloadConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Message, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.workloads.prefixes import planned_reuse
-from llmbench.workloads.prompts import batch_tokens
-from llmbench.workloads.prompts import input_tokens
-from llmbench.workloads.prompts import applies_template
-from llmbench.workloads.prompts import as_messages
-from llmbench.workloads.prompts import as_text
-from llmbench.workloads.prompts import plain_text
-from llmbench.workloads.prompts import with_history
-from llmbench.workloads.tokenizer import Tokenizer
 from llmbench.sources.messages import message_text
+from llmbench.workloads.prefixes import planned_reuse
+from llmbench.workloads.prompts import (
+    applies_template,
+    as_messages,
+    batch_tokens,
+    input_tokens,
+)
+from llmbench.workloads.tokenizer import Tokenizer
 
 InputCounter = Callable[[Conversation, int], int]
 

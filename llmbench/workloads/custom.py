@@ -9,7 +9,7 @@ from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig, PythonConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source
+from llmbench.sources.saved import write_trace
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
 from llmbench.workloads.replay import load_file
-from llmbench.sources.saved import write_trace
 
 NAME = "conversations from Python"
 
@@ -116,7 +116,9 @@ def _row(index: int, item: Any) -> bytes:
         raise UserError(f"Conversation {index} holds a value that JSON can't: {error}") from None
 
 
-def _reading(schema: type[TraceConfig | DatasetConfig], workload: PythonConfig, path: Path) -> TraceConfig | DatasetConfig:
+def _reading(
+    schema: type[TraceConfig | DatasetConfig], workload: PythonConfig, path: Path
+) -> TraceConfig | DatasetConfig:
     """The config of the workload that reads the file, with the keys that the user gave `workload=python`."""
     values = {
         each.name: getattr(workload, each.name) for each in fields(DatasetConfig) if each.name != "name"

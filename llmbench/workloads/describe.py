@@ -10,16 +10,13 @@ import numpy as np
 from llmbench.config.workload import WorkloadConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Lane, Plan, Source, Stage, Synthetic
-from llmbench.workloads.fitting import needs_answer_lengths
-from llmbench.workloads.fitting import size_from_answers
-from llmbench.sources.cells import Floats
-from llmbench.sources.cells import Integers
+from llmbench.sources.cells import Floats, Integers
 from llmbench.workloads.arrivals import mean_rate
 from llmbench.workloads.build import load_workload
-from llmbench.workloads.prompts import input_tokens
-from llmbench.workloads.synthetic import LengthPlan
-from llmbench.workloads.prompts import images_of
+from llmbench.workloads.fitting import needs_answer_lengths, size_from_answers
 from llmbench.workloads.prefixes import with_ideal_reuse
+from llmbench.workloads.prompts import images_of, input_tokens
+from llmbench.workloads.synthetic import LengthPlan
 from llmbench.workloads.tokenizer import Tokenizer
 
 PEAK_WINDOW_S = 1.0

@@ -1,31 +1,23 @@
 """What only the engine can settle: each conversation's adapter, the lengths of recorded answers, and the logit bias."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import cycle
+from pathlib import Path
+
+import msgspec
 import numpy as np
 from msgspec.structs import replace
+
 from llmbench.config.rules import require_choice
-from llmbench.config.workload import BASE_MODEL, WorkloadConfig
-from llmbench.core.errors import UserError
-from llmbench.core.plan import Lane
-from llmbench.sources.saved import FORMAT
-from llmbench.workloads.arrivals import random_stream
-from functools import cache
-from msgspec.structs import replace
-from llmbench.config.workload import MAX_OUTPUT_TOKENS
+from llmbench.config.sampling import MAX_BIAS_ENTRIES, SamplingConfig, validated_bias
+from llmbench.config.workload import BASE_MODEL, MAX_OUTPUT_TOKENS, WorkloadConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Lane, Plan, Recorded, Turn
-from llmbench.workloads.tokenizer import Tokenizer
-from pathlib import Path
-import msgspec
-from llmbench.config.sampling import MAX_BIAS_ENTRIES, SamplingConfig, validated_bias
-from llmbench.core.errors import UserError
-from llmbench.sources.files import MAX_LINE_BYTES
-from llmbench.sources.files import decode_json
-from llmbench.sources.files import open_text
+from llmbench.sources.files import MAX_LINE_BYTES, decode_json, open_text
+from llmbench.sources.saved import FORMAT
 from llmbench.workloads.arrivals import random_stream
 from llmbench.workloads.tokenizer import Tokenizer
-
 
 
 def assign_adapters(lane: Lane, workload: WorkloadConfig, adapters: Sequence[str], seed: int) -> Lane:

@@ -1,22 +1,19 @@
 """The keys that reshape any workload's requests: endpoint, streaming, images, giving up and real text."""
 
 from itertools import count
-from msgspec.structs import replace
-from llmbench.config.rules import require_choice
-from llmbench.config.workload import WorkloadConfig, length_bounds
-from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Images, Lane, Turn
-from llmbench.endpoints import ENDPOINTS
-from llmbench.workloads.prompts import images_of
-from llmbench.workloads.arrivals import random_stream
 from pathlib import Path
+
 from msgspec.structs import replace
-from llmbench.config.workload import DatasetConfig, SpecBenchConfig
+
+from llmbench.config.rules import require_choice
+from llmbench.config.workload import DatasetConfig, SpecBenchConfig, WorkloadConfig, length_bounds
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Lane, Synthetic
+from llmbench.core.plan import Conversation, Images, Lane, Synthetic, Turn
+from llmbench.endpoints import ENDPOINTS
 from llmbench.sources.files import open_text
+from llmbench.workloads.arrivals import random_stream
+from llmbench.workloads.prompts import images_of, plain_text
 from llmbench.workloads.replay import load_file
-from llmbench.workloads.prompts import plain_text
 from llmbench.workloads.spec_bench import load_spec_bench
 from llmbench.workloads.synthesis import ROUGH_TOKEN
 

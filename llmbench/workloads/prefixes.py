@@ -1,23 +1,22 @@
 """Shared prefixes, as the ids of leading blocks, and the share of input that an unbounded cache would serve."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, chain, count
-import numpy as np
-from numpy.typing import NDArray
-from llmbench.core.plan import Conversation, Synthetic
-from llmbench.sources.cells import Integers
 import json
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate, chain, count
+
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
+
 from llmbench.core.plan import Conversation, Lane, Message, Plan, Source, Synthetic, Turn
-from llmbench.workloads.prompts import input_tokens
-from llmbench.workloads.prompts import as_messages, images_of
+from llmbench.sources.cells import Integers
+from llmbench.sources.messages import message_text
+from llmbench.workloads.prompts import as_messages, images_of, input_tokens
 from llmbench.workloads.synthesis import ROUGH_TOKEN
 from llmbench.workloads.tokenizer import Tokenizer
-from llmbench.sources.messages import message_text
 
 MAX_BLOCK_ROUNDING = 0.05
 BLOCK_TOKENS = 16
@@ -64,7 +63,9 @@ class Blocks:
     def families(self) -> Integers:
         """For each row, the first row of its session: of the few rows that share more than a common system prompt."""
         count = len(self.counts)
-        _, firsts, key_of, sizes = np.unique(self.prefix_keys(), return_index=True, return_inverse=True, return_counts=True)
+        _, firsts, key_of, sizes = np.unique(
+            self.prefix_keys(), return_index=True, return_inverse=True, return_counts=True
+        )
         owners, family = self.spread(np.arange(count)), np.arange(count)
         rare = np.flatnonzero(sizes[key_of] <= math.sqrt(count))
         rows, earliest = np.unique(owners[rare], return_index=True)

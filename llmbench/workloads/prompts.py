@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Message, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
-from llmbench.workloads.synthesis import count_images
-from llmbench.workloads.synthesis import with_images
-from llmbench.workloads.synthesis import Synthesizer
-from llmbench.workloads.tokenizer import Tokenizer
 from llmbench.sources.messages import message_text
+from llmbench.workloads.synthesis import Synthesizer, count_images, with_images
+from llmbench.workloads.tokenizer import Tokenizer
 
 ADDED_TOKENS = 4  # the most special tokens that a tokenizer adds to a text, or to a pair of texts
 Answers = Sequence[Message | str | None]

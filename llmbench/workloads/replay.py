@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from llmbench.config.rules import require_choice
-from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, DatasetConfig, FileConfig, RecordingConfig, TraceConfig
+from llmbench.config.workload import (
+    MAX_INPUT_TOKENS,
+    MAX_OUTPUT_TOKENS,
+    DatasetConfig,
+    FileConfig,
+    RecordingConfig,
+    TraceConfig,
+)
 from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Stage, Synthetic, Turn
@@ -24,7 +31,15 @@ from llmbench.sources.pipeline import open_source, read_requests
 from llmbench.sources.requests import Request, batch_turn
 from llmbench.sources.sessions import join_sessions
 from llmbench.workloads import shaping
-from llmbench.workloads.arrivals import Schedule, draw_times, drawn_gaps, mean_rate, random_stream, schedule_untimed, within_limit
+from llmbench.workloads.arrivals import (
+    Schedule,
+    draw_times,
+    drawn_gaps,
+    mean_rate,
+    random_stream,
+    schedule_untimed,
+    within_limit,
+)
 from llmbench.workloads.prefixes import Blocks, planned_reuse, recipe_blocks, scale_blocks
 from llmbench.workloads.synthetic import LengthPlan
 from llmbench.workloads.variation import lap_salt, varied
@@ -46,7 +61,9 @@ def load_file(workload: TraceConfig | DatasetConfig, seed: int) -> Plan | Lane |
     path = path / saved.RUN_FOLDER_FILE if (path / saved.RUN_FOLDER_FILE).is_file() else path
     if saved.is_trace(path):
         if not isinstance(workload, TraceConfig):
-            raise UserError(f"{path} is not a file of prompts. Use workload=trace for a saved plan or a recording")
+            raise UserError(
+                f"{path} is not a file of prompts. Use workload=trace for a saved plan or a recording"
+            )
         return _load_saved(path, workload, seed)
     reading, layout = open_source(path, workload)
     if layout.reader is None and isinstance(workload, TraceConfig):
@@ -58,7 +75,9 @@ def load_file(workload: TraceConfig | DatasetConfig, seed: int) -> Plan | Lane |
     return _load_requests(*read_requests(reading, layout), workload, seed, is_log=layout.is_log)
 
 
-def _load_requests(requests: list[Request], source: Source, workload: TraceConfig | DatasetConfig, seed: int, *, is_log: bool) -> Lane:
+def _load_requests(
+    requests: list[Request], source: Source, workload: TraceConfig | DatasetConfig, seed: int, *, is_log: bool
+) -> Lane:
     if is_log:  # the window cuts a log's sessions, which can last far longer than it
         require_categories(wanted := workload.categories, {each.category for each in requests})
         requests.sort(key=lambda each: each.start_s)
@@ -70,7 +89,9 @@ def _load_requests(requests: list[Request], source: Source, workload: TraceConfi
         # If the window is empty, scheduling says so, with the file's span.
         start_s, end_s = _window_s(workload)
         requests = [each for each in requests if start_s <= each.start_s < end_s] or requests
-        source = source.noting(*[f"The window holds {len(requests):,} of {total:,} requests."] * (len(requests) < total))
+        source = source.noting(
+            *[f"The window holds {len(requests):,} of {total:,} requests."] * (len(requests) < total)
+        )
     rows = join_sessions(requests)
     requests.clear()  # a large log would otherwise be held twice
     if isinstance(workload, TraceConfig):
@@ -78,7 +99,9 @@ def _load_requests(requests: list[Request], source: Source, workload: TraceConfi
     source = source.noting(*_data_set_notes(rows, workload, is_log))
     if workload.shuffle and (source.time_unit is None or not workload.keep_times):
         shuffled = (rows[at] for at in random_stream(seed, "subset").permutation(len(rows)))
-        rows = [replace(each, turns=(replace(each.turns[0], at_s=None), *each.turns[1:])) for each in shuffled]
+        rows = [
+            replace(each, turns=(replace(each.turns[0], at_s=None), *each.turns[1:])) for each in shuffled
+        ]
     return _replayed(rows, source, workload, seed)
 
 
@@ -101,7 +124,9 @@ def _data_set_notes(rows: Sequence[Conversation], workload: DatasetConfig, is_lo
             f"workload.output_len=answers, but {workload.path} has no recorded answers. "
             "Name their column with +workload.columns.answer=NAME"
         )
-    return [f"{missing:,} of {len(turns):,} turns have no recorded answer, and keep their usual limit."] * bool(missing)
+    return [
+        f"{missing:,} of {len(turns):,} turns have no recorded answer, and keep their usual limit."
+    ] * bool(missing)
 
 
 def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | LengthPlan:
@@ -111,7 +136,9 @@ def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | Leng
         require_categories(wanted, names.tolist())
         usable &= np.array([name in wanted for name in names])[codes]
     if times_s is not None:
-        workload, source = _with_start(workload, source, lambda: (times_s[usable], (table.inputs + table.outputs)[usable]))
+        workload, source = _with_start(
+            workload, source, lambda: (times_s[usable], (table.inputs + table.outputs)[usable])
+        )
     blocks, block_size = table.blocks and Blocks.from_counts(*table.blocks), 0
     input_scale, output_scale = workload.scales
     mean_output = workload.output_len or max(table.outputs.mean() * output_scale, 1)
@@ -144,19 +171,26 @@ def _load_saved(path: Path, workload: TraceConfig, seed: int) -> Plan | Lane:
     place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
     if not isinstance(read, Plan):
         requests, source, own_seed = read
-        return replace(_load_requests(requests, replace(source, **place), workload, seed, is_log=True), seed=own_seed)
+        return replace(
+            _load_requests(requests, replace(source, **place), workload, seed, is_log=True), seed=own_seed
+        )
 
     def noted(source: Source) -> Source:
         return replace(source, format=saved.FORMAT, notes=(f"A saved plan of {source.name}.",), **place)
 
     if read.mix and read.is_open_loop:  # the tenants share one window
-        workload, _ = _with_start(workload, read.mix, lambda: shaping.tokens_by_time(each.turns for each in read.conversations))
+        workload, _ = _with_start(
+            workload, read.mix, lambda: shaping.tokens_by_time(each.turns for each in read.conversations)
+        )
     lanes = (_replayed_lane(replace(lane, source=noted(lane.source)), workload, seed) for lane in read.lanes)
     return Plan(tuple(lanes), read.mix and noted(read.mix), read.seed)
 
 
 def _replayed_lane(lane: Lane, workload: TraceConfig, seed: int) -> Lane:
-    is_retimed = bool(workload.start_s or workload.rate or workload.burstiness or workload.stages) or not workload.keep_times
+    is_retimed = (
+        bool(workload.start_s or workload.rate or workload.burstiness or workload.stages)
+        or not workload.keep_times
+    )
     keeps_stages = not (is_retimed or workload.duration_s or (workload.concurrency and not lane.is_open_loop))
     if workload.keep_times and not workload.stages and (lane.is_open_loop or workload.rate is None):
         workload = dataclasses.replace(workload, concurrency=workload.concurrency or lane.concurrency)
@@ -169,17 +203,28 @@ def _replayed_lane(lane: Lane, workload: TraceConfig, seed: int) -> Lane:
             )
 
     def faster(stage: Stage) -> Stage:
-        rate, to_rate = (each and each * workload.speedup * workload.multiply for each in (stage.rate, stage.to_rate))
+        rate, to_rate = (
+            each and each * workload.speedup * workload.multiply for each in (stage.rate, stage.to_rate)
+        )
         start_s, end_s = stage.start_s / workload.speedup, stage.end_s / workload.speedup
         return replace(stage, start_s=start_s, end_s=end_s, rate=rate, to_rate=to_rate)
 
     # A saved plan's first request need not be at 0.
-    again = _replayed(shaping.resized(lane.conversations, workload), lane.source, workload, seed, from_zero=is_retimed)
+    again = _replayed(
+        shaping.resized(lane.conversations, workload), lane.source, workload, seed, from_zero=is_retimed
+    )
     stages = tuple(map(faster, lane.stages)) if keeps_stages else again.stages
     return replace(again, seed=lane.seed, stages=stages, corpus=lane.corpus, tenant=lane.tenant)
 
 
-def _replayed(rows: Sequence[Conversation], source: Source, workload: RecordingConfig, seed: int, *, from_zero: bool = True) -> Lane:
+def _replayed(
+    rows: Sequence[Conversation],
+    source: Source,
+    workload: RecordingConfig,
+    seed: int,
+    *,
+    from_zero: bool = True,
+) -> Lane:
     require_categories(wanted := workload.categories, {each.category for each in rows})
     usable, times_s = np.array([not wanted or each.category in wanted for each in rows]), None
     if rows[0].turns[0].at_s is not None:
@@ -192,12 +237,16 @@ def _replayed(rows: Sequence[Conversation], source: Source, workload: RecordingC
     return replace(lane, source=replace(lane.source, ideal_prefix_reuse=planned_reuse(lane.conversations)))
 
 
-def assemble(rows: Sequence[Conversation], schedule: Schedule, workload: FileConfig, source: Source, seed: int) -> Lane:
+def assemble(
+    rows: Sequence[Conversation], schedule: Schedule, workload: FileConfig, source: Source, seed: int
+) -> Lane:
     """The scheduled rows, with the turns that are kept, at their new times."""
     keeps_times = isinstance(workload, RecordingConfig) and workload.keep_times and not workload.stages
     tool_delay_s = workload.tool_delay_s if isinstance(workload, DatasetConfig) else None
     count = len(schedule.rows)
-    starts_s, repeats = ([None] * count if each is None else each.tolist() for each in (schedule.at_s, schedule.repeats))
+    starts_s, repeats = (
+        [None] * count if each is None else each.tolist() for each in (schedule.at_s, schedule.repeats)
+    )
     times_used, step = [0] * len(rows), shaping.next_copy_number(rows)
     conversations = []
     for index, start_s, repeat in zip(schedule.rows.tolist(), starts_s, repeats, strict=True):
@@ -227,7 +276,9 @@ def require_categories(wanted: Sequence[str], present: Collection[str | None]) -
             require_choice("workload.category", category, labels[:MAX_LABELS_LISTED])
 
 
-def _with_start(workload: Config, source: Source, tokens: Callable[[], tuple[Floats, Integers]]) -> tuple[Config, Source]:
+def _with_start(
+    workload: Config, source: Source, tokens: Callable[[], tuple[Floats, Integers]]
+) -> tuple[Config, Source]:
     """Settles `start_s=busiest`. `tokens` gives each row's time and its tokens."""
     if workload.start_s != "busiest" or not workload.duration_s:
         return workload, source
@@ -279,25 +330,35 @@ def _schedule(
 
 def _in_order(rows: Integers, workload: RecordingConfig, seed: int, mean_output: float) -> Schedule:
     if workload.speedup != 1 or workload.multiply != 1:
-        raise UserError("workload.speedup and workload.multiply need the rows' times. Set workload.rate instead")
+        raise UserError(
+            "workload.speedup and workload.multiply need the rows' times. Set workload.rate instead"
+        )
     if isinstance(workload, TraceConfig) and workload.shuffle:
         rows = random_stream(seed, "subset").permutation(rows)
-    schedule = schedule_untimed(workload, seed, available=len(rows), default_count=len(rows), mean_output=mean_output)
+    schedule = schedule_untimed(
+        workload, seed, available=len(rows), default_count=len(rows), mean_output=mean_output
+    )
     schedule.rows = rows[schedule.rows]
     return schedule
 
 
-def _at_own_times(rows: Integers, at_s: Floats, workload: RecordingConfig, seed: int, blocks: Callable[[], Blocks | None]) -> Schedule:
+def _at_own_times(
+    rows: Integers, at_s: Floats, workload: RecordingConfig, seed: int, blocks: Callable[[], Blocks | None]
+) -> Schedule:
     if workload.shuffle and isinstance(workload, TraceConfig):
         raise UserError("workload.shuffle is for rows without times. Set workload.keep_times=false as well")
-    notes = ["workload.shuffle has no effect on rows with times, unless workload.keep_times is false."] * workload.shuffle
+    notes = [
+        "workload.shuffle has no effect on rows with times, unless workload.keep_times is false."
+    ] * workload.shuffle
     if workload.num_prompts is not None and workload.num_prompts > 0:
         rows, at_s = rows[: workload.num_prompts], at_s[: workload.num_prompts]
     repeats = None
     if workload.multiply != 1:
         shared = blocks() if workload.multiply % 1 else None
         taken, at_s, repeats = shaping.multiplied(at_s, workload.multiply, shared and shared.take(rows), seed)
-        notes.append(f"{workload.multiply:g} times the traffic: {len(taken):,} conversations in place of {len(rows):,}.")
+        notes.append(
+            f"{workload.multiply:g} times the traffic: {len(taken):,} conversations in place of {len(rows):,}."
+        )
         rows = rows[taken]
     speedup = _speedup(at_s, workload)
     if workload.rate is not None and workload.speedup != 1:
@@ -307,7 +368,10 @@ def _at_own_times(rows: Integers, at_s: Floats, workload: RecordingConfig, seed:
         pace = f"at the recorded times, {speedup:.4g}× as fast" if speedup != 1 else "at the recorded times"
     else:
         rate = workload.rate or speedup * (mean_rate(at_s) or math.inf)
-        at_s, pace = draw_times(len(rows), rate, workload.burstiness, seed), drawn_gaps(rate, workload.burstiness)
+        at_s, pace = (
+            draw_times(len(rows), rate, workload.burstiness, seed),
+            drawn_gaps(rate, workload.burstiness),
+        )
     cap = None if workload.concurrency == "auto" else workload.concurrency
     return Schedule(rows, within_limit(at_s), cap, speedup=speedup, notes=notes, repeats=repeats, pace=pace)
 

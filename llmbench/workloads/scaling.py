@@ -10,10 +10,9 @@ from llmbench.config.workload import MixConfig, RecordingConfig, WorkloadConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
 from llmbench.workloads.arrivals import AUTO_CONCURRENCY
-from llmbench.workloads.build import build_plan
-from llmbench.workloads.build import blaming
-from llmbench.workloads.synthetic import DEFAULT_RATE
+from llmbench.workloads.build import blaming, build_plan
 from llmbench.workloads.shaping import lap_length_s
+from llmbench.workloads.synthetic import DEFAULT_RATE
 
 Changes = dict[str, Any]
 Lap = tuple[float, int]

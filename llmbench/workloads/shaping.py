@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, MAX_REQUESTS, MAX_SPAN_S, RecordingConfig, TraceConfig
+from llmbench.config.workload import (
+    MAX_INPUT_TOKENS,
+    MAX_OUTPUT_TOKENS,
+    MAX_REQUESTS,
+    MAX_SPAN_S,
+    RecordingConfig,
+    TraceConfig,
+)
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Synthetic, Turn
 from llmbench.sources.cells import Floats, Integers
@@ -17,7 +24,9 @@ from llmbench.workloads.prefixes import Blocks, scale_recipe_blocks
 from llmbench.workloads.variation import lap_salt, varied
 
 
-def multiplied(at_s: Floats, factor: float, blocks: Blocks | None, seed: int) -> tuple[Integers, Floats, Integers]:
+def multiplied(
+    at_s: Floats, factor: float, blocks: Blocks | None, seed: int
+) -> tuple[Integers, Floats, Integers]:
     """`factor` times the arrivals over the same time: the row of each, its time, and a number for each copy.
 
     A copy comes after its row by a random part of the shorter of the row's two gaps. So a burst keeps its length,
@@ -43,7 +52,9 @@ def multiplied(at_s: Floats, factor: float, blocks: Blocks | None, seed: int) ->
 
 def _share_of(count: int, share: float, blocks: Blocks | None, seed: int) -> Integers:
     """A share of the rows that is even over time: one session is drawn from each equal run of sessions."""
-    first_rows, session_of = np.unique(np.arange(count) if blocks is None else blocks.families(), return_inverse=True)
+    first_rows, session_of = np.unique(
+        np.arange(count) if blocks is None else blocks.families(), return_inverse=True
+    )
     edges = np.linspace(0, len(first_rows), round(share * len(first_rows)) + 1).astype(np.int64)
     return np.flatnonzero(np.isin(session_of, random_stream(seed, "share").integers(edges[:-1], edges[1:])))
 
@@ -76,7 +87,9 @@ def scaled(lengths: Integers, fixed: int | None, scale: float, limit: int) -> In
 
 def _scaled(length: int, scale: float, limit: int) -> int:
     if length * scale > limit:
-        raise UserError(f"A scale of {scale:g} makes a length past the limit of {limit:,} tokens. Lower workload.length_scale")
+        raise UserError(
+            f"A scale of {scale:g} makes a length past the limit of {limit:,} tokens. Lower workload.length_scale"
+        )
     return max(round(length * scale), 1)
 
 
@@ -95,7 +108,9 @@ def resized(conversations: Sequence[Conversation], workload: TraceConfig) -> Seq
         length = workload.input_len or _scaled(whole.length, input_scale, MAX_INPUT_TOKENS)
         follows = whole.follows and not workload.input_len  # every prompt is then that long, history included
         blocks, block_size = scale_recipe_blocks(whole, input_scale)
-        return replace(whole, length=length, blocks=blocks, block_size=min(block_size, MAX_INPUT_TOKENS), follows=follows)
+        return replace(
+            whole, length=length, blocks=blocks, block_size=min(block_size, MAX_INPUT_TOKENS), follows=follows
+        )
 
     def resize(turn: Turn) -> Turn:
         if isinstance(turn.inputs, Synthetic):
@@ -103,9 +118,15 @@ def resized(conversations: Sequence[Conversation], workload: TraceConfig) -> Seq
         elif isinstance(turn.prompt, Synthetic):
             turn = replace(turn, prompt=recipe(turn.prompt))
         elif workload.input_len or input_scale != 1:
-            raise UserError("workload.length_scale, input_scale and input_len can't resize a saved plan's text")
-        max_tokens = turn.max_tokens and (workload.output_len or _scaled(turn.max_tokens, output_scale, MAX_OUTPUT_TOKENS))
-        gives_up = turn.cancel_after_tokens and _scaled(turn.cancel_after_tokens, output_scale, MAX_OUTPUT_TOKENS)
+            raise UserError(
+                "workload.length_scale, input_scale and input_len can't resize a saved plan's text"
+            )
+        max_tokens = turn.max_tokens and (
+            workload.output_len or _scaled(turn.max_tokens, output_scale, MAX_OUTPUT_TOKENS)
+        )
+        gives_up = turn.cancel_after_tokens and _scaled(
+            turn.cancel_after_tokens, output_scale, MAX_OUTPUT_TOKENS
+        )
         # The recorded latencies are dropped, because they belong to other lengths.
         return replace(turn, max_tokens=max_tokens, cancel_after_tokens=gives_up, recorded=None)
 

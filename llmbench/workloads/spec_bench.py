@@ -12,12 +12,9 @@ from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
 from llmbench.core.plan import Conversation, Lane, Source, Turn
 from llmbench.sources import downloads
-from llmbench.workloads.arrivals import schedule_untimed
-from llmbench.workloads.replay import assemble
-from llmbench.workloads.replay import require_categories
-from llmbench.sources.files import file_digest
-from llmbench.sources.files import open_rows
-from llmbench.workloads.arrivals import random_stream
+from llmbench.sources.files import file_digest, open_rows
+from llmbench.workloads.arrivals import random_stream, schedule_untimed
+from llmbench.workloads.replay import assemble, require_categories
 
 DEFAULT_PROMPTS = 12
 SAMPLE_PATH = TRACES_DIR / "spec_bench_sample.jsonl"

@@ -1,20 +1,19 @@
 """Turns a recipe into tokens (random ones, or passages of real text) or into images."""
 
+import base64
+import io
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from hashlib import shake_128
 from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
+
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Synthetic
+from llmbench.core.plan import Images, Message, Synthetic
 from llmbench.workloads.tokenizer import Tokenizer
-import base64
-import io
-from functools import lru_cache
-from hashlib import shake_128
-from llmbench.core.plan import Images, Message
 
 DRAW_VALUES = 1 << 16
 MIN_WORDS = 16

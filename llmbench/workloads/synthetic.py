@@ -1,32 +1,22 @@
 """Workloads of random tokens: prompts of stated lengths, and agents whose context grows with each call."""
 
+import dataclasses
 from dataclasses import dataclass
+from itertools import count as count_up
 from itertools import pairwise
 from typing import Any
+
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
-from llmbench.config.workload import MAX_REQUESTS
+
+from llmbench.config.workload import MAX_REQUESTS, AgentConfig, PoissonConfig, length_bounds
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Endpoint, Lane, Source, Synthetic, Turn
 from llmbench.sources.cells import Integers
-from llmbench.workloads.arrivals import Schedule
+from llmbench.workloads.arrivals import Schedule, random_stream, schedule_untimed
 from llmbench.workloads.prefixes import Blocks, ideal_reuse
 from llmbench.workloads.variation import lap_salt, varied
-import dataclasses
-import numpy as np
-from llmbench.config.workload import PoissonConfig, length_bounds
-from llmbench.core.plan import Source
-from llmbench.sources.cells import Integers
-from llmbench.workloads.arrivals import schedule_untimed
-from llmbench.workloads.prefixes import Blocks
-from llmbench.workloads.arrivals import random_stream
-from itertools import count as count_up
-from llmbench.config.workload import MAX_REQUESTS, AgentConfig, length_bounds
-from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Lane, Source, Synthetic, Turn
-from llmbench.workloads.arrivals import schedule_untimed
-from llmbench.workloads.arrivals import random_stream
 
 DEFAULT_PROMPTS = 24
 DEFAULT_RATE = 1.0
@@ -90,7 +80,14 @@ class LengthPlan:
         )
         if schedule.repeats is not None and self.blocks:  # without blocks, each prompt is new already
             conversations = tuple(map(varied, conversations, map(lap_salt, schedule.repeats.tolist())))
-        return Lane(conversations, self.source(), self.seed, schedule.concurrency, schedule.duration_s, schedule.stages)
+        return Lane(
+            conversations,
+            self.source(),
+            self.seed,
+            schedule.concurrency,
+            schedule.duration_s,
+            schedule.stages,
+        )
 
 
 def load_poisson(workload: PoissonConfig, seed: int) -> LengthPlan:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from PIL import Image
 
 from llmbench.config.workload import WORKLOADS, TraceConfig
-from llmbench.workloads.build import build_plan
 from llmbench.sources.saved import write_trace
+from llmbench.workloads.build import build_plan
 from tests.commands import attached, llmbench
 
 

@@ -7,8 +7,8 @@ from scipy import stats
 from llmbench.config.workload import DatasetConfig, PoissonConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
-from llmbench.workloads.fitting import assign_adapters
 from llmbench.workloads.build import build_plan, warmup_plan
+from llmbench.workloads.fitting import assign_adapters
 
 
 def mixed(workload, adapters=("a", "b", "c")):

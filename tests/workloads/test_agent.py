@@ -5,9 +5,8 @@ import pytest
 from llmbench.config.workload import AgentConfig
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.prompts import input_tokens
-from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.prefixes import with_ideal_reuse
+from llmbench.workloads.prompts import PromptBuilder, input_tokens
 
 
 def served(plan, tokenizer):

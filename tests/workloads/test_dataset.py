@@ -5,8 +5,8 @@ import pytest
 from llmbench.config.workload import DatasetConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Recorded, Turn
-from llmbench.workloads.fitting import size_from_answers
 from llmbench.workloads.build import build_plan
+from llmbench.workloads.fitting import size_from_answers
 from llmbench.workloads.prompts import PromptBuilder
 
 CHAT = {"endpoint": "chat", "stream": True}

@@ -4,8 +4,8 @@ import pytest
 
 from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads.build import build_plan
 from llmbench.sources.nested import MAX_NESTING
+from llmbench.workloads.build import build_plan
 
 CHAT = [{"role": "user", "content": "Hi"}]
 LOG = [

@@ -11,9 +11,8 @@ import pytest
 from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Recorded, Synthetic, Turn
+from llmbench.sources.sessions import LoggedRequest, join_requests
 from llmbench.workloads.build import build_plan
-from llmbench.sources.sessions import LoggedRequest
-from llmbench.sources.sessions import join_requests
 
 LOGS = Path(__file__).parents[1] / "saved" / "logs"
 HELLO = [{"role": "user", "content": "Hello"}]

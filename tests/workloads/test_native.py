@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from llmbench.config.workload import PoissonConfig, SpecBenchConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Images, Lane, Plan, Recorded, Source, Stage, Synthetic, Turn
-from llmbench.workloads.fitting import assign_adapters
+from llmbench.sources.saved import read_trace, write_trace
 from llmbench.workloads.build import build_plan
-from llmbench.sources.saved import read_trace
-from llmbench.sources.saved import write_trace
+from llmbench.workloads.fitting import assign_adapters
 from llmbench.workloads.options import route
 
 HEADER = {"llmbench_trace": 1, "endpoint": "chat"}

@@ -12,8 +12,8 @@ from llmbench.config.workload import (
     TraceConfig,
 )
 from llmbench.core.errors import UserError
-from llmbench.workloads.build import build_plan
 from llmbench.sources.saved import write_trace
+from llmbench.workloads.build import build_plan
 from llmbench.workloads.prompts import PromptBuilder
 from llmbench.workloads.scaling import at_load, lap, lasting, tenant_loads
 from llmbench.workloads.variation import fresh

@@ -139,9 +139,13 @@ class RecordingConfig(FileConfig):
         elif self.start_s != "busiest":
             raise UserError(f"workload.start_s must be seconds or busiest, not {self.start_s!r}")
         elif self.duration_s is None or not self.keep_times:
-            raise UserError("workload.start_s=busiest needs the rows' times, and the window's length in workload.duration_s")
+            raise UserError(
+                "workload.start_s=busiest needs the rows' times, and the window's length in workload.duration_s"
+            )
         if self.stages and (self.speedup, self.multiply) != (1, 1):
-            raise UserError("workload.stages replaces the rows' times, so workload.speedup and workload.multiply must be 1")
+            raise UserError(
+                "workload.stages replaces the rows' times, so workload.speedup and workload.multiply must be 1"
+            )
 
 
 @dataclass
