@@ -73,7 +73,7 @@ class NamedRow:
     """The name of the row's field for each role."""
 
     def get(self, role: str) -> Any:
-        return self.cells.get(self.names.get(role, ""))
+        return self.cells.get(self.names[role]) if role in self.names else None
 
     def label(self, role: str) -> str | None:
         return label(self.get(role))

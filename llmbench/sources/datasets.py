@@ -230,7 +230,7 @@ class DatasetReader:
             return is_answered and not {"answer", "ttft_ms", "e2el_ms"} & {*row.names}
         # An agent's run may end with a tool's result. A request would say something of the answer that it wants.
         wants_answer = {"answer", "reference", "output_len", "max_tokens"} & {*row.names}
-        is_run = roles.count("assistant") > 1 and uses_tools(messages) and not wants_answer
+        is_run = roles.count("assistant") > 1 and brings_tool_result(messages) and not wants_answer
         return is_answered or is_run or "assistant" not in roles
 
     def _sendable(self, messages: str | list[Message], is_logged: bool) -> str | list[Message]:

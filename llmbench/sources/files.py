@@ -96,7 +96,7 @@ class RowFile:
     def plain(self, row: Row) -> Row:
         if self.paths:
             row = row | {name: dig(row, *steps) for name, steps in self.paths.items()}
-        return {plain_name(key): value for key, value in row.items() if value is not None and value != ""}
+        return {plain_name(key): value for key, value in row.items() if key and value not in (None, "")}
 
     def numbered_rows(self) -> Iterator[tuple[int, Row]]:
         rows = _READERS[self.container](self)
@@ -141,8 +141,7 @@ class RowFile:
     def notes(self) -> list[str]:
         listed = ", ".join(f"line {number} ({what})" for number, what in islice(self.skipped.items(), 5))
         more = f" and {len(self.skipped) - 5:,} more" if len(self.skipped) > 5 else ""
-        notes = [f"Left out lines that are not data: {listed}{more}."] if listed else []
-        return [*notes, f"The rows are those under {'.'.join(self.wrapper)}."] if self.wrapper else notes
+        return [f"Left out lines that are not data: {listed}{more}."] if listed else []
 
 
 def open_rows(

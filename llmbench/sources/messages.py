@@ -88,7 +88,8 @@ def _messages(item: Any, position: int) -> list[Message]:
     if speaker == "function_call":
         message["tool_calls"] = message.pop("content", None)
     calls = parse_cell(message.pop("tool_calls", None)) or []
-    calls, results = calls if isinstance(calls, list) else [calls], []
+    calls = calls if isinstance(calls, list) else [calls]
+    results: list[Message] = []
     if "parts" in message or {"tool-call", "tool-result"} & part_types(message):
         parts = [message.pop("parts", None), message.pop("content", None)]
         content, own_calls, results = _read_parts(parts[0] or parts[1] or [])

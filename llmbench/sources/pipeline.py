@@ -135,7 +135,8 @@ def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Read
 
 def source_of(reading: Reading, layout: Format, time_unit: str | None) -> Source:
     file, ledger = reading.file, reading.ledger
-    notes = (*file.notes(), *ledger.notes())
+    under = [f"The rows are those under {'.'.join(file.wrapper)}."] if file.wrapper else []
+    notes = (*file.notes(), *ledger.notes(), *under)
     return Source(
         file.path.name,
         layout.name,

@@ -15,8 +15,8 @@ from llmbench.config.sampling import RESERVED_FIELDS, SamplingConfig
 from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Recorded, Synthetic, Turn
-from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
-from llmbench.endpoints.usage import Usage, read_counts
+from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply, endpoint_at
+from llmbench.endpoints import usage as live_usage
 from llmbench.sources.files import FieldError, RowFile, plain_name
 from llmbench.sources.ledger import Ledger, UnusableRowError
 from llmbench.sources.messages import brings_tool_result, message_text, read_messages
@@ -148,10 +148,10 @@ def read_usage(usage: Row) -> Recorded:
         }
 
     try:
-        counts = read_counts(msgspec.convert(counts_in(usage), Usage))
+        live_usage.read_usage(msgspec.convert(counts_in(usage), live_usage.Usage), counts := Reply())
     except msgspec.ValidationError:
         raise UnusableRowError("have a usage that can't be read") from None
-    return Recorded("ok", None, None, counts.prompt, counts.output, counts.cached)
+    return Recorded("ok", None, None, counts.prompt_tokens, counts.output_tokens, counts.cached_tokens)
 
 
 def _count(cell: Any) -> int | None:
@@ -168,9 +168,8 @@ def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
     try:
         if ENDPOINTS[endpoint].takes != "messages":  # gateways log plain texts as the messages of a user
             texts = [message_text(each) if isinstance(each, dict) else each for each in items]
-            body |= {"completions": {"prompt": texts}, "rerank": {"query": texts[0]}}.get(
-                endpoint, {"input": texts}
-            )
+            field = {"completions": "prompt", "rerank": "query"}.get(endpoint, "input")
+            body[field] = texts[0] if endpoint == "rerank" else texts
         else:
             body |= {"input": prompt} if endpoint == "responses" else {"messages": read_messages("", items)}
         return ENDPOINTS[endpoint].read_request(body)

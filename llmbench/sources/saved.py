@@ -71,6 +71,12 @@ class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """When `llmbench record` began. The lines of a recording are RecordedRows."""
 
 
+class Recording(msgspec.Struct):
+    requests: list[Request]
+    source: Source
+    seed: int
+
+
 _SECONDS, _USERS, _SIDE = (0, MAX_SPAN_S), (0, MAX_CONCURRENCY), (1, MAX_IMAGE_SIDE)
 _LOAD = {"seed": (0, MAX_ID), "concurrency": (1, MAX_CONCURRENCY), "duration_s": (1e-9, MAX_SPAN_S)}
 # fmt: off
@@ -128,19 +134,16 @@ def is_trace(path: Path) -> bool:
     return head.startswith("{") and f'"{VERSION_FIELD}"' in head.partition("\n")[0]
 
 
-def read_trace(path: Path) -> Plan | tuple[list[Request], Source, int]:
-    """A saved plan exactly as it was written, or a recording's requests with its source and seed."""
+def read_trace(path: Path) -> Plan | Recording:
+    """A saved plan exactly as it was written, or a recording's requests."""
     header, rows = _open(path)
     if header.recorded_at is not None:
         requests, notes, warnings = read_recorded(rows, header.endpoint)
         if not requests:
             raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
         notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
-        return (
-            requests,
-            Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings),
-            header.seed,
-        )
+        source = Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings)
+        return Recording(requests, source, header.seed)
     conversations = tuple(row for _, row in rows)
     if not conversations:
         raise UserError(f"{path} is empty: it has no conversations")
@@ -176,7 +179,8 @@ def _open(path: Path) -> tuple[Header, Iterator[tuple[int, Any]]]:
     header: Header = decode_json(msgspec.json.Decoder(Header), line, path, number)
     try:
         _require_endpoint(header.endpoint)
-        for load in (header, *header.tenants.values()):
+        loads: list[Header | Tenant] = [header, *header.tenants.values()]
+        for load in loads:
             _require_ranges(load, *load.stages)
             if any(stage.end_s < stage.start_s for stage in load.stages):
                 raise ValueError("stages: one ends before it starts")
@@ -230,9 +234,10 @@ def check_conversation(conversation: Conversation, endpoint: Endpoint) -> None:
             raise ValueError("answer: must be a text, or messages with role and content")
         _require_ranges(turn, turn.prompt, turn.inputs, turn.images)
         for recipe in (turn.prompt, turn.inputs):
-            if isinstance(recipe, Synthetic) and recipe.blocks:
-                if not (recipe.block_size and 0 <= min(recipe.blocks) <= max(recipe.blocks) <= MAX_ID):
-                    raise ValueError(f"blocks: need a block_size, and ids in [0, {MAX_ID:,}]")
+            if not isinstance(recipe, Synthetic) or not recipe.blocks:
+                continue
+            if not (recipe.block_size and 0 <= min(recipe.blocks) <= max(recipe.blocks) <= MAX_ID):
+                raise ValueError(f"blocks: need a block_size, and ids in [0, {MAX_ID:,}]")
         try:
             checked_sampling(turn.sampling or {})
         except ValueError as error:

@@ -50,7 +50,8 @@ class AiperfReader(_Lengths):
     def __call__(self, raw: Row) -> Request:
         row = NamedRow(self.reading.file.plain(raw), self.reading.columns)
         turn, session = self.turn(row, AIPERF_BLOCK_TOKENS), row.label("session")
-        assert isinstance(recipe := turn.prompt, Synthetic)
+        recipe = turn.prompt
+        assert isinstance(recipe, Synthetic)
         if session is None or session not in self._open or row.get("time") is not None:
             after, opening = None, recipe.blocks[:1]
         else:

@@ -26,7 +26,7 @@ def join_sessions(requests: Sequence[Request]) -> list[Conversation]:
     group_of: dict[str, Hashable] = {}
     for each in requests:
         labels = () if each.step or each.turns[0].has_history else (each.model, each.adapter, each.category)
-        key = each.id if each.session is None else (each.session, *labels)
+        key: Hashable = each.id if each.session is None else (each.session, *labels)
         group_of[each.id] = key = group_of.get(each.after[0], key) if each.after else key
         groups.setdefault(key, []).append(each)
     return [_conversation(group) for group in groups.values()]

@@ -169,11 +169,9 @@ def _load_saved(path: Path, workload: TraceConfig, seed: int) -> Plan | Lane:
     """Reads a saved plan or a recording, and applies the keys that the user set."""
     read = saved.read_trace(path)
     place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
-    if not isinstance(read, Plan):
-        requests, source, own_seed = read
-        return replace(
-            _load_requests(requests, replace(source, **place), workload, seed, is_log=True), seed=own_seed
-        )
+    if isinstance(read, saved.Recording):
+        lane = _load_requests(read.requests, replace(read.source, **place), workload, seed, is_log=True)
+        return replace(lane, seed=read.seed)
 
     def noted(source: Source) -> Source:
         return replace(source, format=saved.FORMAT, notes=(f"A saved plan of {source.name}.",), **place)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from llmbench.config.workload import DatasetConfig
 from llmbench.core.errors import UserError
@@ -48,7 +49,7 @@ def test_a_log_that_mixes_endpoints_sends_each_row_to_its_own(write):
         "/v1/images/generations": {"prompt": "a cat"},
     }
     plan = plan_of(write([{"url": url, "body": body} for url, body in bodies.items()]))
-    assert list(plan.turns()) == [
+    assert [replace(turn, verbatim=False) for turn in plan.turns()] == [
         Turn(question, 5, endpoint="chat", stream=False),
         Turn("", 0, endpoint="embeddings", stream=False, inputs=("a", "b")),
         Turn(question, 6, endpoint="responses", stream=True),
@@ -194,7 +195,7 @@ def test_an_openai_batch_file_keeps_its_endpoint_and_body(write):
     plan = plan_of(write([{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}]))
     sampling = {"top_p": 0.9, "logit_bias": {"7": -1}, "extra_body": {"echo": False}}
     assert plan.conversations[0].turns == (
-        Turn("Once", 5, sampling=sampling, endpoint="completions", stream=True),
+        Turn("Once", 5, sampling=sampling, endpoint="completions", stream=True, verbatim=True),
     )
     assert (plan.endpoints[0], plan.source.format, last_prompt(plan)) == (
         "completions",

@@ -11,7 +11,8 @@ import pytest
 from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Recorded, Synthetic, Turn
-from llmbench.sources.sessions import LoggedRequest, join_requests
+from llmbench.sources.requests import Request
+from llmbench.sources.sessions import join_sessions
 from llmbench.workloads.build import build_plan
 
 LOGS = Path(__file__).parents[1] / "saved" / "logs"
@@ -222,9 +223,10 @@ def test_a_request_waits_for_exactly_those_that_ended_before_it_began():
         draw = random.Random(seed)
         spans = sorted((start := draw.randint(0, 30), start + draw.randint(1, 9)) for _ in range(12))
         turns = [
-            Turn("Q", 1, at_s=start, recorded=Recorded(e2el_ms=1e3 * (end - start))) for start, end in spans
+            Turn("Q", 1, at_s=start, whole=True, recorded=Recorded(e2el_ms=1e3 * (end - start)))
+            for start, end in spans
         ]
-        (task,) = join_requests([LoggedRequest(str(at), turn, session="s") for at, turn in enumerate(turns)])
+        (task,) = join_sessions([Request((turn,), id=str(at), session="s") for at, turn in enumerate(turns)])
         before = []
         for index, (start, _) in enumerate(spans):
             before.append({each for direct in task.waits_for(index) for each in (direct, *before[direct])})

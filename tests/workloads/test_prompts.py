@@ -165,7 +165,7 @@ def refuse(event, args):
     assert event not in ("socket.connect", "socket.getaddrinfo"), event
 sys.addaudithook(refuse)
 from llmbench.config.workload import SpecBenchConfig
-from llmbench.workloads import adapter_mix, build, context, logit_bias, native, prompts, tokenizer
+from llmbench.workloads import build, context, fitting, prompts, tokenizer
 plan = build.build_plan(SpecBenchConfig(), 0)
 limits = context.ContextLimits(2048)
 context.fit_context(plan.lanes[0], SpecBenchConfig(), limits, tokenizer.load_tokenizer({tokenizer.name!r}), None)

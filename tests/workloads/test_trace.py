@@ -10,7 +10,7 @@ import pytest
 
 from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.workloads import files
+from llmbench.sources import files
 from llmbench.workloads.build import build_plan
 
 HEADER = "time_s,input_length,output_length\n"
@@ -51,7 +51,7 @@ def test_azure_2024_has_zones_and_sometimes_no_fraction(write):
         "2024-01-02 00:00:00.500000+00:00,1,10,2\n2024-01-02 00:00:02+00:00,0,20,3\n"
     )
     assert rows(path) == [(0, 10, 2), (1.5, 20, 3)]
-    assert "Images are not sent" in plan_of(path).source.notes[0]
+    assert "Images are not sent" in " ".join(plan_of(path).source.notes)
 
 
 @pytest.mark.parametrize(("more_names", "more"), [("", ""), ("Session ID,Elapsed time,", ",9,")])
@@ -294,7 +294,7 @@ def test_a_table_that_mixes_endpoints_keeps_its_embeddings_rows(write):
         (3, "chat", 2),
     ]
     assert plan.conversations[1].turns[0].inputs.length == 9
-    assert "1 of 4 rows whose endpoint" in plan.source.notes[0]
+    assert "1 of 4 rows that go to an endpoint" in plan.source.notes[0]
     own_labels = plan_of(write("time_s,endpoint,isl,osl\n0,chat,4,1\n1,summaries,4,1\n"))
     assert (own_labels.num_requests, own_labels.endpoints) == (2, ["completions"])
 

@@ -54,8 +54,19 @@ def test_each_call_of_an_agent_carries_its_true_history(write):
     assert sent(plan_of(write([{"messages": TASK}]))) == [TASK[:2], TASK[:5], TASK[:7], TASK[:9]]
 
 
-def test_a_history_that_ends_with_a_tools_result_is_sent_whole(write):
-    assert sent(plan_of(write([{"messages": TASK[:7]}]))) == [TASK[:7]]
+def test_a_run_that_ends_with_a_tools_result_replays_each_call_that_was_made(write):
+    run = [TASK[1], *(each for name in "abc" for each in (calls(name), result(name)))]
+    plan = plan_of(write([{"messages": run}]))
+    assert sent(plan) == [run[:1], run[:3], run[:5]]
+    assert "workload.split_turns=false" in " ".join(plan.source.notes)
+    assert sent(plan_of(write([{"messages": run}]), split_turns=False)) == [run]
+
+
+@pytest.mark.parametrize(
+    "row", [{"messages": TASK[:5]}, {"messages": TASK[:9]}, {"messages": TASK[:7], "max_tokens": 9}]
+)
+def test_a_history_that_awaits_its_answer_is_one_request(write, row):
+    assert sent(plan_of(write([row]))) == [row["messages"]]
 
 
 def test_a_call_waits_for_the_slowest_tool_or_for_the_configured_delay(write):
