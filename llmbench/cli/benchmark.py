@@ -106,8 +106,8 @@ def _describe_plan(config: RunConfig, export: Path | None, as_json: bool) -> Non
     from llmbench.engines.engine import tokenizer_name
     from llmbench.report.terminal import print_plan
     from llmbench.runner.preparation import JobPlanner
+    from llmbench.sources.saved import write_trace
     from llmbench.workloads.describe import describe_workload
-    from llmbench.workloads.native import write_trace
     from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
 
     def tokenizer() -> Tokenizer:

@@ -13,7 +13,7 @@ import msgspec
 from llmbench.core.errors import UserError
 from llmbench.recorder.relay import Capture
 from llmbench.recorder.rows import RowMaker
-from llmbench.workloads.files import COMPRESSED_SUFFIXES
+from llmbench.sources.files import COMPRESSED_SUFFIXES
 
 MAX_WAITING_BYTES = 256 << 20
 ROW_OVERHEAD_BYTES = 4096

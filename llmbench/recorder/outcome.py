@@ -7,7 +7,7 @@ from itertools import accumulate
 from llmbench.core.plan import Recorded
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
-from llmbench.workloads.recordings import USUAL_BYTES_PER_TOKEN
+from llmbench.sources.recordings import USUAL_BYTES_PER_TOKEN
 
 ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 

@@ -17,11 +17,11 @@ from llmbench.core.redaction import SECRET_NAME
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply
 from llmbench.recorder.outcome import decompressed, read_outcome
 from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
-from llmbench.workloads.left_out import UnusableRowError
-from llmbench.workloads.native import VERSION, Header, check_conversation
-from llmbench.workloads.nested import is_too_deep
-from llmbench.workloads.recordings import TEXT_BLOCK_BYTES, USUAL_BYTES_PER_TOKEN, RecordedRow
-from llmbench.workloads.row_sampling import (
+from llmbench.sources.ledger import UnusableRowError
+from llmbench.sources.messages import is_tool_result, message_text
+from llmbench.sources.nested import is_too_deep
+from llmbench.sources.recordings import TEXT_BLOCK_BYTES, USUAL_BYTES_PER_TOKEN, RecordedRow
+from llmbench.sources.requests import (
     DEFAULT_OUTPUT_TOKENS,
     batch_turn,
     require_one_answer,
@@ -30,8 +30,7 @@ from llmbench.workloads.row_sampling import (
     with_outcome,
     without_text,
 )
-from llmbench.workloads.tokenizer import message_text
-from llmbench.workloads.transcripts import is_tool_result
+from llmbench.sources.saved import VERSION, Header, check_conversation
 
 REMEMBERED_REQUESTS = 20_000
 """A conversation is recognised if its last request is among this many."""

@@ -30,8 +30,8 @@ from llmbench.runner.freshness import MARK_NOTE, Fresh, Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.preparation import PreparedPlan
 from llmbench.runner.provenance import describe_run
+from llmbench.sources.saved import write_trace
 from llmbench.workloads.build import warmup_plan
-from llmbench.workloads.native import write_trace
 
 EXIT_NOTICE_S = 0.2  # a dying server's connections close a moment before its exit shows
 RESERVE_BYTES = 1 << 16

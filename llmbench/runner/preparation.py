@@ -13,13 +13,14 @@ from llmbench.core.plan import Lane, Plan, Synthetic
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
 from llmbench.engines.support import check_support, check_tool_choice
-from llmbench.workloads.fitting import assign_adapters
-from llmbench.workloads.fitting import needs_answer_lengths
-from llmbench.workloads.fitting import size_from_answers
-from llmbench.workloads.build import build_plan
+from llmbench.workloads.build import blaming, build_plan
 from llmbench.workloads.context import ContextLimits, fit_context
-from llmbench.workloads.fitting import resolve_logit_bias
-from llmbench.workloads.build import blaming
+from llmbench.workloads.fitting import (
+    assign_adapters,
+    needs_answer_lengths,
+    resolve_logit_bias,
+    size_from_answers,
+)
 from llmbench.workloads.prefixes import with_ideal_reuse
 from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
 from llmbench.workloads.variation import MARK_TOKENS

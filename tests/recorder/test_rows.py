@@ -9,8 +9,8 @@ from llmbench.recorder import rows
 from llmbench.recorder.journal import Journal
 from llmbench.recorder.relay import Capture
 from llmbench.recorder.rows import RowMaker
+from llmbench.sources.saved import read_trace, write_trace
 from llmbench.workloads.build import build_plan
-from llmbench.workloads.native import read_trace, write_trace
 from tests.scripted import DONE, delta, usage
 
 TOOLS = [
@@ -233,7 +233,7 @@ def test_a_recording_can_be_read_while_its_last_row_is_half_written(tmp_path):
     last_row = whole.rindex(b"\n", 0, -1) + 1
     for end in [*range(last_row + 1, len(whole) - 2, 9), len(whole) - 2]:
         traffic.path.write_bytes(whole[:end])
-        assert read_trace(traffic.path).num_requests == 3, end
+        assert len(read_trace(traffic.path).requests) == 3, end
 
 
 def test_only_the_latest_conversations_are_remembered(tmp_path, monkeypatch):
