@@ -18,8 +18,10 @@ MAX_UNREAD_S = 0.5
 SHORTER_EVENTS = 0.8  # the coming events may be this much shorter than the last ones
 DISTINCT_BURSTS_S = 0.0002
 CHUNK_END = b"\n\n\r\n"  # the last bytes of an HTTP chunk that ends with a whole event
+LAST_CHUNK = b"0\r\n\r\n"
+HEX_SIZES = {size: b"%x" % size for size in range(1, 4096)}
 # The line that opens an HTTP chunk, by the size of the whole chunk with its framing.
-SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 4096)}
+SIZE_LINES = {len(digits) + size + 4: digits + b"\r\n" for size, digits in HEX_SIZES.items()}
 
 
 @dataclass(slots=True)
@@ -49,14 +51,17 @@ class Stream:
         return data + rest, later or ancillary
 
     def take(self, data: bytes) -> int:
-        """Adds a read's bytes to the tape. Returns its number of HTTP chunks, or 0 if aiohttp had to parse them."""
-        *pieces, rest = data.split(b"\r\n")
+        """Adds a read's bytes to the tape. Returns its number of HTTP chunks, or 0 if aiohttp had to parse any.
+
+        Whole chunks leave aiohttp's parser as it was, and parsing them would cost more than the read.
+        """
+        *pieces, rest = data.removesuffix(LAST_CHUNK).split(b"\r\n")
         sizes, payloads = pieces[::2], pieces[1::2]
-        is_whole = not rest and all(payloads) and sizes == [b"%x" % len(each) for each in payloads]
-        if is_whole and self.between_chunks:
-            # Whole chunks leave aiohttp's parser as it was, and parsing them would cost as much as the read.
+        if self.between_chunks and not rest and sizes == list(map(HEX_SIZES.get, map(len, payloads))):
             self.tape.data += b"".join(payloads)
-            return len(payloads)
+            if not data.endswith(LAST_CHUNK):
+                return len(payloads)
+            data = LAST_CHUNK
         self.between_chunks = data.endswith(CHUNK_END)
         self.parse(data)
         self.tape.collect()
