@@ -13,7 +13,7 @@ from llmbench.core.checks import Check
 from llmbench.core.plan import Plan, Synthetic
 from llmbench.engines.engine import Engine
 from llmbench.engines.preflight.forgetting import is_shown_to_forget
-from llmbench.workloads.images import count_images
+from llmbench.workloads.synthesis import count_images
 from llmbench.workloads.variation import marked, redrawn, salt_of
 
 MARK_NOTE = (
