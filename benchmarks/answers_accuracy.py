@@ -22,9 +22,7 @@ WRITERS = {
 
 
 def texts(trials: int) -> None:
-    print(
-        "| Baseline | Unchanged, 12 | Unchanged, 200 | A tenth broken | Broken, on other prompts |"
-    )
+    print("| Baseline | Unchanged, 12 | Unchanged, 200 | A tenth broken | Broken, on other prompts |")
     for name, writer in WRITERS.items():
         broken = replace(writer, broken_rate=0.1)
         cases = [(writer, {"count": 12}), (writer, {}), (broken, {}), (broken, {"same_prompts": False})]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from llmbench.config.rules import OneOf, Positive, Section, suggest
+from llmbench.config.rules import Between, OneOf, Positive, Section, suggest
 from llmbench.core.errors import UserError
 
 SCORERS = ("auto", "exact", "contains", "number", "choice")
@@ -19,8 +19,9 @@ class AnswersConfig(Section):
     margin_pct: Annotated[float, Positive(100)] = 5.0
     """The largest change that still counts as the same answers, beyond the baseline's difference from itself. It is
     a percentage of token probability, or of the answers where those are compared."""
-    probe: bool = True
-    """Whether a paired sweep asks short questions between its timed blocks, to compare token probabilities."""
+    time_share: Annotated[float, Between(0, 0.9)] = 0.2
+    """The share of a paired sweep's time that it may spend on short questions between its timed blocks, whose token
+    probabilities it compares. With 0 it asks none."""
     scorer: Any = "auto"
     """How an answer is scored against its reference: `exact`, `contains`, `number`, `choice`, or a function of your
     own as `{_target_: module.function}`. `auto` chooses by the form of each reference."""

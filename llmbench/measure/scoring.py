@@ -29,10 +29,6 @@ LEADING_CHOICE = re.compile(r"[\s*(\[]*([A-Za-z])(?:[.):\]*]|[ \t]*(?:\n|$)| - |
 LISTED_CHOICE = re.compile(r"(?<![\w.])([A-Z])(?:\)|\.(?!\w)|\*\*)")
 
 
-class ScorerError(Exception):
-    """The user's own scorer failed."""
-
-
 def exact(answer: str, reference: str) -> bool:
     """Case, spacing and a final full stop do not count."""
     return _plain(answer) == _plain(reference)
@@ -121,11 +117,11 @@ def _score(record: Record, reference: str, scorer: Scorer) -> float:
     try:
         score = float(scorer(answer, reference))
     except Exception as error:  # the user's code can raise anything
-        raise ScorerError(
+        raise UserError(
             f"answers.scorer failed on {record.id} with {type(error).__name__}: {error}"
         ) from error
     if not 0 <= score <= 1:
-        raise ScorerError(
+        raise UserError(
             f"answers.scorer gave {record.id} the score {score:g}, and a score must be from 0 to 1"
         )
     return score

@@ -5,7 +5,7 @@ import pytest
 from llmbench.config.answers import AnswersConfig
 from llmbench.core.errors import UserError
 from llmbench.core.records import Record, ToolCall
-from llmbench.measure.scoring import ScorerError, load_scorer, scored
+from llmbench.measure.scoring import load_scorer, scored
 
 WORKED = "She buys 3 * 6 = <<3*6=18>>18 boxes of 70.\n#### 1,260"
 
@@ -77,9 +77,9 @@ def test_a_function_of_the_user_gets_the_keys_beside_its_target():
     target = f"{__name__}.share_of_words"
     assert score("a b", "a c", target) == 0.5
     assert score("a b", "a c", {"_target_": target, "times": 2}) == 1
-    with pytest.raises(ScorerError, match=r"the score 1\.5"):
+    with pytest.raises(UserError, match=r"the score 1\.5"):
         score("a b", "a c", {"_target_": target, "times": 3})
-    with pytest.raises(ScorerError, match="failed on 0/0 with ZeroDivisionError"):
+    with pytest.raises(UserError, match="failed on 0/0 with ZeroDivisionError"):
         score("a", " ", target)
     with pytest.raises(UserError, match="can't be loaded"):
         score("a", "a", "no_such.module")

@@ -55,7 +55,7 @@ def mean_of_parts(questions: Sequence[Sequence[float]]) -> Interval:
     return Interval(mean, mean / factor, min(mean * factor, max(mean, 1.0)))
 
 
-def difference(before: ByQuestion, after: ByQuestion, alpha: float = ALPHA, unseen: float = 1.0) -> Interval:
+def difference(before: ByQuestion, after: ByQuestion, alpha: float = ALPHA, unseen: float = 2.0) -> Interval:
     """The mean of `after` less that of `before`, for values from 0 to 1. Questions on both sides count as pairs.
 
     The error allows for `unseen` further questions that differ wholly. Otherwise a few equal pairs would prove that

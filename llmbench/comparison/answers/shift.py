@@ -10,6 +10,7 @@ from statistics import fmean
 from llmbench.comparison.answers.estimates import (
     MIN_QUESTIONS,
     ByQuestion,
+    Decision,
     Finding,
     Interval,
     excess_z,
@@ -136,7 +137,7 @@ class Shift:
         # An answer that is wholly replaced adds only one position to the mean, so upsets are also counted by answer.
         upsets, own_upsets = _upsets(self.across), _upsets(self.within) or dict.fromkeys(self.across, 0.0)
         if fmean(upsets.values()) - fmean(own_upsets.values()) > margin:
-            decision = "changed" if excess_z(own_upsets, upsets) > CLEAR_Z else "undecided"
+            decision: Decision = "changed" if excess_z(own_upsets, upsets) > CLEAR_Z else "undecided"
             return Finding(
                 decision, f"{evidence}, and {percent(fmean(upsets.values()))} of the answers moved sharply"
             )

@@ -108,7 +108,7 @@ class Agreement:
         if not self.has_floor:
             if difference(dict.fromkeys(across, 1 - margin), across).low > 0:
                 return Finding("same", evidence)
-            remedy = "Repeat each variant with repeat=0,1, or use verdict=paired"
+            remedy = "Use verdict=paired, which asks the baseline twice"
             return Finding(
                 "undecided",
                 f"{evidence}, and nothing shows how much the baseline differs from itself. {remedy}",

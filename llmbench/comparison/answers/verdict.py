@@ -27,9 +27,7 @@ HEADLINES: dict[Decision, str] = {
     "unknown": "it is unknown whether its answers changed",
 }
 NO_EVIDENCE = Finding("unknown", "the two sides have no answers to the same prompts")
-UNEXPLAINED = (
-    "but the timed answers differ by much more, and nothing shows how much the baseline's do. Add repeat=0,1"
-)
+UNEXPLAINED = "but the timed answers differ by much more, and nothing shows how much the baseline's do"
 
 
 class AnswersVerdict(Struct, kw_only=True):
@@ -102,21 +100,25 @@ def judge_answers(
     tokens = Shift.measure(probed_prompts, token_distances) if have_one_tokenizer(probed_prompts) else None
     flip_rate = FLIPS_PER_SHIFT * tokens.rounding if tokens else 0.0
 
-    of_probe = tokens.judge(margin) if tokens else probed and probed.judge(margin)
-    if of_probe and of_probe.decision == "same":
+    of_probe = tokens.judge(margin) if tokens else probed.judge(margin) if probed else None
+    if of_probe and of_probe.decision == "undecided":
+        of_probe = Finding(
+            "undecided", f"{of_probe.evidence}. A higher answers.time_share asks more questions"
+        )
+    elif of_probe and of_probe.decision == "same":
         is_unexplained = (
             timed and circumstances.are_greedy and not timed.has_floor and timed.is_far_below(flip_rate)
         )
         if doubts := circumstances.blind_spots + [UNEXPLAINED] * bool(is_unexplained):
             of_probe = Finding("undecided", f"{of_probe.evidence}, {doubts[0]}")
-    of_texts = [of_probe, timed and timed.judge(margin, flip_rate)]
+    of_texts = [of_probe, timed.judge(margin, flip_rate) if timed else None]
     # A server may give probabilities from before a penalty or a bias, and then only the text shows the change.
     if tokens and probed and (finding := probed.judge(margin, flip_rate)).decision == "changed":
         of_texts.append(finding)
     shifts = (
         Shift.measure([*timed_prompts, *probed_prompts], each) for each in (vector_distances, rank_distances)
     )
-    findings = [_of_one_output(of_texts), *(each and each.judge(margin) for each in shifts)]
+    findings = [_of_one_output(of_texts), *(each.judge(margin) for each in shifts if each)]
     if circumstances.have_one_workload:
         findings.append(find_broken(baseline.timed, variant.timed, margin))
     finding = _first(findings, "changed", "undecided", "same") or NO_EVIDENCE
@@ -136,7 +138,7 @@ def judge_answers(
         size, floor = tokens.size, tokens.floor
         verdict.token_shift_pct = 100 * size.value
         verdict.token_shift_pct_low, verdict.token_shift_pct_high = 100 * size.low, 100 * size.high
-        verdict.baseline_token_shift_pct = floor and 100 * floor.value
+        verdict.baseline_token_shift_pct = 100 * floor.value if floor else None
     return verdict
 
 

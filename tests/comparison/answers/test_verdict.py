@@ -34,7 +34,9 @@ def test_an_unchanged_variant_of_an_unsteady_baseline_is_seldom_called_changed(w
 @pytest.mark.parametrize("same_prompts", [True, False])
 def test_a_tenth_of_blanks_and_loops_is_caught_from_200_answers(same_prompts):
     broken = Writer(broken_rate=0.1)
-    found = [judge_texts(Writer(), broken, seed, repeats=(1, 1), same_prompts=same_prompts) for seed in range(20)]
+    found = [
+        judge_texts(Writer(), broken, seed, repeats=(1, 1), same_prompts=same_prompts) for seed in range(20)
+    ]
     assert sum(each.decision == "changed" for each in found) >= 18
 
 
@@ -45,7 +47,7 @@ def test_a_tenth_of_blanks_and_loops_is_caught_from_200_answers(same_prompts):
         (STEADY, STEADY, {"count": 3}, "undecided", "too little text"),
         (STEADY, replace(STEADY, replaced_rate=0.01), {"repeats": (1, 1)}, "same", "equal the baseline's"),
         (STEADY, replace(STEADY, replaced_rate=0.3), {"count": 40}, "changed", "against 100% between"),
-        (STEADY, replace(STEADY, replaced_rate=0.3), {"repeats": (1, 1)}, "undecided", "repeat=0,1"),
+        (STEADY, replace(STEADY, replaced_rate=0.3), {"repeats": (1, 1)}, "undecided", "verdict=paired"),
         (Writer(), Writer(replaced_rate=0.5), {}, "changed", "between two runs of the baseline"),
         (Writer(0), Writer(0), {}, "undecided", "varies too much"),
         (Writer(0), Writer(0, replaced_rate=1), {}, "changed", "0% of the answers"),
@@ -53,7 +55,9 @@ def test_a_tenth_of_blanks_and_loops_is_caught_from_200_answers(same_prompts):
         (Writer(loop_rate=0.4), Writer(loop_rate=0.4), {"same_prompts": False}, "unknown", ""),
     ],
 )
-def test_saved_answers_are_judged_against_the_baseline_s_own_disagreement(baseline, variant, options, decision, words):
+def test_saved_answers_are_judged_against_the_baseline_s_own_disagreement(
+    baseline, variant, options, decision, words
+):
     verdict = judge_texts(baseline, variant, 0, **options)
     assert (verdict.decision, words in verdict.evidence) == (decision, True), verdict.evidence
 
@@ -76,7 +80,9 @@ def test_the_distance_of_the_listed_tokens_never_overstates_the_whole_distance_a
     random, found = np.random.default_rng(0), []
     for noise in random.choice([0.01, 0.3, 3], 100):
         logits = 3 * random.normal(size=200)
-        one, other = (np.exp(each) / np.exp(each).sum() for each in (logits, logits + noise * random.normal(size=200)))
+        one, other = (
+            np.exp(each) / np.exp(each).sum() for each in (logits, logits + noise * random.normal(size=200))
+        )
         listed = [{str(at): each[at] for at in np.argsort(-each)[:10]} for each in (one, other)]
         found.append(moved_probability(*listed) / (np.abs(one - other).sum() / 2))
     assert max(found) <= 1.01
@@ -128,7 +134,10 @@ def test_a_small_shift_excuses_the_flipped_ties_that_it_causes():
 
 def test_probabilities_of_two_tokenizers_are_not_compared(probed):
     def shift_pct(count_tokens):
-        sides = ([structs.replace(it, prompt_tokens=count(at)) for at, it in enumerate(probed)] for count in (lambda at: 20 + at, count_tokens))
+        sides = (
+            [structs.replace(it, prompt_tokens=count(at)) for at, it in enumerate(probed)]
+            for count in (lambda at: 20 + at, count_tokens)
+        )
         return judge_answers(*(Answers(probed=side) for side in sides), 5.0).token_shift_pct
 
     assert (shift_pct(lambda at: 21 + at), shift_pct(lambda at: 22 + 2 * at)) == (0, None)
@@ -139,7 +148,9 @@ def test_embeddings_are_compared_by_direction(noise, decision):
     random = np.random.default_rng(0)
     vectors = random.normal(size=(12, 64))
     sides = (vectors, 3 * (vectors + noise * random.normal(size=vectors.shape)))
-    before, after = ([answer(at, None, vectors=[struct.pack("<64e", *it)]) for at, it in enumerate(side)] for side in sides)
+    before, after = (
+        [answer(at, None, vectors=[struct.pack("<64e", *it)]) for at, it in enumerate(side)] for side in sides
+    )
     assert decide(before, after) == decision
 
 
@@ -174,7 +185,9 @@ def test_a_lower_limit_on_tokens_is_no_change_and_two_silent_answers_are_no_evid
 
 
 def test_a_wider_margin_accepts_broken_answers_but_does_not_call_them_the_same():
-    before, after = (each.answers(range(200), Random(0)) for each in (STEADY, replace(STEADY, broken_rate=0.2)))
+    before, after = (
+        each.answers(range(200), Random(0)) for each in (STEADY, replace(STEADY, broken_rate=0.2))
+    )
     assert (decide(before, after), decide(before, after, margin_pct=40)) == ("changed", "undecided")
 
 
@@ -200,7 +213,11 @@ def test_the_most_changed_answers_come_first_with_their_first_different_word():
     after = [answer(at, text) for at, text in enumerate(["It is rather blue", "No", "The same"])]
     first, second = judge_answers(Answers(before), Answers(after), 5.0).examples
     assert (first.prompt, first.baseline, first.variant) == ("Question 1", ("Yes", ""), ("No", ""))
-    assert (second.shared, second.baseline, second.variant) == ("It is", (" red", " today"), (" rather", " blue"))
+    assert (second.shared, second.baseline, second.variant) == (
+        "It is",
+        (" red", " today"),
+        (" rather", " blue"),
+    )
 
 
 @pytest.mark.parametrize(("count", "lost", "gained"), [(20, 0.1, 0), (200, 0.01, 0), (100, 0.2, 0.05)])
