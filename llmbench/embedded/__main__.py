@@ -27,7 +27,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"])
     add("--max-model-len", type=int, help="context length (default: the model's, if memory allows)")
     add("--max-batch", type=int, help=f"requests that run at once (default: {Options.max_batch})")
-    add("--memory-fraction", type=float, help="share of the device's memory for weights and KV cache")
+    add(
+        "--memory-fraction",
+        type=float,
+        help=f"share of memory for weights and KV cache (default: {Options.memory_fraction})",
+    )
     add("--lora", action="append", metavar="NAME=SOURCE", help="a PEFT adapter's folder or hub name")
     add("--speculative-method", metavar="{ngram,draft,eagle}")
     add("--speculative-tokens", type=int, help=f"tokens in a draft (default: {Options.speculative_tokens})")
