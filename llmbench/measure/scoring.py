@@ -9,6 +9,7 @@ from functools import partial
 from llmbench.config.answers import AnswersConfig
 from llmbench.core.errors import UserError
 from llmbench.core.paths import importable_cwd
+from llmbench.core.plan import Plan
 from llmbench.core.records import Record
 
 Scorer = Callable[[str, str], float]
@@ -101,6 +102,20 @@ def load_scorer(config: AnswersConfig) -> Scorer:
         raise UserError(
             f"answers.scorer={target} can't be loaded: {type(error).__name__}: {error}"
         ) from error
+
+
+def check_scorer(config: AnswersConfig, plan: Plan) -> None:
+    """Refuses, before any load, a scorer that can't be loaded or that would give every answer zero."""
+    load_scorer(config)
+    if config.scorer == "auto":
+        return
+    references = [turn.reference for turn in plan.turns() if turn.reference is not None]
+    if not references:
+        raise UserError("answers.scorer needs references: set workload=dataset and workload.columns.reference")
+    # These two give a reference no score even as its own answer if it is not a number, or not a letter.
+    for reference in references if config.scorer in ("number", "choice") else ():
+        if not BUILT_IN[config.scorer](reference, reference):
+            raise UserError(f"answers.scorer={config.scorer} finds no {config.scorer} in the reference {reference!r:.80}")
 
 
 def scored(records: Iterable[Record], scorer: Scorer) -> Iterator[Record]:

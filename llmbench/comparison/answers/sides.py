@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from zlib import crc32
 
 from llmbench.comparison.answers.verdict import Answers, AnswersVerdict, Circumstances, judge_answers
+from llmbench.comparison.changes import Bar
 from llmbench.comparison.matchups import Matchup
 from llmbench.comparison.variants import Repeats, SavedRun, differing_settings
-from llmbench.config.answers import GATE_KEY, AnswersConfig
+from llmbench.config.answers import AnswersConfig
+from llmbench.core.checks import Check
 from llmbench.core.records import Record
 
+GATE_KEY = "token_shift_pct"
 MAX_ANSWERS = 20_000  # of a side; more are thinned out evenly
 WORKLOAD_KEYS = ("workload.", "seed")
 MEANT_TO_DIFFER = ("sampling.", "engine.lora.", *WORKLOAD_KEYS)
@@ -26,7 +29,7 @@ def compare_answers(matchups: Sequence[Matchup], gate: Mapping[str, float | None
     for matchup in matchups:
         baseline, variant = matchup.baseline, matchup.variant
         runs, both = (baseline.runs[0], variant.runs[0]), (answers[id(baseline)], answers[id(variant)])
-        config, differing = AnswersConfig(**runs[1].config.get("answers", {})), differing_settings(runs)
+        config, differing = AnswersConfig(**runs[1].config["answers"]), differing_settings(runs)
         margin_pct = config.margin_pct if gate.get(GATE_KEY) is None else gate[GATE_KEY]
         verdict = judge_answers(*both, margin_pct or 0, _circumstances(runs, both, list(differing)))
         verdict.variant, verdict.baseline_variant = variant.label, baseline.label
@@ -36,6 +39,11 @@ def compare_answers(matchups: Sequence[Matchup], gate: Mapping[str, float | None
             verdict.expect = "different" if is_meant else "same"
         verdicts.append(verdict)
     return verdicts
+
+
+def bar_changed(verdict: AnswersVerdict) -> list[Bar]:
+    message = f"The answers of {verdict.variant} changed: {verdict.evidence}. {verdict.remedy}"
+    return [Bar(Check("answers_changed", message))] * verdict.fails
 
 
 def has_drafts(records: Sequence[Record]) -> bool:
