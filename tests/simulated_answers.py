@@ -95,4 +95,4 @@ def judge_probabilities(baseline, variant, seed, count=16):
     prompts = random.integers(1 << 60, size=count).tolist()
     before = [baseline.answer(prompt, random) for prompt in prompts * 2]
     after = [variant.answer(prompt, random) for prompt in prompts]
-    return judge_answers(Answers(probed=before), Answers(probed=after), 5.0)
+    return judge_answers(Answers(asked=before), Answers(asked=after), 5.0)

@@ -11,6 +11,7 @@ from llmbench.core.errors import UserError
 from llmbench.core.paths import importable_cwd
 from llmbench.core.plan import Plan
 from llmbench.core.records import Record
+from llmbench.core.run_folder import RunFolder
 
 Scorer = Callable[[str, str], float]
 """Takes the answer and the reference, and returns a score from 0 to 1."""
@@ -111,11 +112,20 @@ def check_scorer(config: AnswersConfig, plan: Plan) -> None:
         return
     references = [turn.reference for turn in plan.turns() if turn.reference is not None]
     if not references:
-        raise UserError("answers.scorer needs references: set workload=dataset and workload.columns.reference")
+        raise UserError(
+            "answers.scorer needs references: set workload=dataset and workload.columns.reference"
+        )
     # These two give a reference no score even as its own answer if it is not a number, or not a letter.
     for reference in references if config.scorer in ("number", "choice") else ():
         if not BUILT_IN[config.scorer](reference, reference):
-            raise UserError(f"answers.scorer={config.scorer} finds no {config.scorer} in the reference {reference!r:.80}")
+            raise UserError(
+                f"answers.scorer={config.scorer} finds no {config.scorer} in the reference {reference!r:.80}"
+            )
+
+
+def score_run(folder: RunFolder, config: AnswersConfig) -> None:
+    """Saves the scores in the records, so that opening a run never has to import the user's function."""
+    folder.replace_records(scored(folder.read_records(), load_scorer(config)))
 
 
 def scored(records: Iterable[Record], scorer: Scorer) -> Iterator[Record]:

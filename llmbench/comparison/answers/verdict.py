@@ -1,7 +1,7 @@
 """Joins what the probabilities, the texts and the broken answers show into one decision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -20,13 +20,16 @@ from llmbench.core.records import Record
 
 # Greedy answers part at one to two times the token shift (benchmarks/answers.md). The rest is room for error.
 FLIPS_PER_SHIFT = 5
+SURE_QUESTIONS = 32  # where time allows, since fewer could all miss a fault that spoils one answer in ten
+GATE_KEY = "token_shift_pct"
 HEADLINES: dict[Decision, str] = {
     "same": "its answers are the same",
     "changed": "its answers changed",
     "undecided": "it is undecided whether its answers changed",
     "unknown": "it is unknown whether its answers changed",
 }
-NO_EVIDENCE = Finding("unknown", "the two sides have no answers to the same prompts")
+SAMPLED = "but those questions were answered greedily, and the two sides sample in different ways"
+UNDRAFTED = "but no token of those answers is known to have been drafted, so they do not test the speculation"
 UNEXPLAINED = "but the timed answers differ by much more, and nothing shows how much the baseline's do"
 
 
@@ -47,12 +50,26 @@ class AnswersVerdict(Struct, kw_only=True):
     token_shift_pct_low: float | None = None
     token_shift_pct_high: float | None = None
     baseline_token_shift_pct: float | None = None
+    needs_questions: bool = False
+    """More of a paired sweep's questions would make the decision surer."""
     examples: list[Example] = []
     baseline_variant: str = ""
 
     @property
     def fails(self) -> bool:
         return self.decision == "changed" and (self.expect == "same" or self.is_gated)
+
+    @property
+    def is_unproven(self) -> bool:
+        """The gate names the answers, and they are not shown to be the same."""
+        return self.is_gated and self.decision != "same"
+
+    @property
+    def holds_up_decision(self) -> bool:
+        """Whether a pass hangs on more questions: the gate waits for them, or the shift so far would fail."""
+        excess_pct = (self.token_shift_pct or 0) - (self.baseline_token_shift_pct or 0)
+        leans_to_fail = self.expect == "same" and excess_pct > self.margin_pct
+        return self.decision == "undecided" and (self.is_gated or leans_to_fail)
 
     @property
     def clause(self) -> str:
@@ -64,9 +81,9 @@ class AnswersVerdict(Struct, kw_only=True):
     def remedy(self) -> str:
         if self.is_gated:
             return (
-                f"To accept this, give token_shift_pct a wider margin than {self.margin_pct:g} in the gate."
+                f"To accept it, give {GATE_KEY} a wider margin than {self.margin_pct:g} in the gate."
             )
-        return f"To accept this, widen answers.margin_pct from {self.margin_pct:g}, or set answers.expect=different."
+        return f"To accept it, widen answers.margin_pct from {self.margin_pct:g}, or set answers.expect=different."
 
 
 @dataclass(frozen=True)
@@ -74,8 +91,8 @@ class Answers:
     """What one side answered."""
 
     timed: Sequence[Record] = ()
-    probed: Sequence[Record] = ()
-    """The short greedy answers that a paired sweep asked for between its blocks."""
+    asked: Sequence[Record] = ()
+    """Its answers to the short questions that a paired sweep asks between its blocks."""
 
 
 @dataclass(frozen=True)
@@ -84,51 +101,56 @@ class Circumstances:
 
     have_one_workload: bool = True
     are_greedy: bool = True
-    blind_spots: list[str] = field(default_factory=list)
-    """Each says why the probed answers may miss a change that the timed ones have."""
+    samples_otherwise: bool = False
+    """They sample in different ways, which greedy questions can't show."""
+    skipped_drafts: bool = False
+    """A side speculates, but is not known to have drafted for the questions."""
 
 
 def judge_answers(
     baseline: Answers, variant: Answers, margin_pct: float, circumstances: Circumstances | None = None
 ) -> AnswersVerdict:
     circumstances, margin = circumstances or Circumstances(), margin_pct / 100
-    timed_prompts, probed_prompts = (
-        match(baseline.timed, variant.timed),
-        match(baseline.probed, variant.probed),
-    )
-    timed, probed = Agreement.measure(timed_prompts), Agreement.measure(probed_prompts)
-    tokens = Shift.measure(probed_prompts, token_distances) if have_one_tokenizer(probed_prompts) else None
+    timed_prompts, questions = match(baseline.timed, variant.timed), match(baseline.asked, variant.asked)
+    timed, asked = Agreement.measure(timed_prompts), Agreement.measure(questions)
+    tokens = Shift.measure(questions, token_distances) if have_one_tokenizer(questions) else None
     flip_rate = FLIPS_PER_SHIFT * tokens.rounding if tokens else 0.0
 
-    of_probe = tokens.judge(margin) if tokens else probed.judge(margin) if probed else None
-    if of_probe and of_probe.decision == "undecided":
-        of_probe = Finding(
-            "undecided", f"{of_probe.evidence}. A higher answers.time_share asks more questions"
-        )
-    elif of_probe and of_probe.decision == "same":
-        is_unexplained = (
-            timed and circumstances.are_greedy and not timed.has_floor and timed.is_far_below(flip_rate)
-        )
-        if doubts := circumstances.blind_spots + [UNEXPLAINED] * bool(is_unexplained):
-            of_probe = Finding("undecided", f"{of_probe.evidence}, {doubts[0]}")
-    of_texts = [of_probe, timed.judge(margin, flip_rate) if timed else None]
-    # A server may give probabilities from before a penalty or a bias, and then only the text shows the change.
-    if tokens and probed and (finding := probed.judge(margin, flip_rate)).decision == "changed":
-        of_texts.append(finding)
-    shifts = (
-        Shift.measure([*timed_prompts, *probed_prompts], each) for each in (vector_distances, rank_distances)
+    of_questions = _judge_questions(tokens, asked, margin, flip_rate)
+    is_unexplained = (
+        circumstances.are_greedy and timed and not timed.has_floor and timed.is_far_below(flip_rate)
     )
-    findings = [_of_one_output(of_texts), *(each.judge(margin) for each in shifts if each)]
-    if circumstances.have_one_workload:
-        findings.append(find_broken(baseline.timed, variant.timed, margin))
-    finding = _first(findings, "changed", "undecided", "same") or NO_EVIDENCE
+    doubts = {
+        SAMPLED: circumstances.samples_otherwise,
+        UNDRAFTED: circumstances.skipped_drafts,
+        UNEXPLAINED: is_unexplained,
+    }
+    of_text = [
+        of_questions and _doubted(of_questions, [each for each, applies in doubts.items() if applies]),
+        timed and timed.judge(margin, flip_rate),
+    ]
+    shifts = (
+        Shift.measure([*timed_prompts, *questions], each) for each in (vector_distances, rank_distances)
+    )
+    of_numbers = [each.judge(margin) for each in shifts if each]
+    broken = find_broken(baseline.timed, variant.timed, margin) if circumstances.have_one_workload else None
+    # The questions and the timed answers look at the same text, so one that finds it the same is enough.
+    findings = [_first(of_text, "changed", "same", "undecided"), *of_numbers, broken]
+    finding = _first(findings, "changed", "undecided", "same") or _no_evidence(baseline, variant)
 
-    agreements = [each for each in (timed, probed) if each]
+    agreements = [each for each in (timed, asked) if each]
     verdict = AnswersVerdict(
         variant="",
         decision=finding.decision,
         evidence=finding.evidence,
         margin_pct=margin_pct,
+        needs_questions=finding.decision != "changed"
+        and bool(questions)
+        and (
+            len(questions) < SURE_QUESTIONS
+            or circumstances.skipped_drafts
+            or _first([of_questions, *of_numbers], "undecided") is not None
+        ),
         examples=most_changed(agreements),
     )
     if shown := max(agreements, key=lambda each: each.has_floor, default=None):
@@ -142,10 +164,33 @@ def judge_answers(
     return verdict
 
 
-def _of_one_output(findings: Sequence[Finding | None]) -> Finding | None:
-    """These findings look at the same output in several ways, so one that finds it the same is enough."""
-    return _first(findings, "changed", "same", "undecided")
+def _judge_questions(
+    tokens: Shift | None, text: Agreement | None, margin: float, flip_rate: float
+) -> Finding | None:
+    """A server may give probabilities from before a penalty or a bias, and then only the text shows the change."""
+    of_tokens, of_text = tokens and tokens.judge(margin), text and text.judge(margin, flip_rate)
+    return _first([of_tokens, of_text], "changed") or of_tokens or of_text
+
+
+def _doubted(of_questions: Finding, doubts: Sequence[str]) -> Finding:
+    if of_questions.decision == "same" and doubts:
+        return Finding("undecided", f"{of_questions.evidence}, {doubts[0]}")
+    if of_questions.decision == "undecided":
+        return Finding(
+            "undecided", f"{of_questions.evidence}. A higher answers.time_share asks more questions"
+        )
+    return of_questions
+
+
+def _no_evidence(baseline: Answers, variant: Answers) -> Finding:
+    if any(
+        side.asked and not any(each.status == "ok" for each in side.asked) for side in (baseline, variant)
+    ):
+        return Finding(
+            "unknown", "one side answered none of the questions, and its questions.jsonl has the errors"
+        )
+    return Finding("unknown", "the two sides have no answers to the same prompts")
 
 
 def _first(findings: Sequence[Finding | None], *order: Decision) -> Finding | None:
-    return min(filter(None, findings), key=lambda each: order.index(each.decision), default=None)
+    return next((each for decision in order for each in findings if each and each.decision == decision), None)

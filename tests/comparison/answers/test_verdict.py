@@ -100,20 +100,20 @@ def test_positions_count_up_to_the_first_different_token_and_only_where_both_sid
 
 
 @pytest.fixture(scope="module")
-def probed():
+def asked():
     return [Model(0).answer(prompt, np.random.default_rng(0)) for prompt in range(20)]
 
 
-def test_a_few_wholly_different_answers_are_not_lost_in_the_mean_shift(probed):
+def test_a_few_wholly_different_answers_are_not_lost_in_the_mean_shift(asked):
     wrong = {"text": "No", "positions": [Position("No", {"No": 1.0})]}
-    variant = [structs.replace(each, **wrong) for each in probed[:6]] + probed[6:]
-    verdict = judge_answers(Answers(probed=probed * 2), Answers(probed=variant), 5.0)
+    variant = [structs.replace(each, **wrong) for each in asked[:6]] + asked[6:]
+    verdict = judge_answers(Answers(asked=asked * 2), Answers(asked=variant), 5.0)
     assert (verdict.token_shift_pct_high < 5, verdict.decision) == (True, "changed")
 
 
-def test_equal_probabilities_do_not_excuse_other_text(probed):
-    def judge(before, after, variant_probed=probed, **circumstances):
-        sides = Answers(before, probed * 2), Answers(after, variant_probed)
+def test_equal_probabilities_do_not_excuse_other_text(asked):
+    def judge(before, after, variant_asked=asked, **circumstances):
+        sides = Answers(before, asked * 2), Answers(after, variant_asked)
         return judge_answers(*sides, 5.0, Circumstances(**circumstances)).decision
 
     usual, other = (each.answers(range(30), Random(0)) for each in (STEADY, Writer(replaced_rate=1)))
@@ -121,8 +121,8 @@ def test_equal_probabilities_do_not_excuse_other_text(probed):
     assert judge(usual * 2, other) == "changed"
     assert judge(usual, other) == "undecided"
     assert judge(usual, other, are_greedy=False) == "same"
-    assert judge([], [], blind_spots=["but no token was drafted"]) == "undecided"
-    assert judge([], [], [structs.replace(each, text="Penalised") for each in probed]) == "changed"
+    assert judge([], [], skipped_drafts=True) == "undecided"
+    assert judge([], [], [structs.replace(each, text="Penalised") for each in asked]) == "changed"
 
 
 def test_a_small_shift_excuses_the_flipped_ties_that_it_causes():
@@ -132,13 +132,13 @@ def test_a_small_shift_excuses_the_flipped_ties_that_it_causes():
     assert judge_answers(Answers(before * 2, before), Answers(after, after), 5.0).decision == "same"
 
 
-def test_probabilities_of_two_tokenizers_are_not_compared(probed):
+def test_probabilities_of_two_tokenizers_are_not_compared(asked):
     def shift_pct(count_tokens):
         sides = (
-            [structs.replace(it, prompt_tokens=count(at)) for at, it in enumerate(probed)]
+            [structs.replace(it, prompt_tokens=count(at)) for at, it in enumerate(asked)]
             for count in (lambda at: 20 + at, count_tokens)
         )
-        return judge_answers(*(Answers(probed=side) for side in sides), 5.0).token_shift_pct
+        return judge_answers(*(Answers(asked=side) for side in sides), 5.0).token_shift_pct
 
     assert (shift_pct(lambda at: 21 + at), shift_pct(lambda at: 22 + 2 * at)) == (0, None)
 
