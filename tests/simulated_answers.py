@@ -1,6 +1,7 @@
 """Made-up servers whose answers have a known truth, for the tests and for benchmarks/answers_accuracy.py."""
 
 from dataclasses import dataclass
+from itertools import islice
 from random import Random
 
 import numpy as np
@@ -53,8 +54,11 @@ class Writer:
             usual[at:] = sentence(random.random()).split()[at:]
         return " ".join(usual)
 
+    def answer(self, prompt, random):
+        return answer(prompt, self.write(prompt, random))
+
     def answers(self, prompts, random, repeats=1):
-        return [answer(prompt, self.write(prompt, random)) for _ in range(repeats) for prompt in prompts]
+        return [self.answer(prompt, random) for _ in range(repeats) for prompt in prompts]
 
 
 def judge_texts(baseline, variant, seed, count=200, repeats=(2, 1), same_prompts=True):
@@ -88,6 +92,19 @@ class Model:
         return answer(
             prompt, "".join(each.token for each in positions), positions=positions, output_tokens=24
         )
+
+
+def judge_in_batches(answer_before, answer_after, seed, sizes=(6, 6, 12, 24, 48)):
+    """Asks as a paired sweep does, until the verdict needs no more. Each side is a function of a prompt's number."""
+    before, after, numbers = [], [], iter(range(1000 * seed, 1000 * seed + 1000))
+    for size in sizes:
+        prompts = list(islice(numbers, size))
+        is_repeated = not (before and before[0].positions)
+        before += map(answer_before, prompts * (1 + is_repeated))
+        after += map(answer_after, prompts)
+        if not (verdict := judge_answers(Answers(asked=before), Answers(asked=after), 5.0)).needs_questions:
+            break
+    return verdict
 
 
 def judge_probabilities(baseline, variant, seed, count=16):

@@ -1,5 +1,6 @@
 # @package _global_
 # Which speculative method helps each Spec-Bench group? It sends one question of each group, one at a time.
+# In a 16-bit type, rounding alone changes some answers. Add verdict=paired to tell that from a fault.
 defaults:
   - override /workload: spec_bench
 

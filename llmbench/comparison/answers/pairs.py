@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 from typing import TypeVar
 
 from llmbench.core.records import Record
@@ -18,6 +18,8 @@ class Prompt:
 
     baseline: list[Record]
     variant: list[Record]
+    neighbour: Record | None = None
+    """The baseline's answer to the same question behind another mark."""
 
     def across(self, measure: Callable[[Record, Record], Value | None]) -> list[Value]:
         """Measures each answer of the baseline against each of the variant."""
@@ -30,7 +32,20 @@ class Prompt:
 
 def match(baseline: Iterable[Record], variant: Iterable[Record]) -> list[Prompt]:
     before, after = _by_prompt(baseline), _by_prompt(variant)
-    return [Prompt(answers, after[digest]) for digest, answers in before.items() if digest in after]
+    versions: dict[str, list[Record]] = {}
+    for first, *_ in before.values():
+        versions.setdefault(question_of(first), []).append(first)
+    neighbours = {
+        one.prompt_digest: other
+        for each in versions.values()
+        if len(each) > 1
+        for one, other in pairwise([*each, each[0]])
+    }
+    return [
+        Prompt(answers, after[digest], neighbours.get(digest))
+        for digest, answers in before.items()
+        if digest in after
+    ]
 
 
 def question_of(record: Record) -> str:

@@ -35,9 +35,7 @@ def compare_answers(
 
 
 def bar_changed(verdict: AnswersVerdict) -> list[Bar]:
-    message = (
-        f"The change in the answers of {verdict.variant} fails a gate. {verdict.remedy}"
-    )
+    message = f"The change in the answers of {verdict.variant} fails a gate. {verdict.remedy}"
     return [Bar(Check("answers_changed", message))] * verdict.fails
 
 

@@ -8,8 +8,15 @@ from statistics import fmean
 
 from msgspec import Struct, structs
 
-from llmbench.comparison.answers.estimates import MIN_QUESTIONS, ByQuestion, Finding, difference, percent
-from llmbench.comparison.answers.pairs import Prompt
+from llmbench.comparison.answers.estimates import (
+    MIN_QUESTIONS,
+    ByQuestion,
+    Finding,
+    difference,
+    means_by_question,
+    percent,
+)
+from llmbench.comparison.answers.pairs import Prompt, question_of
 from llmbench.core.records import Record, ToolCall
 
 MIN_OWN_AGREEMENT = 0.25  # a baseline that agrees with itself less than this would hide most changes
@@ -48,8 +55,13 @@ def _text(record: Record) -> str:
         record = structs.replace(
             record, calls=[ToolCall(each.name, _canonical(each.arguments)) for each in record.calls]
         )
-    # A limit can cut a character in two.
-    return record.answer.rstrip("\ufffd").strip() or "".join(each.token for each in record.positions or ())
+    # A limit can cut a call, or a character, in two.
+    text = (
+        record.answer.removesuffix(")")
+        if record.calls and record.finish_reason == "length"
+        else record.answer
+    )
+    return text.rstrip("\ufffd").strip() or "".join(each.token for each in record.positions or ())
 
 
 def _canonical(arguments: str) -> str:
@@ -108,6 +120,10 @@ class Agreement:
         if not self.has_floor:
             if difference(dict.fromkeys(across, 1 - margin), across).low > 0:
                 return Finding("same", evidence)
+            if self._is_below_neighbours(margin, flip_rate):
+                return Finding(
+                    "changed", f"{evidence}, which itself changes less even when its prompts are marked anew"
+                )
             remedy = "Use verdict=paired, which asks the baseline twice"
             return Finding(
                 "undecided",
@@ -130,6 +146,20 @@ class Agreement:
         """Whether the agreement is clearly under half of what a deterministic server would show."""
         across = _means(self.across)
         return difference(self._after_flips(dict.fromkeys(across, 0.5), flip_rate), across).high < 0
+
+    def _is_below_neighbours(self, margin: float, flip_rate: float) -> bool:
+        """The baseline agrees with itself at least as well as its answers behind two different marks do."""
+        loose = {
+            at: (1 - margin) * found
+            for at in self.across
+            if (other := self.prompts[at].neighbour)
+            and (found := agreement(self.prompts[at].baseline[0], other)) is not None
+        }
+        least, across = (
+            means_by_question([(question_of(self.prompts[at].baseline[0]), side[at]) for at in loose])
+            for side in (self._after_flips(loose, flip_rate), _means(self.across))
+        )
+        return len(least) >= MIN_QUESTIONS and difference(least, across, unseen=0).high < 0
 
     def _after_flips(self, agreements: ByQuestion, flip_rate: float) -> ByQuestion:
         return {at: each * max(1 - flip_rate, 0) ** self._tokens(at) for at, each in agreements.items()}

@@ -80,9 +80,7 @@ class AnswersVerdict(Struct, kw_only=True):
     @property
     def remedy(self) -> str:
         if self.is_gated:
-            return (
-                f"To accept it, give {GATE_KEY} a wider margin than {self.margin_pct:g} in the gate."
-            )
+            return f"To accept it, give {GATE_KEY} a wider margin than {self.margin_pct:g} in the gate."
         return f"To accept it, widen answers.margin_pct from {self.margin_pct:g}, or set answers.expect=different."
 
 

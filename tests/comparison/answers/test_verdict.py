@@ -71,6 +71,23 @@ def test_the_token_shift_s_interval_holds_the_truth(noise, decision):
     assert sum(each.decision == decision for each in found) >= 27
 
 
+def test_repeats_behind_other_marks_bound_how_much_the_baseline_differs_from_itself():
+    def decide_marked(baseline, variant, seed):
+        random = Random(seed)
+        sides = (
+            [
+                structs.replace(each, prompt_digest=f"{mark} {each.id}")
+                for mark in range(3)
+                for each in writer.answers(range(20), random)
+            ]
+            for writer in (baseline, variant)
+        )
+        return decide(*sides)
+
+    assert decide_marked(Writer(), Writer(replaced_rate=0.8), 0) == "changed"
+    assert sum(decide_marked(Writer(), Writer(), seed) == "changed" for seed in range(60)) <= 3
+
+
 def test_a_baseline_whose_probabilities_move_by_themselves_is_not_blamed():
     verdict = judge_probabilities(Model(0.4, spread=0), Model(0.4, spread=0), 0, count=32)
     assert (verdict.token_shift_pct_low > 5, verdict.decision) == (True, "same")
