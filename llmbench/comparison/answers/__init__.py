@@ -1,5 +1,6 @@
 """Tells whether a variant's answers differ from its baseline's. To follow a verdict, read these modules in order.
 
+`questions`  chooses the short questions that a paired sweep asks between its blocks.
 `sides`      reads what each side answered, and whether the two were meant to agree.
 `pairs`      matches their answers by prompt.
 `shift`      measures how far token probabilities, vectors or rankings moved.

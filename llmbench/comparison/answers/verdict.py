@@ -125,7 +125,7 @@ def judge_answers(
     }
     of_text = [
         of_questions and _doubted(of_questions, [each for each, applies in doubts.items() if applies]),
-        timed and timed.judge(margin, flip_rate),
+        timed.judge(margin, flip_rate) if timed else None,
     ]
     shifts = (
         Shift.measure([*timed_prompts, *questions], each) for each in (vector_distances, rank_distances)
@@ -166,7 +166,8 @@ def _judge_questions(
     tokens: Shift | None, text: Agreement | None, margin: float, flip_rate: float
 ) -> Finding | None:
     """A server may give probabilities from before a penalty or a bias, and then only the text shows the change."""
-    of_tokens, of_text = tokens and tokens.judge(margin), text and text.judge(margin, flip_rate)
+    of_tokens = tokens.judge(margin) if tokens else None
+    of_text = text.judge(margin, flip_rate) if text else None
     return _first([of_tokens, of_text], "changed") or of_tokens or of_text
 
 
