@@ -30,7 +30,7 @@ measure:
 answers:             # docs/answers.md
   expect: auto       # same or different; auto expects different answers from other sampling, adapters or workloads
   margin_pct: 5.0    # the largest change that still counts as the same answers
-  probe: true        # a paired sweep compares token probabilities between its timed blocks
+  time_share: 0.2    # of a paired sweep, for comparing token probabilities between its timed blocks; 0 turns it off
   scorer: auto       # for a data set with references: exact, contains, number, choice or {_target_: module.function}
 
 client:

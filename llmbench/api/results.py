@@ -27,6 +27,7 @@ Json = dict[str, Any]
 REPORT_HEIGHT_PX = 720
 DERIVED_LATENCIES = ("tpot", "scheduled_ttft", "scheduled_e2el")
 CHANGE_COLUMNS = ("variant", "metric", "baseline", "value", "change_pct", "low_pct", "high_pct", "decision")
+ANSWER_COLUMNS = ("variant", "decision", "token_shift_pct", "identical_share", "baseline_identical_share")
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,11 @@ class Sweep:
         """
         return _comparisons_frame(self._comparison)
 
+    @cached_property
+    def answers(self) -> "DataFrame":
+        """One row for each variant: whether its answers changed, and the evidence."""
+        return _frame(self._comparison.get("answers", []), ANSWER_COLUMNS)
+
     @property
     def warnings(self) -> list[str]:
         """What weakens the comparison or the capacity."""
@@ -186,6 +192,11 @@ class Comparison:
     def comparisons(self) -> "DataFrame":
         """The same frame as `Sweep.comparisons`."""
         return _comparisons_frame(self.to_dict())
+
+    @cached_property
+    def answers(self) -> "DataFrame":
+        """The same frame as `Sweep.answers`."""
+        return _frame(self.to_dict().get("answers", []), ANSWER_COLUMNS)
 
     @property
     def warnings(self) -> list[str]:

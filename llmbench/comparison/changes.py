@@ -50,6 +50,8 @@ class Change(Struct, kw_only=True):
     design: Design = "unpaired"
     stopped_by: str | None = None
     """The name of a check that keeps the variant from passing, whatever the metric shows."""
+    in_points: bool = False
+    """The change, its interval and the margin are percentage points, as they are for a score."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Evidence:
     obstacle: str | None = None
     """A sentence that says why no decision can be made, whatever the interval is."""
     load_s: float | None = None
+    in_points: bool = False
+    """The interval is instead that of 1 + `value` - `baseline`."""
 
 
 @dataclass(frozen=True)
@@ -136,9 +140,12 @@ def judge(
         reason=evidence.obstacle,
         baseline_variant=names[0],
         design=evidence.design,
+        in_points=evidence.in_points,
     )
+    if evidence.in_points:
+        change.change_pct = 100 * (evidence.value - evidence.baseline)
     if evidence.interval is not None:
-        if evidence.baseline:
+        if change.change_pct is not None:
             change.low_pct, change.high_pct = map(_pct, evidence.interval)
         change.verdict = _verdict(evidence.interval, metric)
         _decide(change, evidence, evidence.interval, metric, margin_pct / 100)

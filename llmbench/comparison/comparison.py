@@ -6,6 +6,9 @@ from statistics import fmean
 
 from msgspec import Struct
 
+from llmbench.comparison.answers.score import score_evidence
+from llmbench.comparison.answers.sides import bar_changed, compare_answers
+from llmbench.comparison.answers.verdict import GATE_KEY, AnswersVerdict
 from llmbench.comparison.bars import find_bars
 from llmbench.comparison.changes import Bar, Change, judge
 from llmbench.comparison.deciding import deciding_metrics, length_obstacle, lost_slos, throughput_keys
@@ -21,6 +24,7 @@ from llmbench.core.sweep_folder import sweep_of
 from llmbench.measure.metrics import find_metric
 
 MAIN_METRICS = ("output_throughput", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "request_goodput")
+COST = "usd_per_million_output_tokens"
 
 
 class Estimate(Struct):
@@ -56,6 +60,8 @@ class Comparison(Struct, kw_only=True):
     differing: dict[str, list[str]]
     """Each config key that differs, with its value in each variant."""
     comparisons: list[Change]
+    answers: list[AnswersVerdict] = []
+    """For each variant, whether its answers changed."""
     speedups: list[Speedup]
     warnings: list[Check]
     deciding: list[str] = []
@@ -100,13 +106,16 @@ def compare(
     lineup = line_up(latest, earlier, swept, drift_pct)
     first = lineup.variants[0].runs[0]
     margins = deciding_metrics(latest[0], lineup.matchups, margins_pct or {})
-    deciding = list(margins)
+    answers = compare_answers(lineup.matchups, margins, only_questions=is_running)
+    deciding = [key for key in margins if key != GATE_KEY]
     keys = deciding if margins_pct or is_running else _shown_metrics(first, deciding)
     lost = [job.path for folder in sweeps for job in folder.lost_jobs()]
     message = f"These jobs left no run, and are not compared: {', '.join(map(str, lost))}."
     warnings = [Check("lost_jobs", message)] if lost else []
     unlikeness = find_unlikeness(lineup, swept)
     bars = [find_bars(each, swept, lost, is_running=is_running) for each in lineup.matchups]
+    if not is_running:  # a variant whose answers changed still has its speed measured in full
+        bars = [own + bar_changed(verdict) for own, verdict in zip(bars, answers, strict=True)]
     slos = [" ".join(lost_slos(each)) for each in lineup.matchups]
     changes = _find_changes(lineup.matchups, {key: margins.get(key) for key in keys}, deciding, bars, slos)
     raised = {each.name for each in warnings + unlikeness}
@@ -115,9 +124,10 @@ def compare(
     engine = first.provenance.engine
     return Comparison(
         subject=f"{first.summary['data']} on {engine.get('model')} ({engine.get('name')})",
-        variants=[_described(variant, [*MAIN_METRICS, *keys]) for variant in lineup.variants],
+        variants=[_described(variant, [*MAIN_METRICS, *keys, "score", COST]) for variant in lineup.variants],
         differing=differing_settings([variant.runs[0] for variant in lineup.variants]),
         comparisons=changes,
+        answers=answers,
         speedups=[] if is_running else find_speedups(lineup.matchups),
         warnings=[*warnings, *unequal, *unlikeness],
         deciding=deciding,
@@ -160,15 +170,22 @@ def _find_changes(
     for matchup, own_bars, lost_slo in zip(matchups, bars, slos, strict=True):
         variant = matchup.variant
         for key, margin_pct in margins_pct.items():
-            metric = find_metric(key)
-            if evidence := matchup.evidence(metric, ALPHA / max(family, 1)):
+            metric, alpha = find_metric(key), ALPHA / max(family, 1)
+            is_score = metric.own_key == "score"
+            if (
+                evidence := score_evidence(matchup, metric, alpha)
+                if is_score
+                else matchup.evidence(metric, alpha)
+            ):
                 change = judge(
                     replace(evidence, obstacle=length_obstacle(matchup, metric) or evidence.obstacle),
                     metric,
                     variant.runs[0].verdict.margin_pct if margin_pct is None else margin_pct,
                     matchup.failures,
                     names=(matchup.baseline.label, variant.label),
-                    bars=own_bars,
+                    bars=[
+                        each for each in own_bars if not (is_score and each.check.name == "answers_changed")
+                    ],
                     lost_slo=lost_slo if key in deciding else None,
                 )
                 if matchup.has_partial_side:
@@ -178,7 +195,7 @@ def _find_changes(
 
 
 def _shown_metrics(run: SavedRun, deciding: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys([*throughput_keys(run), *MAIN_METRICS[1:], *deciding]))
+    return list(dict.fromkeys([*throughput_keys(run), *MAIN_METRICS[1:], "score", *deciding]))
 
 
 def _described(variant: Repeats, keys: Sequence[str]) -> Variant:

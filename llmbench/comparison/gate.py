@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from enum import IntEnum
 
+from llmbench.comparison.answers.verdict import GATE_KEY
 from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import Comparison
 from llmbench.core.errors import UserError
@@ -27,7 +28,7 @@ def parse_gate(text: str) -> dict[str, float | None]:
     margins_pct: dict[str, float | None] = {}
     for item in text.split(","):
         key, colon, margin = (part.strip() for part in item.partition(":"))
-        if find_metric(key).better is None:
+        if key != GATE_KEY and find_metric(key).better is None:
             raise UserError(f"--gate can't use {key}, since neither more nor less of it is better in itself")
         if key in margins_pct:
             raise UserError(f"--gate names {key} twice")
@@ -41,9 +42,12 @@ def gate_status(comparison: Comparison) -> GateStatus:
         any(change.decision == "regression" for change in changes)
         or comparison.failing
         or comparison.lost_slos
+        or any(each.fails for each in comparison.answers)
     ):
         return GateStatus.REGRESSION
-    if not changes:
+    if any(each.is_unproven for each in comparison.answers):
+        return GateStatus.CANNOT_TELL
+    if not (changes or any(each.is_gated for each in comparison.answers)):
         return GateStatus.NOTHING_TO_COMPARE
     is_shown = all(change.no_worse for change in changes) and not (comparison.uncompared or comparison.barred)
     return GateStatus.PASSED if is_shown else GateStatus.CANNOT_TELL

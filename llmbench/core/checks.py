@@ -145,6 +145,7 @@ CHECKS: dict[str, Consequence] = {
     "shorter_answers": Consequence("One side cut answers that the other served in full", stops_pass="either_side"),
     "shorter_prompts": Consequence("One side served clearly shorter prompts than the other", stops_pass="either_side"),
     "more_blanks": Consequence("One side gave blank answers where the other did not", stops_pass="either_side"),
+    "answers_changed": Consequence("The answers changed, and were expected not to", stops_pass="either_side"),
     "more_gave_up": Consequence("Clearly more of the variant's users gave up", stops_pass="either_side"),
     "never_idle": Consequence(
         "A shared server stayed busy between blocks, which can hide a difference", stops_pass="either_side"),

@@ -1,6 +1,6 @@
 """Reads and writes a run on disk. Records are saved as they finish; the rest is rebuilt from them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -36,6 +36,10 @@ class RunFolder:
     @property
     def samples_path(self) -> Path:
         return self.path / "samples.jsonl"
+
+    @property
+    def questions_path(self) -> Path:
+        return self.path / "questions.jsonl"
 
     @property
     def summary_path(self) -> Path:
@@ -99,6 +103,21 @@ class RunFolder:
     def read_records(self, rows: Collection[int] | None = None) -> Iterator[Record]:
         """With `rows`, only the records at those places are decoded."""
         return _read_lines(self.requests_path, Record, rows)
+
+    def replace_records(self, records: Iterable[Record]) -> None:
+        """`records` may be read from this folder. If making them fails, the saved ones stay as they are."""
+        draft = self.path / f".{self.requests_path.name}.new"
+        try:
+            with line_writer(draft) as write:
+                for record in records:
+                    write(record)
+            draft.replace(self.requests_path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def read_questions(self) -> list[Record]:
+        """The answers to what a paired sweep asked between its blocks."""
+        return list(_read_lines(self.questions_path, Record)) if self.questions_path.is_file() else []
 
     def read_samples(self) -> list[Sample]:
         return list(_read_lines(self.samples_path, Sample)) if self.samples_path.is_file() else []

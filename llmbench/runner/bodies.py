@@ -55,6 +55,7 @@ class RequestBodies:
     channels: dict[tuple[str | None, str], _Channel]
     """By tenant and endpoint."""
     tokenizer: Tokenizer | None
+    keeps_positions: bool = False
 
     @classmethod
     def of(
@@ -91,7 +92,7 @@ class RequestBodies:
             stream=bool(planned.stream),
         )
         request = Request(channel.route, body, planned.max_tokens, constraint=settings.constraint)
-        request.optional_fields = settings.names
+        request.optional_fields, request.keeps_positions = settings.names, self.keeps_positions
         request.prompt_digest = hashlib.sha256(msgspec.msgpack.encode(prompt)).hexdigest()[:16]
         request.least_prompt_tokens = least_tokens(prompt, channel.cut(planned))
         if isinstance(prompt, Batch):
@@ -121,6 +122,7 @@ class RequestBodies:
             images=self.prompts.images(conversation, turn),
             asked_prompt_tokens=self.prompts.asked_tokens(conversation, turn),
             prompt=_own_text(planned),
+            reference=planned.reference,
         )
         if ENDPOINTS[channel.request_format.endpoint].generates:
             record.max_tokens = planned.max_tokens if channel.request_format.cap_field else None

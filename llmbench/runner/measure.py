@@ -24,6 +24,7 @@ from llmbench.engines.telemetry import sample_telemetry
 from llmbench.load.coordinator import LoadResult, run_load
 from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard
+from llmbench.measure.scoring import score_run
 from llmbench.report.progress import show_progress
 from llmbench.runner.bodies import RequestBodies
 from llmbench.runner.freshness import MARK_NOTE, Fresh, Freshness
@@ -67,6 +68,8 @@ class ReadyJob:
     freshness: Freshness
     marks: bool
     """Whether real text is marked, so that no cache knows it."""
+    keeps_positions: bool = False
+    """Whether records keep the token probabilities that their requests ask for."""
 
     def freshen(self, plan: Plan, *, may_restart: bool) -> Fresh:
         """Call it before each load, and send the plan as the result changes it."""
@@ -166,6 +169,7 @@ class ReadyJob:
         config, engine, prepared = self.job.config, self.engine, self.prepared
         client = replace(config.client, workers=1, ray_address=None) if in_this_process else config.client
         bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer, prepared.tenants)
+        bodies = replace(bodies, keeps_positions=self.keeps_positions)
         sticky = config.engine.routing == "sticky"
         return Shard.of(plan, engine.targets, bodies, client, self.job.secrets(), sticky=sticky)
 
@@ -205,6 +209,8 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
             else:
                 provenance.checks += _ran_out(plan, provenance)
         folder.write_provenance(provenance)
+        if any(turn.reference is not None for turn in plan.turns()):
+            score_run(folder, ready.job.config.answers)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from llmbench.core.plan import Lane, Plan, Synthetic
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine, tokenizer_name
 from llmbench.engines.support import check_support, check_tool_choice
+from llmbench.measure.scoring import check_scorer
 from llmbench.workloads.build import blaming, build_plan
 from llmbench.workloads.context import ContextLimits, fit_context
 from llmbench.workloads.fitting import (
@@ -61,6 +62,7 @@ class JobPlanner:
         """Finds every mistake that can be found without an engine."""
         engine = config.engine
         check_support(engine, config.sampling)
+        check_scorer(config.answers, self.plan(config))
         slos = Slos(config.slo, tenant_slos(config.workload, config.slo))
         for part in _parts(config, self.plan(config)):
             slos.require_measurable(part.lane.tenant, any(turn.stream for turn in part.lane.turns()))

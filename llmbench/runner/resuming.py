@@ -13,7 +13,10 @@ from llmbench.core.plan import Plan
 from llmbench.core.run_folder import RunFolder
 from llmbench.engines.engine import Engine
 
-UNMEASURED_KEYS = ("mlflow.", "print_output", "verdict.margin_pct", "verdict.budget_s", "verdict.metrics")
+UNMEASURED_KEYS = (
+    *("mlflow.", "print_output", "verdict.margin_pct", "verdict.budget_s", "verdict.metrics"),
+    *("answers.expect", "answers.margin_pct", "answers.time_share"),
+)
 SERVER_FACTS = ("model", "version", "max_model_len", "adapters", "speculates", "settings")
 NOISY_SETTINGS = ("kv_cache_tokens",)  # it differs a little between launches
 SHOWN_KEYS = 5

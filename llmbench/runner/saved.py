@@ -19,6 +19,7 @@ from llmbench.core.errors import UserError
 from llmbench.core.run_folder import RunFolder, write_json
 from llmbench.core.sweep_folder import Recipe, SweepFolder
 from llmbench.measure.cost import Prices
+from llmbench.measure.scoring import score_run
 from llmbench.report.views import write_report
 from llmbench.results import Result, RunResult, SearchResult, StudyResult, TrialsResult, open_result
 from llmbench.runner.folders import JUDGED_NAME
@@ -28,7 +29,7 @@ from llmbench.runner.studies.search import empty_state
 # The keys that change how records are judged, and not what was measured.
 JUDGING_KEY = re.compile(
     r"(workload\.tenants\.[\w-]+\.)?slo\.\w+|engine\.(usd_\w+|gpus)|search\.target_rate|verdict\.(margin_pct|metrics)"
-    r"|client\.max_failure_rate"
+    r"|client\.max_failure_rate|answers\.(expect|margin_pct|scorer(\.\w+)?)"
 )
 MAX_NAME_CHARS = 120
 
@@ -51,7 +52,8 @@ def judge_again(result: Result, overrides: list[str], recompose: Recompose) -> R
         if not JUDGING_KEY.fullmatch(key):
             raise UserError(
                 f"Saved records can't be judged under another {key[:80]}. report takes slo.*, a tenant's SLO, prices, "
-                "search.target_rate, verdict.margin_pct and verdict.metrics. To measure again, use llmbench rerun"
+                "search.target_rate, answers.*, verdict.margin_pct and verdict.metrics. To measure again, use "
+                "llmbench rerun"
             )
     name = re.sub(r"[^\w.=,-]", "_", ",".join(overrides))[:MAX_NAME_CHARS]
     shutil.rmtree(target := result.path / JUDGED_NAME / name, ignore_errors=True)
@@ -81,11 +83,14 @@ def _copy_run(run: RunResult, target: RunFolder, job: Job, overrides: list[str])
         if not key.startswith("search."):  # a probe is no search
             config = _with_value(config, wanted, key.split("."))
     target.path.mkdir(parents=True)
-    for path in (run.folder.requests_path, run.folder.samples_path, run.folder.plan_path):
+    saved = run.folder
+    for path in (saved.requests_path, saved.questions_path, saved.samples_path, saved.plan_path):
         if path.is_file():
             (target.path / path.name).symlink_to(os.path.relpath(path.resolve(), target.path.resolve()))
     target.write_config(config)
     target.write_provenance(run.provenance)
+    if any(_key(each).startswith("answers.scorer") for each in overrides):
+        score_run(target, job.config.answers)
 
 
 def _copy_search(search: SearchResult, target: Path, overrides: list[str], recompose: Recompose) -> None:

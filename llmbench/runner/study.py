@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from llmbench import tracking
+from llmbench.comparison.answers.verdict import GATE_KEY
 from llmbench.config.job import Invocation, Job
 from llmbench.config.study import VerdictConfig
 from llmbench.core.errors import UserError
@@ -110,7 +111,7 @@ class Session:
 
 def _validate_metrics(verdict: VerdictConfig) -> None:
     for key in verdict.metrics or []:
-        if find_metric(key).better is None:
+        if key != GATE_KEY and find_metric(key).better is None:
             raise UserError(
                 f"verdict.metrics can't use {key}, since neither more nor less of it is better in itself"
             )

@@ -126,7 +126,7 @@ class DatasetReader:
             query = (row.label("query") or row.label("prompt")) if "documents" in row.names else None
             shape, calls = Turn("", 0, endpoint=endpoint or "", inputs=inputs), [Call(query or "")]
         else:
-            reference = _add_choices(row) or reference
+            reference = _add_choices(row) or reference or _final_answer(row)
             shape, calls = Turn("", 0, endpoint=endpoint or ""), self._calls(row)
         if not calls:
             raise UnusableRowError("have no user's message")
@@ -373,6 +373,12 @@ def _add_choices(row: NamedRow) -> str | None:
     right = row.label("reference") or row.label("answer")
     row.names.pop("answer", None)
     return ascii_uppercase[int(right)] if right and right in map(str, range(len(choices))) else right
+
+
+def _final_answer(row: NamedRow) -> str | None:
+    """GSM8K's worked answers end in a line such as `#### 72`."""
+    last_line = (_answer(row) or "").rstrip().rpartition("\n")[2]
+    return last_line if last_line.startswith("#### ") and last_line[-1].isdigit() else None
 
 
 def _answer(row: NamedRow) -> str | None:

@@ -21,6 +21,7 @@ from llmbench.runner.freshness import MARK_NOTE, servers_of
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.resuming import ChangedError
 from llmbench.runner.studies.paired_variant import PairedVariant, StoppedError
+from llmbench.runner.studies.questioning import Questioning
 from llmbench.runner.study import Session, Study
 
 # A variant that a check keeps from passing gets this many rounds, in which it may yet show a regression.
@@ -135,12 +136,14 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
         next_round=max((each.blocks[-1].round + 2 for each in variants.values() if each.blocks), default=0),
     )
 
+    questioning = Questioning(variants, session.folder)
+
     def save_rounds() -> None:
         for variant in variants.values():
             variant.save_blocks()
 
     def take(chosen: Round) -> dict[int, OpenBlock]:
-        blocks = {number: variants[number].send_block(chosen) for number in chosen.order}
+        blocks = questioning.around(lambda number: variants[number].send_block(chosen), chosen.order)
         records = blocks[0].records
         if chosen.is_pilot and records and not any(each.status in ("ok", "gave_up") for each in records):
             raise StoppedError(f"every request of the baseline failed ({records[0].error})")
@@ -163,6 +166,8 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
                     f"its unmeasured first round took {study.budget.spent_s:.3g} s of load, which is more than "
                     f"verdict.budget_s={verdict.budget_s:g}. Raise the budget to at least ten times that"
                 )
+            else:
+                questioning.finish()
         except (StoppedError, UserError) as fault:
             stop_reason = str(fault)
         for variant in variants.values():

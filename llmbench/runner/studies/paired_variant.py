@@ -17,6 +17,7 @@ from llmbench.core.records import Acceptance, Block, Provenance, Record, Sample,
 from llmbench.core.run_folder import RunFolder, append_lines, drop_torn_line
 from llmbench.engines.counters import acceptance_between, add_acceptance
 from llmbench.engines.engine import Engine
+from llmbench.measure.scoring import load_scorer, scored
 from llmbench.runner.bench import Bench
 from llmbench.runner.engine_host import EngineHost
 from llmbench.runner.freshness import MARK_NOTE, needs_marks
@@ -122,6 +123,7 @@ class PairedVariant:
                 )
             if not self.blocks:
                 self.folder.requests_path.unlink(missing_ok=True)
+                self.folder.questions_path.unlink(missing_ok=True)
                 self._provenance = provenance = ready.begin(self.folder)
                 provenance.started_unix_s = started_unix_s
                 provenance.planned_requests, provenance.launches = None, 0
@@ -227,6 +229,7 @@ class PairedVariant:
         provenance.workers = _merged_workers(provenance.workers, sent.workers)
         provenance.launches += is_new_launch
         saved, records = block.placed(sent.round.number, started_s)
+        records = list(scored(records, load_scorer(self.job.config.answers)))
         saved.launch, saved.load_s, saved.salted = provenance.launches - 1, load_s, sent.is_varied
         provenance.blocks.append(saved)
         append_lines(self.folder.requests_path, records)
