@@ -1,31 +1,50 @@
-"""The sentences, table and chart of a capacity search, for the terminal and for its report."""
+"""The page of a capacity search, and its lines of progress."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llmbench.capacity.probe_plan import ProbePlan
 from llmbench.capacity.result import Capacity, Probe
-from llmbench.report.grid import ABSENT, Grid, listed, number, percent
+from llmbench.report import charts
+from llmbench.report.charts import Chart
+from llmbench.report.grid import ABSENT, Grid, counted, listed, number, percent
+from llmbench.report.page import Page, Section
 from llmbench.report.run_answer import slo_in_words
-from llmbench.report.study_page import LOAD_UNITS, load_figure, load_in_words, print_study, write_study
-
-if TYPE_CHECKING:
-    from llmbench.report.charts import Chart
+from llmbench.report.setup_view import (
+    LOAD_UNITS,
+    command_of,
+    job_label,
+    load_figure,
+    load_in_words,
+    page_about,
+    read_runs,
+)
 
 WIDE_INTERVAL = 2  # an interval is wide if its upper end is over this many times its lower end
 
 
-def print_capacity(result: Capacity) -> None:
-    print_study(capacity_answer(result), result.caveats, [probes_grid(result)])
+def search_page(result: Capacity, folder: Path) -> Page:
+    probes = [folder / str(number) for number in range(len(result.probes))]
+    label = job_label(folder)
+    title = f"{f'{label}: capacity' if label else 'Capacity'} search over {result.search}"
+    page = page_about(read_runs(probes), title, commands=[command_of(folder)], load=searched_load([result]))
+    page.answer, page.checks = capacity_answer(result), result.caveats
+    page.sections = [
+        Section("Probes", [_probes_grid(result, probes)], charts=lambda: _charts(result, probes))
+    ]
+    return page
 
 
-def write_capacity_report(path: Path, result: Capacity, subject: str) -> None:
-    links = [f"{number}/report.html" for number in range(len(result.probes))]
-    sections = [("Probes", [replace(probes_grid(result), title="", links=links)], _charts(result), "")]
-    write_study(path, "Capacity search", subject, capacity_answer(result), result.caveats, sections)
+def searched_load(results: Sequence[Capacity]) -> str:
+    """The range of loads that the searches tried. It is empty if they searched different keys."""
+    probes, names = [probe for each in results for probe in each.probes], {each.search for each in results}
+    if not probes or len(names) > 1:
+        return ""
+    loads, unit = sorted(each.load for each in probes), _unit(names.pop(), probes)
+    lowest = f"{load_figure(loads[0])} to " if loads[0] < loads[-1] else ""
+    loop = "a closed loop" if unit == "concurrency" else "an open loop"
+    return f"{loop}, in {counted(len(probes), 'probe')} at {lowest}{load_in_words(loads[-1], unit)}"
 
 
 def capacity_answer(result: Capacity) -> list[str]:
@@ -76,16 +95,16 @@ def dollars(usd: float) -> str:
     return f"${usd:,.{2 - math.floor(math.log10(usd)) if 0 < usd < 0.1 else 2}f}"
 
 
-def probes_grid(result: Capacity) -> Grid:
+def _probes_grid(result: Capacity, folders: Sequence[Path]) -> Grid:
     rows = [
         [
             str(place + 1),
             f"{probe.load:g}",
+            ABSENT if probe.partial or probe.attainment is None else "met" if probe.passed else "missed",
+            percent(probe.attainment),
             number(probe.offered_load),
             number(probe.duration_s or None),
             number(probe.requests),
-            percent(probe.attainment),
-            ABSENT if probe.partial or probe.attainment is None else "met" if probe.passed else "missed",
             ", ".join(_remarks(probe)),
         ]
         for place, probe in enumerate(result.probes)
@@ -93,18 +112,18 @@ def probes_grid(result: Capacity) -> Grid:
     header = [
         "probe",
         LOAD_UNITS[_unit(result.search, result.probes)],
+        "SLO",
+        "within SLO",
         "offered",
         "seconds",
         "requests",
-        "within SLO",
-        "SLO",
         "notes",
     ]
     note = (
         "Offered is the load that the probe's arrivals really came to. A scout is a short probe that finds the "
         "order of magnitude. Probe 1 is saved in the folder 0, and so on."
     )
-    return Grid("Probes", header, rows, note)
+    return Grid("Probes", header, rows, note, folders)
 
 
 def _unit(name: str, probes: Sequence[Probe]) -> str:
@@ -207,9 +226,7 @@ def _cost(result: Capacity) -> str:
     return f"At its capacity, the server {', and '.join(clauses)}." if clauses else ""
 
 
-def _charts(result: Capacity) -> "list[Chart]":
-    from llmbench.report import charts
-
+def _charts(result: Capacity, folders: Sequence[Path]) -> list[Chart]:
     found: list[Chart] = []
     x_label = f"Load ({LOAD_UNITS[_unit(result.search, result.probes)]})"
     with charts.chart(
@@ -226,7 +243,9 @@ def _charts(result: Capacity) -> "list[Chart]":
             marker, colour, legend = styles[probe.passed]
             is_first = all(each.passed != probe.passed for each in result.probes[:job])
             size, legend = 5 if probe.is_scout else 8, legend if is_first else ""
-            axes.plot(*place, marker, color=colour, markersize=size, label=legend, url=f"{job}/report.html")
+            axes.plot(
+                *place, marker, color=colour, markersize=size, label=legend, url=charts.link_to(folders[job])
+            )
         if result.capacity_low and result.capacity_high:
             ends = result.capacity_low, result.capacity_high
             axes.axvspan(*ends, color=charts.BLUE, alpha=0.12, label="capacity")

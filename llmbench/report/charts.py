@@ -1,24 +1,33 @@
-"""Charts as inline SVG, which needs no script and no network. No chart grows with the number of requests."""
+"""Charts as inline SVG, which needs no script and no network. No chart grows with the number of requests.
+
+Matplotlib is imported only when a chart is drawn, since a page in the terminal has none.
+"""
+
+from __future__ import annotations
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import matplotlib.rcsetup
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
 
 from llmbench.report.grid import one_line
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999"]
 BLUE, ORANGE, RED, GREY = COLOURS[0], COLOURS[1], COLOURS[5], COLOURS[7]
+# What the page's theme puts in place of these colours, so that a chart can be read on a dark ground too.
+THEMED = {"#000000": "var(--ink)", "#e6e6e6": "var(--rule)", "#0072b2": "var(--first-colour, #0072b2)"}
 MARKERS = "osD^vPX"
 Width = Literal["small", "medium", "wide"]
 # A phone shows a medium chart whole, and scrolls a wide one.
@@ -41,7 +50,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
     "grid.color": "#e6e6e6",
     "legend.fontsize": 8,
     "legend.frameon": False,
@@ -68,6 +77,9 @@ def chart(
     height_in: float = HEIGHT_IN,
 ) -> Iterator[Axes]:
     """Adds what is drawn on the axes to `charts`."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         figure = Figure((WIDTHS_IN[width], height_in))
@@ -84,7 +96,19 @@ def chart(
             transparent=True,
             metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")),
         )
-    charts.append(Chart(title, width, "<svg" + text.getvalue().partition("<svg")[2]))
+    charts.append(Chart(title, width, _themed("<svg" + text.getvalue().partition("<svg")[2])))
+
+
+def _themed(svg: str) -> str:
+    def recoloured(tag: re.Match[str]) -> str:
+        return re.sub("|".join(THEMED), lambda colour: THEMED[colour[0]], tag[0])
+
+    return re.sub(r'<[^>]* style="[^>]*>', recoloured, svg)
+
+
+def link_to(folder: Path) -> str:
+    """The `url` of a point that leads to the report in that folder."""
+    return f"folder:{quote(str(folder))}"
 
 
 def _fit_ticks(axes: Axes, width_in: float) -> None:
@@ -134,6 +158,8 @@ def label(text: str) -> str:
 
 def scale_to_fit(axes: Axes, which: str, values: Sequence[float]) -> None:
     """Makes the axis logarithmic, with plain numbers as ticks, if the values span over a factor of 30."""
+    from matplotlib.ticker import LogLocator
+
     if not (values and 0 < 30 * min(values) < max(values)):
         return
     axes.set(**{f"{which}scale": "log"})

@@ -1,18 +1,18 @@
-"""The sentences, table and charts that rank several capacity searches."""
+"""The page that ranks several capacity searches."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llmbench.capacity.choice import Choice
 from llmbench.capacity.result import Capacity
-from llmbench.report.capacity_view import capacity_answer, dollars, with_interval
+from llmbench.core.checks import Check
+from llmbench.core.sweep_folder import sweep_of
+from llmbench.report import charts
+from llmbench.report.capacity_view import capacity_answer, dollars, searched_load, with_interval
+from llmbench.report.charts import Chart
 from llmbench.report.grid import ABSENT, Grid, listed, number
+from llmbench.report.page import Page, Section
 from llmbench.report.run_answer import slo_in_words
-from llmbench.report.study_page import link_to_report, load_figure, print_study, write_study
-
-if TYPE_CHECKING:
-    from llmbench.report.charts import Chart
+from llmbench.report.setup_view import command_of, load_figure, page_about, read_runs
 
 # Each figure's heading, how it is written, and what follows it in a sentence.
 FIGURES = {
@@ -25,15 +25,19 @@ FIGURES = {
 }
 
 
-def print_choice(choice: Choice) -> None:
-    print_study(choice_answer(choice), choice.warnings, [choice_grid(choice)])
-
-
-def write_choice_report(path: Path, choice: Choice) -> None:
-    links = [link_to_report(Path(each.folder), path) if each.result else "" for each in choice.candidates]
-    sections = [("Candidates", [replace(choice_grid(choice), title="", links=links)], _charts(choice), "")]
-    subject = f"{len(choice.candidates)} capacity searches"
-    write_study(path, "Capacity and cost", subject, choice_answer(choice), choice.warnings, sections)
+def choice_page(choice: Choice) -> Page:
+    folders = [Path(each.folder) for each in choice.candidates]
+    runs = read_runs(each / "0" for each in folders)
+    origins = dict.fromkeys(sweep.path if (sweep := sweep_of(each)) else each for each in folders)
+    page = page_about(
+        runs,
+        f"Capacity and cost of {len(folders)} configurations",
+        commands=map(command_of, origins),
+        load=searched_load([each.result for each in choice.candidates if each.result]),
+    )
+    page.answer, page.checks = choice_answer(choice), _warnings(choice)
+    page.sections = [Section("Capacity and cost", [_grid(choice)], charts=lambda: _charts(choice))]
+    return page
 
 
 def choice_answer(choice: Choice) -> list[str]:
@@ -80,9 +84,21 @@ def choice_answer(choice: Choice) -> list[str]:
     return answer
 
 
-def choice_grid(choice: Choice) -> Grid:
+def _warnings(choice: Choice) -> list[Check]:
+    """A caveat that several searches share is said once."""
+    labels: dict[Check, list[str]] = {}
+    for each in choice.candidates:
+        for caveat in each.result.caveats if each.result else ():
+            labels.setdefault(caveat, []).append(each.label)
+    names = {each.name for each in labels}
+    shared = [Check(each.name, f"{listed(own)}: {each.message}") for each, own in labels.items()]
+    return [each for each in choice.warnings if each.name not in names] + shared
+
+
+def _grid(choice: Choice) -> Grid:
     results = [each.result for each in choice.candidates if each.result]
     figures = [name for name in FIGURES if any(getattr(each, name) is not None for each in results)]
+    figures.sort(key=lambda name: (name != choice.basis, name != "replicas"))  # the answer comes first
     searched = {each.search for each in results}
     if "capacity" in figures and (searched == {"rate"} or len(searched) > 1):
         figures.remove("capacity")
@@ -103,12 +119,11 @@ def choice_grid(choice: Choice) -> Grid:
     note = "The best is first. The figures in brackets are 95% intervals."
     if any(ABSENT in row for row in rows):
         note += " A dash means that the search found no capacity, or had no price."
-    return Grid("Capacity and cost", header, rows, note)
+    links = [Path(each.folder) if each.result else None for each in choice.candidates]
+    return Grid("Capacity and cost", header, rows, note, links)
 
 
-def _charts(choice: Choice) -> "list[Chart]":
-    from llmbench.report import charts
-
+def _charts(choice: Choice) -> list[Chart]:
     found: list[Chart] = []
     for name in ("request_rate", "usd_per_1000_requests", "usd_per_hour"):
         intervals = [(each.label, *each.result.interval(name)) for each in choice.candidates if each.result]

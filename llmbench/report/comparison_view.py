@@ -1,29 +1,54 @@
-"""The sentences and tables of a comparison, which the terminal, HTML and Markdown all use."""
+"""The page of a comparison."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from pathlib import Path
 
 from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import Comparison, Estimate
 from llmbench.comparison.gate import GateStatus, gate_status, gated_changes
+from llmbench.comparison.speedup import Speedup
 from llmbench.comparison.variants import OPTION_KEYS
+from llmbench.core.sweep_folder import sweep_of
 from llmbench.measure.metrics import find_metric
-from llmbench.report.grid import ABSENT, Grid, counted, number, percent
+from llmbench.report import sweep_charts
+from llmbench.report.grid import ABSENT, Grid, counted, listed, number
+from llmbench.report.page import Page, Section
+from llmbench.report.setup_view import command_of, page_about, read_runs
 
 MAX_SENTENCES = 6
 METHODS = {
     "interleaved": "The repeats took turns, so they are compared in pairs.",
     "nights": "The intervals come from how much the earlier results differ from each other.",
 }
-COLUMNS_NOTE = (
-    "The verdict says whether a metric changed at all, and the decision whether by more than the margin."
+SEPARATE_SERVERS = (
+    "The variants ran on separate servers, so a lasting difference between their machines counts as a part of the "
+    "change. To rule that out, swap the servers' roles."
 )
+MAX_PROGRESS_WIDTH_PCT = 100  # a wider interval says nothing yet
 GATE_WORDS = {
     GateStatus.PASSED: "The gate passed: every metric is shown to be no worse than its margin.",
     GateStatus.REGRESSION: "The gate failed: there is a regression.",
     GateStatus.NOTHING_TO_COMPARE: "The gate has nothing to compare.",
     GateStatus.CANNOT_TELL: "The gate can't tell: no regression is shown, but one is not ruled out.",
 }
+
+
+def comparison_page(comparison: Comparison, *, as_gate: bool = False) -> Page:
+    axes = [axis for axis in comparison.variants[0].axes if axis != "side"]
+    page = study_page(comparison, f"Comparison over {listed(axes)}" if axes else "Comparison")
+    page.answer, page.method = answer(comparison, as_gate=as_gate), method(comparison)
+    page.sections = [section(comparison) for section in SECTIONS]
+    return page
+
+
+def study_page(comparison: Comparison, title: str) -> Page:
+    """The page of compared runs, as yet with no answer and no sections."""
+    runs = read_runs(each.runs[0] for each in comparison.variants)
+    origins = [sweep.path if (sweep := sweep_of(run.path)) else run.path for run in runs]
+    page = page_about(runs, title, commands=map(command_of, dict.fromkeys(origins)))
+    page.checks = comparison.warnings
+    return page
 
 
 def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
@@ -80,7 +105,9 @@ def method(comparison: Comparison) -> str:
                 f"The {len(changes)} intervals are widened so that all of them hold together at 95%."
             )
         advice = "A sweep with verdict=paired cancels the machine's drift, and runs until it can decide."
-    return " ".join([*lines, *[COLUMNS_NOTE] * has_intervals, *[advice] * is_undecided])
+    return " ".join(
+        [*lines, *[SEPARATE_SERVERS] * ("engine.url" in comparison.differing), *[advice] * is_undecided]
+    )
 
 
 def progress_line(comparison: Comparison) -> str:
@@ -92,42 +119,56 @@ def progress_line(comparison: Comparison) -> str:
     undecided = [each for each in changes if each.decision == "undecided"]
     change = max(undecided or changes, key=lambda each: (each.high_pct or float("inf")) - (each.low_pct or 0))
     others = f"; {len(changes) - len(undecided)} of {len(changes)} decided" if len(changes) > 1 else ""
-    interval = "no interval yet" if change.low_pct is None else _interval(change)
-    return f"{lead}: {change.metric} {signed(change.change_pct)} ({interval}) at {change.variant}{others}"
+    low_pct, high_pct = change.low_pct, change.high_pct
+    if low_pct is None or high_pct is None or (undecided and high_pct - low_pct > MAX_PROGRESS_WIDTH_PCT):
+        return f"{lead}: too early to tell {change.metric} at {change.variant}{others}"
+    return f"{lead}: {change.metric} {signed(change.change_pct)} ({_interval(change)}) at {change.variant}{others}"
 
 
-def comparison_grids(comparison: Comparison) -> Iterator[Grid]:
+def _changes(comparison: Comparison) -> Section:
+    grids = []
     for baseline, variant in dict.fromkeys(
         (each.baseline_variant, each.variant) for each in comparison.comparisons
     ):
         changes = [change for change in comparison.comparisons if change.variant == variant]
+        changes.sort(key=lambda each: each.metric not in comparison.deciding)
         caveats = [f"* {text[0].upper()}{text[1:]}." for text in {each.caveat: 0 for each in changes} if text]
-        header = ["", "change", "95% interval", "verdict", "decision"]
-        yield Grid(
-            f"{variant} against {baseline}", header, [_row(each) for each in changes], " ".join(caveats)
-        )
-    if comparison.speedups:
-        yield from _speedup_grids(comparison)
-    labels, axes = [each.label for each in comparison.variants], comparison.variants[0].axes
-    if comparison.differing.keys() - {OPTION_KEYS.get(axis, axis) for axis in axes}:
-        rows = [list(row) for row in zip(labels, *comparison.differing.values(), strict=True)]
-        yield Grid("Config keys that differ", ["", *comparison.differing], rows)
+        header, rows = ["", "result", "change", "95% interval"], [_row(each) for each in changes]
+        grids.append(Grid(f"{variant} against {baseline}", header, rows, " ".join(caveats)))
+    return Section("Changes from the baseline", grids, charts=lambda: sweep_charts.change_charts(comparison))
 
 
-def means_grid(comparison: Comparison) -> Grid:
-    keys = shown_metrics(comparison)
+def _speedups(comparison: Comparison) -> Section:
+    return Section("Speed-ups", [_speedup_grid(each, comparison) for each in comparison.speedups])
+
+
+def _variants(comparison: Comparison) -> Section:
+    keys, variants = sweep_charts.shown_metrics(comparison), comparison.variants
     rows = [
-        [variant.label, str(len(variant.runs)), *(_estimate(variant.metrics.get(key)) for key in keys)]
-        for variant in comparison.variants
+        [variant.label, *(_estimate(variant.metrics.get(key)) for key in keys), str(len(variant.runs))]
+        for variant in variants
     ]
     note = (
-        "Means over the runs, ± their 95% interval." if any("±" in "".join(row[2:]) for row in rows) else ""
+        "Means over the runs, ± their 95% interval." if any("±" in "".join(row[1:]) for row in rows) else ""
     )
-    return Grid("Variants", ["", "runs", *(find_metric(key).title for key in keys)], rows, note)
+    header = ["", *(find_metric(key).title for key in keys), "runs"]
+    grids = [Grid("Variants", header, rows, note, [Path(each.runs[0]) for each in variants])]
+    if comparison.differing.keys() - {OPTION_KEYS.get(axis, axis) for axis in variants[0].axes}:
+        columns = [each.label for each in variants], *comparison.differing.values()
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        grids.append(Grid("Config keys that differ", ["", *comparison.differing], rows))
+    return Section("Variants", grids, charts=lambda: sweep_charts.metric_charts(comparison))
 
 
-def shown_metrics(comparison: Comparison) -> list[str]:
-    return list(dict.fromkeys(key for variant in comparison.variants for key in variant.metrics))
+def _tradeoff(comparison: Comparison) -> Section:
+    return Section(
+        "Latency against throughput",
+        charts=lambda: sweep_charts.tradeoff_charts(comparison),
+        note="Lower and further right is better.",
+    )
+
+
+SECTIONS = (_changes, _speedups, _variants, _tradeoff)
 
 
 def signed(pct: float | None) -> str:
@@ -185,14 +226,22 @@ def _is_unbounded(change: Change) -> bool:
     return change.low_pct is not None and change.low_pct <= 0 and change.high_pct is None
 
 
+def result_word(change: Change) -> str:
+    """The one word that people see for a change's verdict and decision."""
+    if change.decision != "undecided":
+        return change.decision
+    return (
+        "no worse"
+        if change.no_worse
+        else "needs repeats"
+        if change.verdict == "needs_repeats"
+        else "undecided"
+    )
+
+
 def _row(change: Change) -> list[str]:
-    return [
-        find_metric(change.metric).label,
-        signed(change.change_pct),
-        _interval(change),
-        change.verdict.replace("_", " ") + "*" * bool(change.caveat),
-        change.decision,
-    ]
+    label = find_metric(change.metric).label + "*" * bool(change.caveat)
+    return [label, result_word(change), signed(change.change_pct), _interval(change)]
 
 
 def _estimate(estimate: Estimate | None) -> str:
@@ -204,24 +253,35 @@ def _estimate(estimate: Estimate | None) -> str:
     )
 
 
-def _speedup_grids(comparison: Comparison) -> Iterator[Grid]:
-    for each in comparison.speedups:
-        figures = {name: (speedup, each.group_intervals.get(name)) for name, speedup in each.groups.items()}
-        rows = [
-            [name, f"{speedup:.2f}×", f"{interval[0]:.2f}× to {interval[1]:.2f}×" if interval else "unknown"]
-            for name, (speedup, interval) in (
-                figures | {"overall": (each.overall, each.overall_interval)}
-            ).items()
-        ]
-        notes = ["A speed-up is the variant's mean speed per question, divided by the baseline's."]
-        if any(row[2] == "unknown" for row in rows):
-            notes.append(
-                "A speed-up without an interval may be noise: it needs more repeats, or more paired rounds."
-            )
-        if each.acceptance_length is not None:
-            notes.append(f"The acceptance length is {number(each.acceptance_length)}.")
-        if each.equal_output_share is not None:
-            notes.append(f"{percent(each.equal_output_share)} of the outputs equal the baseline's.")
-            if each.equal_output_share < 1:
-                notes.append("In a 16-bit type, rounding alone can make them differ.")
-        yield Grid(f"Speed-up of {each.variant}", ["", "speed-up", "95% interval"], rows, " ".join(notes))
+def _speedup_grid(speedup: Speedup, comparison: Comparison) -> Grid:
+    rows = [
+        _speedup_row(name, ratio, speedup.group_intervals.get(name), speedup.group_questions.get(name))
+        for name, ratio in speedup.groups.items()
+    ]
+    rows.append(_speedup_row("overall", speedup.overall, speedup.overall_interval, speedup.questions))
+    notes = ["A speed-up is the variant's mean speed per question, divided by the baseline's."]
+    if any(
+        each.variant == speedup.variant and each.metric == "output_throughput"
+        for each in comparison.comparisons
+    ):
+        notes.append(
+            "Every question counts alike in it, whereas slow and long answers weigh more in output throughput, so "
+            "the two can differ."
+        )
+    if any(row[1] == "undecided" for row in rows):
+        notes.append("An undecided speed-up may be noise: it needs more repeats, or more paired rounds.")
+    if speedup.acceptance_length is not None:
+        notes.append(f"The acceptance length is {number(speedup.acceptance_length)}.")
+    header = ["", "result", "speed-up", "95% interval", "questions"]
+    return Grid(f"Speed-up of {speedup.variant}", header, rows, " ".join(notes))
+
+
+def _speedup_row(
+    name: str, ratio: float, interval: tuple[float, float] | None, questions: int | None
+) -> list[str]:
+    """A figure that is not decided stands in brackets, so that it does not read as established."""
+    low, high = interval or (0, math.inf)
+    result = "faster" if low > 1 else "slower" if high < 1 else "undecided"
+    shown = f"({ratio:.2f}×)" if result == "undecided" else f"{ratio:.2f}×"
+    span = f"{low:.2f}× to {high:.2f}×" if interval else "unknown"
+    return [name, result, shown, span, number(questions or None)]

@@ -1,10 +1,8 @@
-"""The sentences, tables and charts of a sweep over the load."""
+"""The page of a sweep over the load."""
 
 import math
 from itertools import cycle
-from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from llmbench.comparison.comparison import Comparison
 from llmbench.comparison.curves import Curve, Curves
@@ -12,42 +10,38 @@ from llmbench.core.checks import Check
 from llmbench.measure.measurement import PERCENTILES
 from llmbench.measure.metrics import LIMITS, METRICS, SHARE
 from llmbench.measure.slo import JUDGED_LATENCY
+from llmbench.report import charts
+from llmbench.report.charts import Chart
+from llmbench.report.comparison_view import study_page
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
+from llmbench.report.page import Page, Section
 from llmbench.report.run_answer import slo_in_words
-from llmbench.report.run_view import has_follow_ups
-from llmbench.report.study_page import LOAD_UNITS, link_to_report, load_in_words, print_study, write_study
+from llmbench.report.setup_view import LOAD_UNITS, has_follow_ups, load_in_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from llmbench.report.charts import Chart
-
 OUTCOMES = {True: "met", False: "missed", None: ABSENT}
-KNEE_NOTE = (
-    "A ring marks the knee, past which latency rises faster than throughput. Each point links to its run."
-)
+KNEE_NOTE = "A ring marks the knee, past which latency rises faster than throughput."
 TRADEOFF_NOTE = (
     "The numbers are the loads. More load moves a point up and to the left, and a line that lies further up and "
     "to the right is better."
 )
 
 
-def print_curves(curves: Curves, comparison: Comparison) -> None:
-    print_study(
-        curves_answer(curves), _warnings(curves, comparison), [_grid(curves, each) for each in curves.lines]
-    )
-
-
-def write_curve_report(path: Path, curves: Curves, comparison: Comparison) -> None:
-    sections = [
-        ("Latency against load", [], _load_charts(curves, path), KNEE_NOTE),
-        ("Speed for each user against throughput", [], _tradeoff_charts(curves, path), TRADEOFF_NOTE),
-        ("Runs", [_grid(curves, each, path) for each in curves.lines], [], ""),
+def curves_page(curves: Curves, comparison: Comparison) -> Page:
+    page = study_page(comparison, f"Load curve over {curves.axis}")
+    page.answer, page.checks = curves_answer(curves), _warnings(curves, comparison)
+    page.sections = [
+        Section("Latency against load", charts=lambda: _load_charts(curves), note=KNEE_NOTE),
+        Section(
+            "Speed for each user against throughput",
+            charts=lambda: _tradeoff_charts(curves),
+            note=TRADEOFF_NOTE,
+        ),
+        Section("Load curve", [_grid(curves, each) for each in curves.lines]),
     ]
-    title = f"Load curve over {curves.axis}"
-    write_study(
-        path, title, comparison.subject, curves_answer(curves), _warnings(curves, comparison), sections
-    )
+    return page
 
 
 def curves_answer(curves: Curves) -> list[str]:
@@ -129,15 +123,15 @@ def _latency_title(name: str, key: str) -> str:
     return f"{key.partition('_')[0]} {LIMITS[name]}"
 
 
-def _grid(curves: Curves, line: Curve, page: Path | None = None) -> Grid:
+def _grid(curves: Curves, line: Curve) -> Grid:
     columns = {
+        "slo_attainment": "within SLO",
         "offered_request_rate": "offered (req/s)",
         "request_throughput": "completed (req/s)",
         "output_throughput": "output (tok/s)",
         "inputs_per_s": "inputs/s",
         "output_throughput_per_user": "tok/s per user",
         **{key: f"{_latency_title(name, key)} (ms)" for name, key in _latency_keys(curves).items()},
-        "slo_attainment": "within SLO",
     }
     columns = {key: title for key, title in columns.items() if _is_known(curves, key)}
     has_slo, rows = "slo_attainment" in columns, []
@@ -146,18 +140,16 @@ def _grid(curves: Curves, line: Curve, page: Path | None = None) -> Grid:
         remarks = {"knee": point is line.knee, "queue grew": "queue_growing" in point.checks}
         remarks[f"{percent(point.mean('failure_rate'))} failed"] = bool(point.mean("failure_rate"))
         notes = ", ".join(text for text, applies in remarks.items() if applies)
-        rows.append([f"{point.load:g}", *figures, *[OUTCOMES[point.holds]] * has_slo, notes])
-    header = [LOAD_UNITS[_unit(curves)], *columns.values(), *["SLO"] * has_slo, "notes"]
+        rows.append([f"{point.load:g}", *[OUTCOMES[point.holds]] * has_slo, *figures, notes])
+    header = [LOAD_UNITS[_unit(curves)], *["SLO"] * has_slo, *columns.values(), "notes"]
     note = (
         "Each figure is the mean over the repeats." if any(len(each.runs) > 1 for each in line.points) else ""
     )
-    links = [link_to_report(each.runs[0], page) for each in line.points] if page else []
+    links = [each.runs[0] for each in line.points]
     return Grid(line.label or "Load curve", header, rows, note, links)
 
 
-def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
-    from llmbench.report import charts
-
+def _load_charts(curves: Curves) -> list[Chart]:
     found: list[Chart] = []
     x_label, limits_ms = f"Load ({LOAD_UNITS[_unit(curves)]})", curves.slo.limits_ms if curves.slo else {}
     shown = {
@@ -167,7 +159,7 @@ def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
         shown |= {key: (METRICS[key].label, None)} if _is_known(curves, key) else {}
     for key, (title, limit_ms) in shown.items():
         with charts.chart(found, title, x_label, METRICS[key].unit) as axes:
-            values = _draw_lines(axes, curves, page, None, key)
+            values = _draw_lines(axes, curves, None, key)
             if limit_ms:
                 axes.axhline(limit_ms, color=charts.RED, linestyle=":", label="SLO limit")
             charts.scale_to_fit(axes, "x", [each.load for each in curves.points])
@@ -176,9 +168,7 @@ def _load_charts(curves: Curves, page: Path) -> "list[Chart]":
     return found
 
 
-def _tradeoff_charts(curves: Curves, page: Path) -> "list[Chart]":
-    from llmbench.report import charts
-
+def _tradeoff_charts(curves: Curves) -> list[Chart]:
     found: list[Chart] = []
     per_user, per_gpu = "output_throughput_per_user", "output_throughput_per_gpu"
     has_gpus = all(each.mean(per_gpu) is not None for each in curves.points if each.mean(per_user))
@@ -189,15 +179,13 @@ def _tradeoff_charts(curves: Curves, page: Path) -> "list[Chart]":
         with charts.chart(
             found, title, "tok/s per user", f"tok/s per {whose}", width="medium", height_in=3.2
         ) as axes:
-            _draw_lines(axes, curves, page, per_user, total)
+            _draw_lines(axes, curves, per_user, total)
             charts.start_at_zero(axes, "xy")
     return found
 
 
-def _draw_lines(axes: "Axes", curves: Curves, page: Path, x_key: str | None, y_key: str) -> list[float]:
+def _draw_lines(axes: "Axes", curves: Curves, x_key: str | None, y_key: str) -> list[float]:
     """With no `x_key`, against the load. Returns the heights that it drew."""
-    from llmbench.report import charts
-
     heights = []
     for line, colour, marker in zip(curves.lines, cycle(charts.COLOURS), cycle(charts.MARKERS)):
         places = [(each, each.mean(x_key) if x_key else each.load, each.mean(y_key)) for each in line.points]
@@ -210,9 +198,7 @@ def _draw_lines(axes: "Axes", curves: Curves, page: Path, x_key: str | None, y_k
         for point, x, y in known:
             if point is line.knee:
                 axes.plot(x, y, "o", color=colour, markersize=12, fillstyle="none")
-            axes.plot(
-                x, y, marker, color=colour, markersize=6, url=quote(link_to_report(point.runs[0], page))
-            )
+            axes.plot(x, y, marker, color=colour, markersize=6, url=charts.link_to(point.runs[0]))
         if x_key:
             _name_points(axes, [(f"{point.load:g}", x, y) for point, x, y in known], colour)
     return heights

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from llmbench.measure.measurement import PERCENTILES
@@ -10,6 +11,9 @@ from llmbench.measure.metrics import SHARE, Metric, has_enough_samples
 
 ABSENT = "-"
 FEW_SAMPLES = "*"
+TONES = dict.fromkeys(("improvement", "faster", "met", "passed"), "good") | dict.fromkeys(
+    ("regression", "slower", "missed", "changed"), "bad"
+)
 # Controls other than tab and newline, line separators, direction overrides and lone surrogates.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -21,8 +25,13 @@ class Grid:
     rows: list[list[str]]
     """Each row starts with a name, and goes on with figures."""
     note: str = ""
-    links: Sequence[str] = ()
-    """For each row, a relative address that its name leads to in HTML. An empty one gives no link."""
+    links: Sequence[Path | None] = ()
+    """For each row, the folder whose report its name leads to in HTML."""
+
+
+def tone_of(cell: str) -> str:
+    """`good` or `bad` for a cell that holds a result's one word, which is then shown in colour."""
+    return TONES.get(cell, "")
 
 
 def plain(text: str) -> str:
@@ -79,6 +88,11 @@ def marked_figure(metric: Metric, summary: Mapping[str, Any]) -> str:
 def counted(count: int, noun: str) -> str:
     """As in "1 request" and "1,200 requests"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def joined(*parts: object, separator: str = ", ") -> str:
+    """Leaves out the parts that are empty."""
+    return separator.join(str(part) for part in parts if part)
 
 
 def listed(items: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ from llmbench.measure.metrics import find_metric
 from llmbench.report.grid import number, percent, plain
 
 LIVE_EVERY_S = 0.5
-PIPED_EVERY_S = 5.0
+PIPED_EVERY_S = 60.0  # a log needs only a sign of life
 BAR_CELLS = 20
 BRIEF_METRICS = ("output_throughput", "inputs_per_s", "median_ttft_ms", "median_tpot_ms", "median_e2el_ms")
 CLEAR_LINE = "\r\x1b[K"
@@ -79,7 +79,8 @@ def show_progress(planned: int | None) -> Iterator[Progress]:
             sys.stderr.write(CLEAR_LINE + line if is_live else line + "\n")
             sys.stderr.flush()
 
-    say(f"Sending {planned:,} requests" if planned else "Sending requests")
+    if planned:
+        say(f"Sending {planned:,} requests")
     thread = threading.Thread(target=show, daemon=True)
     if is_quiet():
         yield progress
@@ -102,7 +103,7 @@ def say(message: str, *, is_warning: bool = False) -> None:
 
 
 def say_brief(summary: Metrics) -> None:
-    """Prints one line for a job of a sweep. The job's full report is in its folder."""
+    """Prints one line for a job of a sweep. The study's answer explains the checks, once for all its jobs."""
     metrics = (find_metric(key) for key in BRIEF_METRICS)
     figures = [
         f"{each.label}: {number(value)} {each.unit}" for each in metrics if (value := each.read(summary))
@@ -110,8 +111,8 @@ def say_brief(summary: Metrics) -> None:
     line = ". ".join([f"{summary['completed']:,} completed, {summary['failed']:,} failed", *figures[:3]])
     attainment = summary.get("slo_attainment")
     say(line if attainment is None else f"{line}. Within the SLO: {percent(attainment)}")
-    for check in summary["checks"]:
-        say(f"({check['name']}) {check['message']}", is_warning=True)
+    if names := [check["name"] for check in summary["checks"]]:
+        say(f"Checks raised: {', '.join(names)}")
 
 
 def print_whereabouts(path: Path, logged: Logged | None) -> None:

@@ -1,22 +1,31 @@
 """The charts of one run."""
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 import numpy as np
-from matplotlib.axes import Axes
 
 from llmbench.core.records import Metrics
-from llmbench.measure.metrics import METRICS
+from llmbench.measure.metrics import LATENCIES, LIMITS, METRICS
 from llmbench.measure.series import over_time
+from llmbench.measure.slo import JUDGED_LATENCY
 from llmbench.measure.summary import Analysis
 from llmbench.measure.table import Floats
 from llmbench.report import charts
 from llmbench.report.charts import Chart, chart
-from llmbench.report.run_view import LATENCY_NAMES, shown_groups
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 CURVE_PERCENTS = np.concatenate([np.linspace(0, 99, 199), np.linspace(99.1, 100, 10)])
 MAX_TIMELINE_ROWS = 300
 SERIES_POINTS = 200
 MAX_BARS = 20
 MAX_STAGE_LINES = 24
+MAX_SLO_CHARTS = 8
+SLO_BINS = 100
+CHARTED_GROUPS = ("tenant", "category", "adapter")
+LATENCY_NAMES = {name: each.label[0].upper() + each.label[1:] for name, each in LATENCIES.items()}
 # Each latency's chart, and the other curves that it shows where they differ.
 DISTRIBUTIONS = {
     "ttft": {"scheduled_ttft": "from schedule", "recorded_ttft": "recorded"},
@@ -109,6 +118,41 @@ def timeline_charts(analysis: Analysis) -> list[Chart]:
     return found
 
 
+def slo_charts(analysis: Analysis) -> list[Chart]:
+    """For each limit, the latency that it judges over time, at the percentile that the SLO asks for."""
+    found: list[Chart] = []
+    table, slos = analysis.table, analysis.measurement.slos
+    unit_s, time_label = _time_unit(analysis)
+    limits = [
+        (tenant, slo, name)
+        for tenant, slo in (slos.tenants or {"": slos.run}).items()
+        for name in slo.limits_ms
+    ]
+    for tenant, slo, name in limits[:MAX_SLO_CHARTS]:
+        values_ms = analysis.measurement.run.latencies_ms[JUDGED_LATENCY[name]]
+        rows = np.isfinite(values_ms + table["scheduled_s"]) & (
+            table.has("tenant", tenant) if tenant else True
+        )
+        if not rows.any() or analysis.summary.get(f"mean_{JUDGED_LATENCY[name]}_ms") is None:
+            continue
+        times_s, highs_ms = _quantile_over_time(table["scheduled_s"][rows], values_ms[rows], slo.attainment)
+        title = f"{LATENCY_NAMES[name]}{f' of {tenant}' * bool(tenant)} against its limit"
+        with chart(found, title, time_label, f"p{100 * slo.attainment:.10g} {LIMITS[name]} (ms)") as axes:
+            axes.plot(times_s / unit_s, highs_ms, marker="." if len(times_s) < 30 else "")
+            axes.axhline(slo.limits_ms[name], color=charts.RED, linestyle=":", label="SLO limit")
+            _mark_time(axes, analysis, unit_s)
+            axes.set_xlim(0, None)
+            charts.scale_to_fit(axes, "y", [*highs_ms, slo.limits_ms[name]])
+            charts.start_at_zero(axes, "y")
+    return found
+
+
+def _quantile_over_time(times_s: Floats, values: Floats, share: float) -> tuple[Floats, Floats]:
+    parts = np.array_split(np.argsort(times_s, kind="stable"), min(SLO_BINS, len(times_s)))
+    quantiles = [np.quantile(values[part], share, method="inverted_cdf") for part in parts]
+    return np.array([times_s[part].mean() for part in parts]), np.array(quantiles)
+
+
 def time_charts(analysis: Analysis) -> list[Chart]:
     found: list[Chart] = []
     series = {name: each for name, each in over_time(analysis, SERIES_POINTS).items() if each[1].any()}
@@ -149,8 +193,8 @@ def timeline_note(analysis: Analysis) -> str:
     return " ".join(note for note, applies in notes.items() if applies)
 
 
-def _mark_time(axes: Axes, analysis: Analysis, unit_s: float) -> None:
-    """A line where each stage begins, and grey over what `measure.skip_s` leaves out."""
+def _mark_time(axes: "Axes", analysis: Analysis, unit_s: float) -> None:
+    """A line where each stage begins, grey over what `measure.skip_s` leaves out, and red where the SLO was missed."""
     measurement, limits = analysis.measurement, axes.get_xlim()
     if len(stages := measurement.run.stages) <= MAX_STAGE_LINES:
         for stage in stages[1:]:
@@ -158,13 +202,15 @@ def _mark_time(axes: Axes, analysis: Analysis, unit_s: float) -> None:
     if measurement.run.skip_s is not None and (steady := measurement.windows.get(None)):
         axes.axvspan(limits[0], steady.start_s / unit_s, color=charts.GREY, alpha=0.15, linewidth=0)
         axes.axvspan(steady.end_s / unit_s, limits[1], color=charts.GREY, alpha=0.15, linewidth=0)
+    if (miss := analysis.summary["slo_miss"]) and miss["start_s"] is not None:
+        period = miss["start_s"] / unit_s, miss["end_s"] / unit_s
+        axes.axvspan(*period, color=charts.RED, alpha=0.12, label="SLO missed")
     axes.set_xlim(limits)
 
 
-def group_charts(summary: Metrics) -> list[Chart]:
+def group_charts(groups_by_kind: Mapping[str, Mapping[str, Metrics]]) -> list[Chart]:
     found: list[Chart] = []
-    for kind in ("tenant", "category", "adapter"):
-        groups = shown_groups(summary, kind, MAX_BARS)
+    for kind, groups in groups_by_kind.items():
         for metric in GROUP_CHARTS:
             if any(values := [metric.read(group) or 0 for group in groups.values()]):
                 height_in = charts.rows_height_in(len(groups))

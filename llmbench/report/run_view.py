@@ -1,15 +1,29 @@
-"""The detail of one run, as the terminal and its report both show it."""
+"""The page of one run."""
 
 import re
-import shlex
 from collections.abc import Iterator
+from typing import Any
 
-from llmbench.core.records import Metrics, Provenance, Record, Stage
+import numpy as np
+
+from llmbench.comparison.variants import flatten
+from llmbench.core.records import Metrics, Record, Stage
 from llmbench.measure.measurement import PERCENTILES
-from llmbench.measure.metrics import LATENCIES, METRICS
+from llmbench.measure.metrics import METRICS, SHARE
 from llmbench.measure.summary import Analysis
-from llmbench.report.grid import FEW_SAMPLES, Grid, figure, marked_figure, number, percent
+from llmbench.report import run_charts
+from llmbench.report.grid import FEW_SAMPLES, Grid, figure, joined, marked_figure, number, percent
+from llmbench.report.page import Fact, Fold, Headline, Page, Section
+from llmbench.report.run_answer import answer
+from llmbench.report.setup_view import has_follow_ups, job_label, load_of, page_about
 
+SHOWN_REQUESTS = 20  # this many of the first requests, of the slowest and of the failed ones
+MAX_HEADLINES = 6
+HEADLINES = (
+    *("output_throughput", "inputs_per_s", "slo_attainment", "usd_per_million_output_tokens"),
+    *("median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "median_task_ms"),
+    *("request_throughput", "failure_rate"),
+)
 MAX_GROUP_ROWS = 64
 FEW_SAMPLES_NOTE = f"{FEW_SAMPLES} Too few samples for this percentile."
 GROUP_NOTES = {
@@ -17,7 +31,6 @@ GROUP_NOTES = {
     "that were scheduled in it.",
     "turn": "Turn 0 is the first request of a conversation.",
 }
-LATENCY_NAMES = {name: each.label[0].upper() + each.label[1:] for name, each in LATENCIES.items()}
 # Each known latency has a row. A latency that is mapped to another has a row only if the two differ.
 LATENCY_ROWS = {
     "ttft": None,
@@ -59,7 +72,7 @@ RESULTS = {
         "${usd_per_million_tokens} per million tokens of input and output",
         "${usd_per_1000_good_requests} per 1,000 good requests",
     ],
-    "Load": [
+    "Traffic": [
         "{offered_request_rate} req/s offered",
         "{sent_request_rate} req/s sent",
         "up to {max_concurrent_requests} in flight",
@@ -89,11 +102,14 @@ RESULTS = {
 }
 # A column is left out when no group has a value for it. Those of `OPTIONAL_COLUMNS` need a value other than 0.
 GROUP_COLUMNS = {
+    "slo_met": "SLO met",
+    "slo_attainment": "within SLO",
     "offered_request_rate": "offered req/s",
     "completed": "ok",
     "failed": "failed",
     "gave_up": "gave up",
     "output_throughput": "output tok/s",
+    "output_throughput_per_user": "tok/s per user",
     "inputs_per_s": "inputs/s",
     "median_ttft_ms": "TTFT median",
     "p99_ttft_ms": "TTFT p99",
@@ -102,24 +118,136 @@ GROUP_COLUMNS = {
     "median_e2el_ms": "E2E median",
     "median_task_ms": "task median",
     "valid_share": "valid",
-    "slo_attainment": "within SLO",
-    "slo_met": "SLO met",
 }
 OPTIONAL_COLUMNS = ("gave_up",)
 SHOWN_ONLY_BY = {
     "offered_request_rate": ("stage", "tenant"),
     "slo_met": ("tenant",),
+    "output_throughput_per_user": ("category", "adapter", "turn", "endpoint", "replica"),
     "median_task_ms": ("tenant", "category"),
 }
 
-Fact = tuple[str, str]
+
+def run_page(analysis: Analysis) -> Page:
+    summary, provenance = analysis.summary, analysis.provenance
+    findings = [f"{each.setting} {each.outcome.replace('_', ' ')}" for each in provenance.preflight]
+    notes = [("" if place else "Notes", note) for place, note in enumerate(provenance.data.get("notes", ()))]
+    label, load = job_label(analysis.folder.path), load_of(analysis)
+    title = f"{label}: {load}" if label else load[0].upper() + load[1:]
+    page = page_about([analysis], title, commands=[provenance.command])
+    page.answer, page.checks, page.headlines = answer(analysis), summary.checks, _headlines(summary)
+    page.setup += [*_stated(("Preflight", joined(*findings))), *notes]
+    page.sections = [section(analysis) for section in SECTIONS]
+    return page
 
 
-def command_line(provenance: Provenance) -> str:
-    """Hydra escapes the colons of a URL, though it reads them as they are."""
-    return shlex.join(
-        ["python", "-m", "llmbench", *(word.replace("\\:", ":") for word in provenance.command)]
+def _headlines(summary: Metrics) -> list[Headline]:
+    metrics = [METRICS[key] for key in HEADLINES if summary.get(key) is not None][:MAX_HEADLINES]
+    return [
+        Headline(each.label, marked_figure(each, summary), each.unit.replace(SHARE, "")) for each in metrics
+    ]
+
+
+def _totals(analysis: Analysis) -> Section:
+    return Section("Totals", facts=_result_facts(analysis.summary))
+
+
+def _errors(analysis: Analysis) -> Section:
+    errors = [(f"{each['count']:,} x", each["message"]) for each in analysis.summary["errors"]]
+    return Section("Errors", facts=errors, is_private=True)
+
+
+def _latencies(analysis: Analysis) -> Section:
+    grids = [_latency_grid(analysis.summary)] if analysis.summary["completed"] else []
+    return Section("Latency distributions", grids, charts=lambda: run_charts.distribution_charts(analysis))
+
+
+def _breakdowns(analysis: Analysis) -> Section:
+    summary = analysis.summary
+    grids = list(_group_grids(analysis)) if summary["completed"] else []
+    groups = {kind: _shown_groups(summary, kind, run_charts.MAX_BARS) for kind in run_charts.CHARTED_GROUPS}
+    return Section("Breakdowns", grids, charts=lambda: run_charts.group_charts(groups))
+
+
+def _timeline(analysis: Analysis) -> Section:
+    note = run_charts.timeline_note(analysis)
+    return Section("Request timeline", charts=lambda: run_charts.timeline_charts(analysis), note=note)
+
+
+def _over_time(analysis: Analysis) -> Section:
+    return Section(
+        "Latency, load and server state over time",
+        charts=lambda: [*run_charts.slo_charts(analysis), *run_charts.time_charts(analysis)],
     )
+
+
+def _speculation(analysis: Analysis) -> Section:
+    summary = analysis.summary
+    grids = list(_speculation_grids(summary))
+    return Section("Speculative decoding", grids, charts=lambda: run_charts.acceptance_charts(summary))
+
+
+def _requests(analysis: Analysis) -> Section:
+    table = analysis.table
+
+    def folds() -> list[Fold]:
+        slowest, failed = np.argsort(-table["e2el_ms"]), np.flatnonzero(table.failed)
+        rows = {*range(SHOWN_REQUESTS), *slowest[:SHOWN_REQUESTS].tolist(), *failed[:SHOWN_REQUESTS].tolist()}
+        return [_request_fold(record) for record in analysis.folder.read_records(rows)]
+
+    note = (
+        "These are the first requests, the slowest, and the first that failed. requests.jsonl has them all."
+    )
+    return Section(
+        "Prompts and answers", folds=folds, note=note * (len(table) > SHOWN_REQUESTS), is_private=True
+    )
+
+
+def _request_fold(record: Record) -> Fold:
+    facts = _stated(
+        ("Prompt", record.prompt or "(synthetic tokens)"),
+        ("Answer", record.text or ""),
+        ("Error", record.error or ""),
+        ("Invalid", record.invalid_reason or ""),
+    )
+    times = joined(
+        record.ttft_ms is not None and f"TTFT {number(record.ttft_ms)} ms",
+        record.output_tokens and f"{number(record.output_tokens)} tokens",
+        f"{number(record.e2el_ms)} ms in all",
+    )
+    return Fold(request_name(record), facts, times if record.status == "ok" else "")
+
+
+def _settings(analysis: Analysis) -> Section:
+    config, provenance = analysis.config, analysis.provenance
+
+    def folds() -> list[Fold]:
+        # A logit bias of thousands of entries stays one setting, and is cut like any long text.
+        sampling = config["sampling"] | {"logit_bias": str(config["sampling"]["logit_bias"])}
+        parts: dict[str, Any] = {
+            "Config": config | {"sampling": sampling},
+            "Engine": provenance.engine,
+            "Hardware": provenance.hardware,
+            "Versions": provenance.versions,
+        }
+        return [
+            Fold(name, [(key, str(value)) for key, value in flatten(each)]) for name, each in parts.items()
+        ]
+
+    return Section("Every setting", folds=folds, is_private=True)
+
+
+SECTIONS = (
+    _totals,
+    _errors,
+    _latencies,
+    _breakdowns,
+    _timeline,
+    _over_time,
+    _speculation,
+    _requests,
+    _settings,
+)
 
 
 def request_name(record: Record) -> str:
@@ -127,50 +255,35 @@ def request_name(record: Record) -> str:
         f", follow-up {record.turn}" if record.turn else ""
     )
     status = record.status.replace("_", " ") if record.status != "ok" else None
-    labels = _joined(record.tenant, record.category, record.adapter and f"adapter {record.adapter}", status)
+    labels = joined(record.tenant, record.category, record.adapter and f"adapter {record.adapter}", status)
     return f"{name} ({labels})" if labels else name
 
 
-def setup_facts(analysis: Analysis) -> list[Fact]:
-    engine, data = analysis.provenance.engine, analysis.provenance.data
-    time_unit = data.get("time_unit") and f"time unit {data['time_unit']}"
-    digest = data.get("digest") and f"SHA-256 {data['digest'][:12]}"
-    findings = [f"{each.setting} {each.outcome.replace('_', ' ')}" for each in analysis.provenance.preflight]
-    server = _joined(engine.get("name"), engine.get("version"), separator=" ")
-    return _stated(
-        ("Engine", _joined(server, engine.get("model"))),
-        ("Data", _joined(data["name"], f"format {data.get('format')}", time_unit, digest)),
-        *(("", note) for note in data.get("notes", ())),
-        ("Preflight", _joined(*findings)),
-    )
-
-
-def result_facts(summary: Metrics) -> list[Fact]:
+def _result_facts(summary: Metrics) -> list[Fact]:
     def filled(phrase: str) -> str:
         (placeholder, key, hides_zero), *_ = re.findall(r"({(\w+)(\??)})", phrase)
         if (value := summary.get(key)) is None or (hides_zero and not value):
             return ""
         return phrase.replace(placeholder, figure(METRICS[key], summary) if key in METRICS else number(value))
 
-    return _stated(*((label, _joined(*map(filled, phrases))) for label, phrases in RESULTS.items()))
-
-
-def _joined(*parts: object, separator: str = ", ") -> str:
-    return separator.join(str(part) for part in parts if part)
+    return _stated(*((label, joined(*map(filled, phrases))) for label, phrases in RESULTS.items()))
 
 
 def _stated(*facts: Fact) -> list[Fact]:
     return [fact for fact in facts if fact[1]]
 
 
-def latency_grid(summary: Metrics) -> Grid:
+def _latency_grid(summary: Metrics) -> Grid:
     statistics = ["mean", *PERCENTILES]
     rows = [
-        [LATENCY_NAMES[name], *(marked_figure(METRICS[f"{each}_{name}_ms"], summary) for each in statistics)]
+        [
+            run_charts.LATENCY_NAMES[name],
+            *(marked_figure(METRICS[f"{each}_{name}_ms"], summary) for each in statistics),
+        ]
         for name, beside in LATENCY_ROWS.items()
         if summary.get(f"mean_{name}_ms") is not None and (not beside or _differs(summary, name, beside))
     ]
-    note = _joined(_footnote(rows), summary["unknown"].get("median_tpot_ms"), separator=" ")
+    note = joined(_footnote(rows), summary["unknown"].get("median_tpot_ms"), separator=" ")
     return Grid("Latency (ms)", ["", *statistics], rows, note)
 
 
@@ -183,12 +296,7 @@ def _footnote(rows: list[list[str]]) -> str:
     return FEW_SAMPLES_NOTE if any(cell.endswith(FEW_SAMPLES) for row in rows for cell in row[1:]) else ""
 
 
-def has_follow_ups(summary: Metrics) -> bool:
-    """Whether a conversation has several requests. `workload.rate` counts conversations, not requests."""
-    return any(turn != "0" for turn in summary["groups"].get("turn", ()))
-
-
-def shown_groups(summary: Metrics, kind: str, limit: int = MAX_GROUP_ROWS) -> dict[str, Metrics]:
+def _shown_groups(summary: Metrics, kind: str, limit: int = MAX_GROUP_ROWS) -> dict[str, Metrics]:
     """The largest groups of one kind, in their own order. Empty where one group is the whole run."""
 
     def size(metrics: Metrics) -> int:
@@ -201,11 +309,11 @@ def shown_groups(summary: Metrics, kind: str, limit: int = MAX_GROUP_ROWS) -> di
     return {name: group for name, group in groups.items() if name in largest}
 
 
-def group_grids(analysis: Analysis) -> Iterator[Grid]:
+def _group_grids(analysis: Analysis) -> Iterator[Grid]:
     """The table of endpoints is left out if it would repeat another, as when each tenant has its own endpoint."""
     summary, seen = analysis.summary, []
     for kind, all_groups in summary["groups"].items():
-        groups = shown_groups(summary, kind)
+        groups = _shown_groups(summary, kind)
         figures = {(each["completed"], each["failed"], each["mean_e2el_ms"]) for each in groups.values()}
         if not groups or (kind == "endpoint" and figures in seen):
             continue
@@ -220,7 +328,7 @@ def group_grids(analysis: Analysis) -> Iterator[Grid]:
             rows = [[described.get(name, name), *cells] for name, *cells in rows]
         left_out = len(all_groups) - len(rows)
         urls = analysis.provenance.engine.get("replicas", ()) if kind == "replica" else ()
-        note = _joined(
+        note = joined(
             _footnote(rows),
             GROUP_NOTES.get(kind),
             *(_recovery_in_words(name, group) for name, group in groups.items()),
@@ -254,10 +362,10 @@ def _has_column(key: str, kind: str, groups: list[Metrics]) -> bool:
     )
 
 
-def speculation_grids(summary: Metrics) -> Iterator[Grid]:
+def _speculation_grids(summary: Metrics) -> Iterator[Grid]:
     if "spec_decode_draft_tokens" not in summary:
         return
-    groups = [("overall", summary), *shown_groups(summary, "category").items()]
+    groups = [("overall", summary), *_shown_groups(summary, "category").items()]
     groups = [(name, group) for name, group in groups if "spec_decode_draft_tokens" in group]
     columns = {
         "num_drafts": "drafts",

@@ -8,13 +8,16 @@ from llmbench.comparison.variants import short_name
 from llmbench.measure.metrics import find_metric
 from llmbench.report import charts
 from llmbench.report.charts import Chart, chart
-from llmbench.report.comparison_view import shown_metrics
 
 AXIS_UNITS = {
     "workload.rate": " (arrivals/s)",
     "workload.input_len": " (tokens)",
     "workload.output_len": " (tokens)",
 }
+
+
+def shown_metrics(comparison: Comparison) -> list[str]:
+    return list(dict.fromkeys(key for variant in comparison.variants for key in variant.metrics))
 
 
 def change_charts(comparison: Comparison) -> list[Chart]:

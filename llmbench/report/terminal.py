@@ -1,7 +1,7 @@
-"""Prints results. Text is never read as markup, and a table is split rather than have a figure cut."""
+"""A page in the terminal. Text is never read as markup, and a table is split rather than have a figure cut."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -11,39 +11,41 @@ from rich.table import Table
 from rich.text import Text
 
 from llmbench.core.records import Record
-from llmbench.measure.summary import Analysis
-from llmbench.report import run_view
-from llmbench.report.grid import Grid, number, one_line, plain
-from llmbench.report.run_answer import answer
+from llmbench.report.grid import Grid, number, one_line, plain, tone_of
+from llmbench.report.page import Fact, Page
+from llmbench.report.run_view import request_name
 
 MIN_WIDTH = 60
 PIPED_WIDTH = 100
 COLUMN_GAP = 2
-VERDICT_STYLES = dict.fromkeys(("better", "improvement"), "bold blue") | dict.fromkeys(
-    ("worse", "regression"), "bold red"
-)
+TONE_STYLES = {"good": "bold blue", "bad": "bold red", "": ""}
 HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 
 
-def print_run(analysis: Analysis) -> None:
-    console, summary = open_console(), analysis.summary
-    print_answer(console, answer(analysis))
-    print_warnings(console, [f"({check['name']}) {check['message']}" for check in summary["checks"]])
+def print_page(page: Page) -> None:
+    console = open_console()
     console.print()
-    _print_facts(console, run_view.result_facts(summary) + run_view.setup_facts(analysis))
-    if summary["completed"]:
-        groups, speculation = run_view.group_grids(analysis), run_view.speculation_grids(summary)
-        print_grids(console, [run_view.latency_grid(summary), *groups, *speculation])
-    if summary["errors"]:
-        console.print("\nErrors", style="bold red")
-        for error in summary["errors"]:
-            console.print(f"{error['count']:,} x {one_line(error['message'])}", soft_wrap=True)
+    for place, paragraph in enumerate(page.answer):
+        console.print(one_line(paragraph), style="" if place else "bold", soft_wrap=not console.is_terminal)
+    _print_warnings(console, [f"({each.name}) {each.message}" for each in page.checks])
+    if page.setup:
+        console.print()
+        _print_facts(console, page.setup)
+    for command in page.command.splitlines():
+        console.print(Text.assemble(("Repeat it with: ", "bold"), one_line(command)), soft_wrap=True)
+    for section in page.sections:
+        if section.facts:
+            console.print("\n" + one_line(section.title), style="bold")
+            _print_facts(console, section.facts)
+        _print_grids(console, section.grids)
+    if page.method:
+        console.print("\n" + one_line(page.method), soft_wrap=not console.is_terminal)
 
 
 def print_outputs(records: Iterable[Record]) -> None:
     console = open_console()
     for record in records:
-        console.print("\n" + one_line(run_view.request_name(record)), style="bold", soft_wrap=True)
+        console.print("\n" + one_line(request_name(record)), style="bold", soft_wrap=True)
         prompt = record.prompt or f"({number(record.asked_prompt_tokens)} synthetic tokens)"
         for label, text in (("Prompt", prompt), ("Answer", record.text), ("Error", record.error)):
             if text:
@@ -55,10 +57,10 @@ def print_plan(description: Mapping[str, Any]) -> None:
     console = open_console()
     facts = {key: value for key, value in description.items() if key != "warnings"}
     _print_facts(console, [fact for key, value in facts.items() for fact in _described(key, value)])
-    print_warnings(console, [f"({name}) {text}" for name, text in description.get("warnings", {}).items()])
+    _print_warnings(console, [f"({name}) {text}" for name, text in description.get("warnings", {}).items()])
 
 
-def _described(key: str, value: Any) -> Iterator[run_view.Fact]:
+def _described(key: str, value: Any) -> Iterator[Fact]:
     def shown(value: Any) -> str:
         if isinstance(value, Mapping):
             return ", ".join(f"{name} {shown(each)}" for name, each in value.items() if each is not None)
@@ -75,23 +77,17 @@ def open_console() -> Console:
     return console
 
 
-def print_answer(console: Console, paragraphs: list[str]) -> None:
-    """The first paragraph is the answer itself."""
-    console.print()
-    for place, paragraph in enumerate(paragraphs):
-        console.print(one_line(paragraph), style="" if place else "bold", soft_wrap=not console.is_terminal)
-
-
-def _print_facts(console: Console, facts: list[run_view.Fact]) -> None:
+def _print_facts(console: Console, facts: Sequence[Fact]) -> None:
+    facts = [(one_line(label), text) for label, text in facts]
     indent = max(len(label) for label, _ in facts) + COLUMN_GAP
     for label, text in facts:
-        lines = textwrap.wrap(one_line(text), console.width - indent, break_on_hyphens=False)
+        lines = textwrap.wrap(one_line(text), max(console.width - indent, 20), break_on_hyphens=False)
         console.print(
             Text.assemble((label.ljust(indent), "bold"), ("\n" + " " * indent).join(lines)), soft_wrap=True
         )
 
 
-def print_warnings(console: Console, warnings: list[str]) -> None:
+def _print_warnings(console: Console, warnings: list[str]) -> None:
     if warnings:
         console.print()
     for warning in warnings:
@@ -99,7 +95,7 @@ def print_warnings(console: Console, warnings: list[str]) -> None:
         console.print(text, soft_wrap=True)
 
 
-def print_grids(console: Console, grids: Iterable[Grid]) -> None:
+def _print_grids(console: Console, grids: Iterable[Grid]) -> None:
     for grid in grids:
         console.print("\n" + one_line(grid.title), style="bold")
         for place, table in enumerate(_fitted_tables(grid, console.width)):
@@ -128,5 +124,5 @@ def _fitted_tables(grid: Grid, width: int) -> Iterator[Table]:
                 Text(header[column]), width=padded, justify="right" if column else "left", overflow="fold"
             )
         for row in rows:
-            table.add_row(*(Text(row[column], VERDICT_STYLES.get(row[column], "")) for column in part))
+            table.add_row(*(Text(row[column], TONE_STYLES[tone_of(row[column])]) for column in part))
         yield table

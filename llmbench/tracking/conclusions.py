@@ -1,45 +1,91 @@
-"""The answer of a sweep or a search, as the metrics and tags of its MLflow parent."""
+"""A study as its MLflow parent: a name that shows what was swept, and the answer as metrics and tags."""
 
 import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from llmbench.comparison.trials import read_trials
-from llmbench.core.run_folder import read_json
-from llmbench.core.sweep_folder import SweepFolder
+from msgspec import structs
+
+from llmbench.comparison.comparison import Comparison
+from llmbench.comparison.curves import Curves
+from llmbench.comparison.variants import short_name
+from llmbench.core.sweep_folder import Listing
+from llmbench.results import ChoiceResult, SearchResult, StudyResult, SweepResult, TrialsResult
 from llmbench.tracking.entries import MAX_VALUE_CHARS, safe_name
 
 MAX_CHANGES = 500
+Entries = tuple[dict[str, Any], dict[str, str]]
+"""Metrics and tags."""
 
 
-def conclusion(folder: SweepFolder) -> tuple[dict[str, float], dict[str, str]]:
-    """Returns metrics and tags."""
-    metrics: dict[str, Any] = {}
-    tags: dict[str, str] = {}
-    if (trials := read_trials(folder.path)) is not None:
-        for best in trials.best()[:1]:
-            metrics = {f"best/{safe_name(name)}": value for name, value in best.values.items()}
-            tags = {"best": best.overrides, "best_trial": str(best.number)}
-    elif folder.capacity_path.is_file():
-        capacity = read_json(folder.capacity_path, dict[str, Any])
-        metrics = {key: value for key, value in capacity.items() if key != "format"}
-        tags = {f"check.{each['name']}": each["message"] for each in capacity.get("caveats", [])}
-    elif folder.choice_path.is_file():
-        choice = read_json(folder.choice_path, dict[str, Any])
-        if choice["best"] is not None:
-            best_search = choice["candidates"][0]["result"]
-            metrics = {f"best/{key}": value for key, value in best_search.items() if key != "format"}
-            tags = {"best": choice["best"], "best_is_clear": str(choice["is_clear"]).lower()}
-    elif folder.comparison_path.is_file():
-        for change in read_json(folder.comparison_path, dict[str, Any]).get("comparisons", [])[:MAX_CHANGES]:
-            # MLflow allows no = in a name, and a label such as "seed=1" reads as well with a space.
-            name = f"{safe_name(change['variant'].replace('=', ' '))}/{safe_name(change['metric'])}"[:235]
-            metrics |= {
-                f"{figure}/{name}": change.get(figure) for figure in ("change_pct", "low_pct", "high_pct")
-            }
-            tags[f"decision/{name}"] = change.get("decision") or change["verdict"]
+def study_name(listing: Listing, given: str) -> str:
+    """MLflow's list of runs shows only the start of a name, so the swept keys come first, with their values."""
+    if listing.kind == "search":
+        search = f"search={listing.swept[0].removeprefix('workload.')}"
+        return f"{search}: {' '.join(word for word in given.split() if word != search)}"
+    keys = sorted((key.lstrip("+~") for key in listing.swept), key=lambda key: key == "repeat")
+    swept = []
+    for key in keys:
+        setting = re.compile(rf"(?:^| )[+~]*{re.escape(key)}=((?:\\.|[^ ])*)")
+        values = ",".join(dict.fromkeys(found[1] for job in listing.jobs if (found := setting.search(job))))
+        swept.append(short_name(key, keys) + f"={values}" * bool(values))
+        given = setting.sub("", given)
+    return ": ".join(filter(None, [" ".join(swept), given.strip()]))
+
+
+def conclusion(study: StudyResult) -> Entries:
+    metrics, tags = _answer(study) if study.has_answer else ({}, {})
+    tags |= {f"check.{safe_name(each.name)}": each.message for each in study.checks}
     numbers = {
         key: float(value)
         for key, value in metrics.items()
-        if isinstance(value, int | float) and math.isfinite(value)
+        if isinstance(value, int | float) and math.isfinite(value) and key.rpartition("/")[2] != "format"
     }
     return numbers, {key: value[:MAX_VALUE_CHARS] for key, value in tags.items()}
+
+
+def _answer(study: StudyResult) -> Entries:
+    match study:
+        case TrialsResult():
+            best = study.trials.best()[0]
+            return _as_best(best.values), {"best": best.overrides, "best_trial": str(best.number)}
+        case SearchResult():
+            return structs.asdict(study.capacity), {}
+        case ChoiceResult() if study.choice.best is not None and (found := study.choice.candidates[0].result):
+            tags = {"best": study.choice.best, "best_is_clear": str(study.choice.is_clear).lower()}
+            return _as_best(structs.asdict(found)), tags
+        case SweepResult():
+            return _curve_entries(study.curves) if study.curves else _change_entries(study.comparison)
+    return {}, {}
+
+
+def _as_best(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"best/{safe_name(name)}": value for name, value in values.items()}
+
+
+def _curve_entries(curves: Curves) -> Entries:
+    metrics = {}
+    for line in curves.lines:
+        suffix = f"/{_variant_name(line.label)}" if line.label else ""
+        metrics[f"knee{suffix}"] = line.knee.load if line.knee else None
+        metrics[f"highest_met{suffix}"] = max((each.load for each in line.points if each.holds), default=None)
+        metrics[f"lowest_missed{suffix}"] = min(
+            (each.load for each in line.points if each.holds is False), default=None
+        )
+    return metrics, {}
+
+
+def _change_entries(comparison: Comparison) -> Entries:
+    metrics: dict[str, Any] = {}
+    tags: dict[str, str] = {}
+    for change in comparison.comparisons[:MAX_CHANGES]:
+        name = f"{_variant_name(change.variant)}/{safe_name(change.metric)}"[:235]
+        metrics |= {f"{each}/{name}": getattr(change, each) for each in ("change_pct", "low_pct", "high_pct")}
+        tags[f"decision/{name}"] = change.decision
+    return metrics, tags
+
+
+def _variant_name(label: str) -> str:
+    """MLflow allows no = in a name, and a label such as "seed=1" reads as well with a space."""
+    return safe_name(label.replace("=", " "))

@@ -4,15 +4,17 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from llmbench.comparison.variants import flatten
 from llmbench.measure.metrics import METRICS
 from llmbench.measure.series import over_time
 from llmbench.measure.summary import Analysis
-from llmbench.report.export import markdown_text
-from llmbench.report.run_answer import answer
-from llmbench.report.run_view import command_line
+from llmbench.report.markdown import markdown_of
+from llmbench.report.page import Page
+from llmbench.report.run_view import run_page
+from llmbench.report.setup_view import command_line
 
 MAX_NAME_CHARS = 120  # for each part of a name; MLflow allows 250 for the whole name
 MAX_VALUE_CHARS = 5000
@@ -47,7 +49,7 @@ def series(analysis: Analysis) -> Iterator[tuple[str, float, int]]:
 def tags(analysis: Analysis) -> dict[str, str]:
     provenance, summary = analysis.provenance, analysis.summary
     found = {
-        "command": command_line(provenance),
+        "command": command_line(provenance.command),
         "folder": str(analysis.folder.path.resolve()),
         **{key: summary[key] for key in ("data", "data_digest", "plan_hash")},
         "checks": ",".join(check["name"] for check in summary["checks"]) or "none",
@@ -59,8 +61,13 @@ def tags(analysis: Analysis) -> dict[str, str]:
         "hardware": provenance.hardware,
     }
     named = {safe_name(key): str(value) for key, value in flatten(found) if value}
-    named[DESCRIPTION_TAG] = "\n\n".join(map(markdown_text, answer(analysis)))
+    named[DESCRIPTION_TAG] = description(run_page(analysis))
     return {name: text[:MAX_VALUE_CHARS] for name, text in named.items()}
+
+
+def description(page: Page) -> str:
+    """MLflow shows the run's name above it, and its metrics and report beside it, so the page's tables are left out."""
+    return markdown_of(replace(page, title="", sections=[]), MAX_VALUE_CHARS)
 
 
 def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

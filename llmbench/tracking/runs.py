@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +13,16 @@ import numpy as np
 from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
 from llmbench.core.run_folder import RunFolder, read_json, write_json
-from llmbench.core.sweep_folder import sweep_of
+from llmbench.core.sweep_folder import SweepFolder, sweep_of
 from llmbench.measure.summary import Analysis
+from llmbench.report.html import without_links
 from llmbench.report.progress import say
+from llmbench.report.setup_view import job_label
+from llmbench.report.views import page_of
 from llmbench.results import Result, RunResult
 from llmbench.tracking import entries
 from llmbench.tracking.client import Client, Dataset, Point, StoredRun
-from llmbench.tracking.conclusions import conclusion
+from llmbench.tracking.conclusions import conclusion, study_name
 from llmbench.tracking.store import Store
 
 NOTE_NAME = "mlflow.json"  # in a logged folder: its run id in each store
@@ -66,9 +70,8 @@ def log_run(
             run_id = run.id
         else:
             tags = entries.tags(analysis) | {RECORDS_TAG: records_bytes}
-            run_id = client.create_run(
-                experiment_id, (name or _name(analysis))[:MAX_NAME_CHARS], started_ms, tags
-            )
+            shown = (job_label(path, name) if parent_id else name) or name or _name(analysis)
+            run_id = client.create_run(experiment_id, shown[:MAX_NAME_CHARS], started_ms, tags)
             _note(store, path, run_id)
             _fill(client, run_id, analysis, started_ms)
         if parent_id:
@@ -86,7 +89,8 @@ def open_parent(sweep_path: Path, config: MlflowConfig, name: str) -> Logged | N
             client.set_status(run_id := run.id, "RUNNING", None)
         else:
             tags = {"folder": str(sweep_path.resolve())}
-            run_id = client.create_run(experiment_id, name[:MAX_NAME_CHARS], _started_ms(sweep_path), tags)
+            shown = job_label(sweep_path, name) or study_name(SweepFolder(sweep_path).read_listing(), name)
+            run_id = client.create_run(experiment_id, shown[:MAX_NAME_CHARS], _started_ms(sweep_path), tags)
             _note(store, sweep_path, run_id)
         if (sweep := sweep_of(sweep_path)) and (
             outer := _noted_run(store, client, sweep.path, experiment_id)
@@ -114,7 +118,9 @@ def log_result(
         log_result(child, config, result.name_of(child), parent.run_id)
 
     def close(_: Store, client: Client, __: str) -> str:
-        now_ms, (metrics, tags) = round(1000 * time.time()), conclusion(result.folder)
+        now_ms, (metrics, tags) = round(1000 * time.time()), conclusion(result)
+        if result.has_answer:
+            tags[entries.DESCRIPTION_TAG] = entries.description(page_of(result))
         client.log(parent.run_id, [Point(key, value, now_ms) for key, value in metrics.items()], {}, tags)
         _upload_files(client, parent.run_id, result.path)
         client.set_status(parent.run_id, STATUSES[result.status], now_ms)
@@ -203,7 +209,12 @@ def _fill(client: Client, run_id: str, analysis: Analysis, started_ms: int) -> N
 
 def _upload_files(client: Client, run_id: str, path: Path) -> None:
     for file in sorted(path.iterdir()):
-        if file.is_file() and file.name != NOTE_NAME and not file.name.startswith("."):
+        if file == RunFolder(path).report_path:
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = Path(scratch, file.name)
+                copy.write_text(without_links(file.read_text(encoding="utf-8")), encoding="utf-8")
+                client.upload(run_id, copy)
+        elif file.is_file() and file.name != NOTE_NAME and not file.name.startswith("."):
             client.upload(run_id, file)
 
 

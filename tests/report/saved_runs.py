@@ -11,6 +11,7 @@ from llmbench.config.slo import SloConfig
 from llmbench.core.records import Provenance, Record
 from llmbench.core.run_folder import RunFolder, line_writer
 from llmbench.measure.summary import analyse
+from llmbench.report.html import write_html
 
 HOSTILE = "</svg><script>window.hacked=1</script><img src=x onerror=alert(1)>[bold]$\\frac$|\x1b[2J\x9b\u202e"
 STARTS_UNIX_S = itertools.count(1_700_000_000, 100)
@@ -94,3 +95,8 @@ def at_pace(slowness, count=4, **fields):
     return [
         record(index, 100 * slowness, 10 * slowness, gap_s=slowness / 5, **fields) for index in range(count)
     ]
+
+
+def write_report(page, folder):
+    write_html(page, folder / "report.html")
+    return (folder / "report.html").read_text()

@@ -4,9 +4,10 @@ import pytest
 
 from llmbench.comparison.comparison import compare
 from llmbench.comparison.curves import find_curves
-from llmbench.report.curve_view import curves_answer, print_curves, write_curve_report
+from llmbench.report.curve_view import curves_answer, curves_page
+from llmbench.report.terminal import print_page
 from tests.queueing import Model, closed_loop
-from tests.report.saved_runs import HOSTILE, at_pace, record, save_run
+from tests.report.saved_runs import HOSTILE, at_pace, record, save_run, write_report
 
 USERS = (1, 2, 4, 8, 16)
 
@@ -38,7 +39,7 @@ def test_each_other_variant_has_a_line_with_its_knee_where_the_slots_run_out(swe
 
 
 def test_the_terminal_opens_with_the_answer_and_asks_for_no_repeats(swept, capsys):
-    print_curves(find_curves(swept[1]), swept[1])
+    print_page(curves_page(find_curves(swept[1]), swept[1]))
     out = capsys.readouterr().out
     assert (out.strip().startswith("With model="), "needs repeats" in out, "\x1b" in out) == (
         True,
@@ -50,8 +51,7 @@ def test_the_terminal_opens_with_the_answer_and_asks_for_no_repeats(swept, capsy
 @pytest.mark.slow
 def test_the_report_draws_the_limit_and_links_each_point_to_its_run(swept):
     path, comparison = swept
-    write_curve_report(path / "report.html", find_curves(comparison), comparison)
-    page = (path / "report.html").read_text()
+    page = write_report(curves_page(find_curves(comparison), comparison), path)
     charts = re.findall(r"<svg.*?</svg>", page, re.S)
     for chart in charts:
         assert re.findall(r'href="(\d+)/report.html"', chart) == [str(number) for number in range(10)]
@@ -70,7 +70,7 @@ def curve_output(tmp_path, capsys, records):
     comparison = compare(
         [save_run(tmp_path / str(job), records, each).folder for job, each in enumerate(settings)]
     )
-    print_curves(find_curves(comparison), comparison)
+    print_page(curves_page(find_curves(comparison), comparison))
     return capsys.readouterr().out
 
 

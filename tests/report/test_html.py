@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from llmbench.comparison.comparison import compare
 from llmbench.core.checks import Check
 from llmbench.core.records import Acceptance, Sample, Stage
-from llmbench.report.comparison_report import write_comparison_report
+from llmbench.report.comparison_view import comparison_page
 from llmbench.report.grid import plain
-from llmbench.report.html import write_run_report
-from llmbench.report.terminal import print_run
+from llmbench.report.run_view import run_page
+from llmbench.report.terminal import print_page
 from tests.commands import blank_charts
 from tests.report.browser import browser_page, needs_chromium
-from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
+from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep, write_report
 
 # Text that leaves its chart or touches other text, and a page that is wider than the window.
 LAYOUT_FAULTS = """() => {
@@ -74,7 +74,7 @@ def test_a_run_report_draws_its_charts_and_keeps_hostile_text_as_text(tmp_path):
         checks=[Check(HOSTILE, HOSTILE)],
         engine={"name": "openai", "model": "</title>" + HOSTILE},
     )
-    write_run_report(analysis)
+    write_report(run_page(analysis), analysis.folder.path)
     charts = chart_texts(analysis.folder.report_path)
     assert {
         "ITL",
@@ -99,12 +99,12 @@ def test_a_sweep_report_draws_each_metric_along_the_swept_number(tmp_path):
         for stop in ("a", HOSTILE)
         for rate in (1, 2, 4)
     ]
-    write_comparison_report(tmp_path / "report.html", compare(save_sweep(tmp_path, jobs)))
+    write_report(comparison_page(compare(save_sweep(tmp_path, jobs))), tmp_path)
     charts = chart_texts(tmp_path / "report.html")
     assert "workload.rate (arrivals/s)" in charts["Output throughput"]
     assert "stop=a" in charts["Median end-to-end"]
     assert "Output throughput (tok/s)" in charts["Median TPOT against throughput"]
-    assert '<td class="worse">' in (tmp_path / "report.html").read_text()
+    assert '<td class="bad">' in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("records", [[], [failure(0, sent_s=None, category="a"), failure(1, category="b")]])
@@ -112,8 +112,8 @@ def test_runs_with_no_good_request_have_reports(tmp_path, records):
     analysis = save_run(
         tmp_path / "0", records, {"slo.ttft_ms": 1}, state="aborted", stop_reason="the server died"
     )
-    write_run_report(analysis)
-    write_comparison_report(tmp_path / "report.html", compare([analysis.folder]))
+    write_report(run_page(analysis), analysis.folder.path)
+    write_report(comparison_page(compare([analysis.folder])), tmp_path)
     assert "the server died" in analysis.folder.report_path.read_text()
     assert "the server died" in (tmp_path / "report.html").read_text()
 
@@ -121,9 +121,11 @@ def test_runs_with_no_good_request_have_reports(tmp_path, records):
 def test_the_command_to_copy_has_a_plain_url_and_requests_have_plain_names(tmp_path):
     records = [record(0), record(0, turn=1, category="qa")]
     with blank_charts():
-        write_run_report(save_run(tmp_path, records, command=[r"engine.url=http\://host\:8000"]))
+        write_report(
+            run_page(save_run(tmp_path, records, command=[r"engine.url=http\://host\:8000"])), tmp_path
+        )
     page = (tmp_path / "report.html").read_text()
-    assert "python -m llmbench engine.url=http://host:8000<" in page
+    assert "llmbench engine.url=http://host:8000<" in page
     assert "Request 0, follow-up 1 (qa)" in page
 
 
@@ -154,7 +156,7 @@ def test_any_records_give_a_summary_without_nan_in_it_or_in_its_text(tmp_path, s
     records = [random_record(draw, index) for index in range(draw.choice([1, 2, 5, 40]))]
     analysis = save_run(tmp_path, records, settings, stages=stages, open_loop=draw.random() < 0.5)
     json.dumps(analysis.summary, allow_nan=False)
-    print_run(analysis)
+    print_page(run_page(analysis))
     assert not re.search(r"\b(nan|None|inf)\b", capsys.readouterr().out)
 
 
@@ -175,6 +177,6 @@ def test_a_report_of_many_requests_with_long_texts_stays_small(tmp_path):
     )
     samples = [Sample(at_s, {"queued": at_s % 7}) for at_s in range(5_000)]
     analysis = save_run(tmp_path, records, {"sampling.logit_bias": dict.fromkeys(range(2000), -100)}, samples)
-    write_run_report(analysis)
+    write_report(run_page(analysis), analysis.folder.path)
     assert analysis.folder.report_path.stat().st_size < 1e6
     assert "Request 19999" in analysis.folder.report_path.read_text()  # the slowest

@@ -5,13 +5,14 @@ import pytest
 from llmbench.comparison.comparison import compare
 from llmbench.core.checks import Check
 from llmbench.core.records import Acceptance, PreflightFinding, Sample, Stage
-from llmbench.report.comparison_report import print_comparison
+from llmbench.report.comparison_view import comparison_page
 from llmbench.report.grid import number, percent
+from llmbench.report.run_view import run_page
 from llmbench.report.terminal import (
     plain,
     print_outputs,
+    print_page,
     print_plan,
-    print_run,
 )
 from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_sweep
 
@@ -19,7 +20,7 @@ from tests.report.saved_runs import HOSTILE, failure, record, save_run, save_swe
 @pytest.fixture
 def printed(tmp_path, capsys):
     def run(*arguments, **provenance):
-        print_run(save_run(tmp_path, *arguments, **provenance))
+        print_page(run_page(save_run(tmp_path, *arguments, **provenance)))
         return capsys.readouterr().out
 
     return run
@@ -47,10 +48,10 @@ def test_each_category_and_adapter_has_its_own_row(printed):
     output = printed(
         [record(0, category="qa"), record(1, 300, category="rag", adapter="sql"), failure(2, category="rag")]
     )
-    assert row(output, "qa")[:4] == ["1", "0", "55.0", "100*"]
-    assert row(output, "rag")[:4] == ["1", "1", "15.7", "300*"]
+    assert row(output, "qa")[:4] == ["1", "0", "100", "100*"]  # tokens a second per user
+    assert row(output, "rag")[:4] == ["1", "1", "100", "300*"]
     assert row(output, "sql")[:2] == ["1", "0"]
-    assert "1 x HTTP 500: out of memory" in output
+    assert "1 x  HTTP 500: out of memory" in output
 
 
 def test_queueing_in_the_client_and_the_missed_limit_are_shown(printed):
@@ -121,7 +122,7 @@ def test_a_mix_names_the_tenant_that_missed(printed):
     )
     assert "The SLO was met for batch." in output
     assert "By endpoint" not in output  # its rows would repeat the tenants'
-    assert (row(output, "chat")[-1], row(output, "batch")[-1]) == ("no", "yes")
+    assert (row(output, "chat")[0], row(output, "batch")[0]) == ("no", "yes")
 
 
 def test_a_replay_has_the_recorded_latencies_beside_its_own(printed):
@@ -194,16 +195,16 @@ def test_an_interval_without_a_bound_is_put_in_words(tmp_path, capsys, low_pct, 
     comparison = compare(save_sweep(tmp_path, [({"seed": 0}, 1), ({"seed": 1}, 2)]))
     for change in comparison.comparisons:
         change.low_pct, change.high_pct = low_pct, high_pct
-    print_comparison(comparison)
+    print_page(comparison_page(comparison))
     output = capsys.readouterr().out
     assert (words in output.split("\n")[1], "-100.0%" in output) == (True, False)
 
 
 def test_a_comparison_shows_each_change_and_how_to_get_a_verdict(tmp_path, capsys):
     jobs = [({"repeat": 0}, 1), ({"repeat": 1}, 1), *(({"seed": 1, "repeat": each}, 2) for each in (0, 1))]
-    print_comparison(compare(save_sweep(tmp_path, [*jobs, ({"seed": HOSTILE}, 1)])))
+    print_page(comparison_page(compare(save_sweep(tmp_path, [*jobs, ({"seed": HOSTILE}, 1)]))))
     output = capsys.readouterr().out
-    assert "+100.0% +100.0% to +100.0% worse" in " ".join(row(output, "Median TTFT "))
+    assert "regression +100.0% +100.0% to +100.0%" in " ".join(row(output, "Median TTFT "))
     assert "needs repeats" in output
     assert "verdict=paired" in output
     assert "\x1b" not in output

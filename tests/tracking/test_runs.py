@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import socket
@@ -15,8 +14,9 @@ from llmbench.core.errors import UserError
 from llmbench.core.records import Acceptance, Sample
 from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.results import open_result
-from llmbench.tracking import entries, fetch_runs, log_result, log_run, open_parent, serve_ui
+from llmbench.tracking import fetch_runs, log_result, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient
+from llmbench.tracking.conclusions import study_name
 from llmbench.tracking.store import Store
 from tests.commands import new_mlflow_store
 from tests.released.folders import copy_of
@@ -76,7 +76,7 @@ def test_a_run_reads_back_through_mlflows_client(tmp_path, config, client):
     history = client.get_metric_history(logged.run_id, "series/queued")
     assert [(each.step, each.value) for each in history] == [(0, 3), (500, 1)]
     assert (tags["check.warm_cache"], tags["plan_hash"]) == ("The cache was warm.", "cd" * 32)
-    assert tags["command"].startswith("python -m llmbench sampling.frequency_penalty=0.5")
+    assert tags["command"].startswith("llmbench sampling.frequency_penalty=0.5")
     assert tags["mlflow.note.content"].startswith("The server delivered 73.3 output tokens/s")
     (data,) = run.inputs.dataset_inputs
     assert (data.dataset.name, data.dataset.digest) == ("questions", "ab" * 16)
@@ -92,19 +92,19 @@ def test_a_run_reads_back_through_mlflows_client(tmp_path, config, client):
         ("finished", 1, "FINISHED"),
         ("finished", 2, "FAILED"),
         ("aborted", 0, "FAILED"),
-        ("killed", 2, "KILLED"),
         ("running", 0, "KILLED"),
     ],
 )
-def test_the_status_says_how_the_run_ended(tmp_path, state, failures, status):
+def test_the_status_says_how_the_run_ended(tmp_path, config, client, state, failures, status):
     records = at_pace(1, 19) + [failure(19)] * failures
-    assert entries.status(save_run(tmp_path, records, state=state)) == status
+    logged = log_run(save_run(tmp_path / "run", records, state=state), config)
+    assert client.get_run(logged.run_id).info.status == status
 
 
 def test_a_probe_that_the_search_cut_short_has_not_failed(tmp_path):
     stopped = [replace(failure(index, "the run was stopped"), status="cancelled") for index in range(4, 9)]
-    assert entries.status(save_run(tmp_path, at_pace(1) + stopped)) == "FINISHED"
-    assert entries.status(save_run(tmp_path, [*at_pace(1), *stopped, failure(9)])) == "FAILED"
+    assert save_run(tmp_path, at_pace(1) + stopped).summary.status == "ok"
+    assert save_run(tmp_path, [*at_pace(1), *stopped, failure(9)]).summary.status == "failed"
 
 
 def test_logging_twice_makes_one_run_unless_the_folder_holds_a_new_one(tmp_path, config, client):
@@ -148,27 +148,50 @@ def test_a_run_that_has_gained_records_replaces_its_earlier_self(tmp_path, confi
     assert [run.data.metrics["completed"] for run in client.search_runs([first.experiment_id])] == [5]
 
 
-def test_a_sweeps_parent_carries_its_decisions(tmp_path, config, client):
-    save_run(tmp_path / "0", at_pace(1))
-    change = {
-        "variant": "seed=1",
-        "metric": "p95_ttft_ms",
-        "change_pct": 8,
-        "low_pct": None,
-        "decision": "regression",
-    }
-    (tmp_path / "comparison.json").write_text(json.dumps({"comparisons": [change]}))
-    parent = client.get_run(log_result(open_result(tmp_path), config, "study").run_id).data
-    assert parent.metrics == {"change_pct/seed 1/p95_ttft_ms": 8}
-    assert parent.tags["decision/seed 1/p95_ttft_ms"] == "regression"
+def logged_parent(name, tmp_path, config, client):
+    result = open_result(copy_of(name, tmp_path / name))
+    return client.get_run(log_result(result, config, "study", with_children=False).run_id)
+
+
+def test_a_sweeps_parent_carries_its_answer_and_is_named_after_the_swept_values(tmp_path, config, client):
+    parent = logged_parent("paired", tmp_path, config, client)
+    name = "frequency_penalty 0.5/output_throughput"
+    assert parent.info.run_name == "frequency_penalty=0,0.5: study"
+    assert parent.data.metrics[f"change_pct/{name}"] == pytest.approx(-45.2, abs=0.1)
+    assert parent.data.tags[f"decision/{name}"] == "regression"
+    assert "0.5 is a regression from" in parent.data.tags["mlflow.note.content"]
+
+
+def test_a_curves_parent_has_its_knee_and_no_decisions(tmp_path, config, client):
+    parent = logged_parent("curve", tmp_path, config, client).data
+    assert parent.metrics == {"knee": 2, "highest_met": 2, "lowest_missed": 4}
+    assert parent.tags["mlflow.note.content"].startswith("The SLO is met up to 2 concurrent users")
+    assert not [name for name in parent.tags if name.startswith("decision/")]
+
+
+@pytest.mark.parametrize(
+    ("listing", "given", "name"),
+    [
+        (
+            Listing(["repeat", "workload.rate"], ["repeat=0 workload.rate=2", "repeat=1 workload.rate=4"]),
+            "engine=vllm repeat=0,1 workload.rate=2,4 seed=1",
+            "rate=2,4 repeat=0,1: engine=vllm seed=1",
+        ),
+        (Listing(["workload.rate"], kind="search"), "engine=vllm search=rate", "search=rate: engine=vllm"),
+        (Listing(["workload.concurrency"], kind="trials"), "tune", "concurrency: tune"),
+    ],
+)
+def test_a_studys_name_starts_with_what_was_swept(listing, given, name):
+    assert study_name(listing, given) == name
 
 
 def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, client):
     sweep = SweepFolder(copy_of("searches", tmp_path / "sweep"))
-    found = {each.label: each.result.capacity for each in open_result(sweep.path).choice.candidates}
+    candidates = open_result(sweep.path).choice.candidates
+    found = {each.label.removeprefix("sampling."): each.result.capacity for each in candidates}
     logged = log_result(open_result(sweep.path), config, "study")
     parent = client.get_run(logged.run_id).data
-    assert (parent.metrics["best/capacity"], parent.tags["best_is_clear"]) == (max(found.values()), "false")
+    assert (parent.metrics["best/capacity"], parent.tags["best_is_clear"]) == (max(found.values()), "true")
     assert log_result(open_result(sweep.path), config, "study") == logged
     searches = client.search_runs([logged.experiment_id], f"tags.`mlflow.parentRunId` = '{logged.run_id}'")
     assert {run.info.run_name: run.data.metrics["capacity"] for run in searches} == found

@@ -16,7 +16,7 @@ from llmbench.comparison.comparison import compare
 from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
 from llmbench.core.sweep_folder import Listing, SweepFolder
-from llmbench.report.comparison_report import write_comparison_report
+from llmbench.report.comparison_view import comparison_page
 from llmbench.results import open_result
 from llmbench.tracking import fetch_runs, log_result, log_run, rest, serve_ui
 from llmbench.tracking.store import Store
@@ -24,7 +24,7 @@ from llmbench.tracking.ui import _serve
 from tests.commands import new_mlflow_store
 from tests.ports import free_port
 from tests.report.browser import browser_page, needs_chromium
-from tests.report.saved_runs import at_pace, save_run
+from tests.report.saved_runs import at_pace, save_run, write_report
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ def sweep(tmp_path):
     folder = SweepFolder(tmp_path / "sweep")
     folder.write_listing(Listing(["seed"], ["seed=0", "seed=1"]))
     jobs = [save_run(folder.job(seed).path, at_pace(1 + seed), {"seed": seed}) for seed in (0, 1)]
-    write_comparison_report(folder.report_path, compare([job.folder for job in jobs]))
+    write_report(comparison_page(compare([job.folder for job in jobs])), folder.path)
     return folder
 
 
