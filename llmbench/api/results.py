@@ -2,7 +2,6 @@
 
 import html
 import math
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -223,11 +222,10 @@ class Comparison:
         return f"Comparison({len(self.to_dict().get('comparisons', []))} changes, status={self.status!r})"
 
     def _repr_html_(self) -> str | None:
-        from llmbench.report.views import view_of
+        from llmbench.report.html import html_of
+        from llmbench.report.views import page_of
 
-        with tempfile.TemporaryDirectory() as scratch:
-            view_of(self._compared).write_html(Path(scratch, "report.html"))
-            return _inline(Path(scratch, "report.html"))
+        return _framed(html_of(page_of(self._compared)))
 
 
 def wrapped(result: "Result") -> Run | Sweep:
@@ -279,9 +277,14 @@ def _read_if_saved(path: Path) -> Json | None:
 
 
 def _inline(report: Path) -> str | None:
-    """An iframe keeps the report's styles out of the notebook. None makes the notebook show the repr."""
-    if not report.is_file():
-        return None
-    page = html.escape(report.read_text(encoding="utf-8"))
+    """None makes the notebook show the repr."""
+    return _framed(report.read_text(encoding="utf-8")) if report.is_file() else None
+
+
+def _framed(report: str) -> str:
+    """An iframe keeps the report's styles out of the notebook."""
+    from llmbench.report.html import without_links
+
+    page = html.escape(without_links(report))
     style = f"width:100%;height:{REPORT_HEIGHT_PX}px;border:0"
     return f'<iframe sandbox title="llmbench report" style="{style}" srcdoc="{page}"></iframe>'

@@ -23,20 +23,23 @@ def compare(arguments: list[str]) -> int:
 
     from llmbench.capacity.choice import Choice
     from llmbench.comparison.gate import gate_status
-    from llmbench.report.views import view_of
+    from llmbench.report.html import write_html
+    from llmbench.report.markdown import write_markdown
+    from llmbench.report.spreadsheet import write_csv
+    from llmbench.report.terminal import print_page
+    from llmbench.report.views import page_of
 
-    view = view_of(compared, as_gate=options.gate is not None)
+    page = page_of(compared, as_gate=options.gate is not None)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(compared)).decode())
     else:
-        view.print()
-    for path, write in (
-        (options.markdown, view.write_markdown),
-        (options.csv, view.write_csv),
-        (options.html, view.write_html),
-    ):
-        if path is not None:
-            write(path)
+        print_page(page)
+    if options.markdown:
+        write_markdown(page, options.markdown)
+    if options.csv:
+        write_csv(compared, options.csv)
+    if options.html:
+        write_html(page, options.html)
     if isinstance(compared, Choice):
         return EXIT_OK
     return EXIT_OK if options.gate is None else int(gate_status(compared))

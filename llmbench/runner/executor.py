@@ -88,7 +88,7 @@ def _conduct(study: Study, bench: Bench, *, is_outermost: bool = False) -> Resul
         if is_outermost:
             bench.host.close()
         note(state)
-        return _publish(open_result(folder.path), session)
+        return _publish(open_result(folder.path), session, is_job=not is_outermost)
 
     note("running")
     try:
@@ -106,11 +106,11 @@ def _conduct(study: Study, bench: Bench, *, is_outermost: bool = False) -> Resul
     return end("killed" if bench.interrupts.received else "finished")
 
 
-def _publish(result: Result, session: Session) -> Result:
+def _publish(result: Result, session: Session, *, is_job: bool) -> Result:
     """The answer is printed first, since drawing the report and logging take seconds."""
     if result.has_answer:
         result.save()
-        show(result)
+        show(result, is_job=is_job)
         write_report(result)
     if result.has_answer or session.is_logged:
         config, name = session.invocation.jobs[0].config.mlflow, session.invocation.name
