@@ -1,9 +1,11 @@
 # Constrained decoding: every answer must be a small JSON object. It needs an endpoint that takes messages.
+# The choices keep the answer short, because Anthropic's API refuses maxLength.
 json_schema:
   type: object
   properties:
-    topic: {type: string, maxLength: 24}
-    answer: {type: string, maxLength: 80}
+    topic: {type: string, enum: [science, history, arts, technology, everyday life, other]}
+    task: {type: string, enum: [answer a question, write a text, summarise a text, translate, calculate]}
+    needs_sources: {type: boolean}
     confidence: {type: string, enum: [low, medium, high]}
-  required: [topic, answer, confidence]
+  required: [topic, task, needs_sources, confidence]
   additionalProperties: false

@@ -6,15 +6,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from llmbench.config.rules import (
-    Between,
-    Needs,
-    OneOf,
-    Positive,
-    Section,
-    require_choice,
-    require_range,
-)
+from llmbench.config.client import HEADER
+from llmbench.config.rules import Between, Needs, OneOf, Positive, Section, require_choice, require_range
 from llmbench.core.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,13 +26,22 @@ EXTENSIONS = [
     "token_ids",
 ]
 ROUTINGS = ["round_robin", "sticky"]
-PRICE_KEYS = ("usd_per_hour", "usd_per_million_input_tokens", "usd_per_million_output_tokens")
+ONE_POOL = "workers"
 MAX_REPLICAS = 256
 MAX_ADAPTERS = 1024
 MAX_RANK = 512
 MAX_DRAFT_TOKENS = 64
 RANDOM_ONLY = Needs("engine/lora=random", lambda it: it.name == "random")
 NGRAM_ONLY = Needs("engine/speculative=ngram", lambda it: it.method == "ngram")
+SPECULATION_ONLY = Needs("engine/speculative=METHOD", lambda it: it.method != "none")
+DRAFTER_ONLY = Needs("engine/speculative=draft, eagle or eagle3", lambda it: it.needs_model)
+OWN_ADAPTERS_ONLY = Needs("engine/lora=adapters", lambda it: it.name == "adapters")
+REPLICAS_ONLY = Needs("engine.url=[A,B,...]", lambda it: len(it.urls) > 1)
+PER_TOKEN_ONLY = Needs(
+    "engine.usd_per_million_input_tokens", lambda it: it.usd_per_million_input_tokens is not None
+)
+LONG_ONLY = Needs("engine.long_prompt_tokens", lambda it: it.long_prompt_tokens is not None)
+Price = Annotated[float | None, Between(0)]
 
 
 @dataclass
@@ -47,9 +49,12 @@ class GpuConfig(Section):
     section = "engine.gpu"
 
     name: Annotated[str, OneOf(["auto", "cpu", "single", "tensor_parallel"])] = "auto"
-    devices: Any = field(default_factory=list)  # one index or UUID, or several; a list of text once validated
+    devices: Any = field(default_factory=list)
+    """The GPUs, by UUID or as `nvidia-smi` numbers them."""
     tensor_parallel: Annotated[int, Between(1)] = 1
+    """How many GPUs share one model."""
     memory_fraction: Annotated[float | None, Positive(1)] = None
+    """The share of each GPU's memory that the server may use."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,13 +79,16 @@ class LoraConfig(Section):
     section = "engine.lora"
 
     name: Annotated[str, OneOf(["none", "adapters", "random"])] = "none"
-    adapters: Annotated[dict[str, str], Needs("engine/lora=adapters", lambda it: it.name == "adapters")] = (
-        field(default_factory=dict)
-    )
+    adapters: Annotated[dict[str, str], OWN_ADAPTERS_ONLY] = field(default_factory=dict)
+    """Your adapters, each given as `+engine.lora.adapters.NAME=PATH`."""
     count: Annotated[int, Between(0, MAX_ADAPTERS), RANDOM_ONLY] = 4
+    """How many random adapters are served. They show what adapters cost before you have one."""
     rank: Annotated[int, Between(1, MAX_RANK), RANDOM_ONLY] = 16
+    """The rank of each random adapter."""
     seed: Annotated[int, Between(0), RANDOM_ONLY] = 0
+    """The seed of the random adapters' weights."""
     target_modules: Annotated[Any, RANDOM_ONLY] = field(default_factory=lambda: ["q_proj", "v_proj"])
+    """The projections that the random adapters change."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,14 +119,14 @@ class SpeculativeConfig(Section):
     section = "engine.speculative"
 
     method: Annotated[str, OneOf(SPECULATIVE_METHODS)] = "none"
-    num_tokens: Annotated[
-        int, Between(1, MAX_DRAFT_TOKENS), Needs("engine/speculative=METHOD", lambda it: it.method != "none")
-    ] = 4
-    model: Annotated[
-        str | None, Needs("engine/speculative=draft, eagle or eagle3", lambda it: it.needs_model)
-    ] = None
+    num_tokens: Annotated[int, Between(1, MAX_DRAFT_TOKENS), SPECULATION_ONLY] = 4
+    """The length of a draft. The options `eagle` and `eagle3` set 3, and `mtp` sets 1."""
+    model: Annotated[str | None, DRAFTER_ONLY] = None
+    """The draft model or the EAGLE head, as a name or a path."""
     ngram_min: Annotated[int, Between(1), NGRAM_ONLY] = 2
+    """The shortest match that is looked for. SGLang has no such setting."""
     ngram_max: Annotated[int, NGRAM_ONLY] = 4
+    """The longest match that is looked for. SGLang and llama.cpp have no such setting."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,9 +145,13 @@ class LimitsConfig(Section):
     section = "engine.limits"
 
     logit_bias_entries: Annotated[int | None, Between(0)] = None
+    """The most entries in a logit bias. Raise this limit, like the others, if your version takes more."""
     stop_strings: Annotated[int | None, Between(0)] = None
+    """The most stop strings."""
     temperature: Annotated[float | None, Between(0)] = None
+    """The highest temperature."""
     repetition_penalty: Annotated[float | None, Between(0)] = None
+    """The highest repetition penalty."""
 
 
 @dataclass
@@ -148,35 +160,66 @@ class EngineConfig(Section):
 
     name: Annotated[str, OneOf(ENGINES)] = "embedded"
     model: str | None = None
+    """A Hugging Face name or a folder, and for llama.cpp a `.gguf` file or a GGUF repository. A launched engine
+    defaults to SmolLM2-135M-Instruct, and an attached server is asked."""
     tokenizer: str | None = None
-    url: Any = field(default=None, repr=False)  # one address or a list of replicas; it may hold credentials
-    routing: Annotated[str, OneOf(ROUTINGS), Needs("engine.url=[A,B,...]", lambda it: len(it.urls) > 1)] = (
-        "round_robin"
-    )
+    """The tokenizer for synthetic text, a random bias and the check of the context length. It defaults to the
+    model's, which a GGUF file or a served alias does not give."""
+    url: Any = field(default=None, repr=False)
+    """The address of a running server or router to attach to, or a list of replicas."""
+    routing: Annotated[str, OneOf(ROUTINGS), REPLICAS_ONLY] = "round_robin"
+    """How requests are spread over the replicas. `sticky` keeps a conversation on one of them."""
+    replica_header: Annotated[str | None, HEADER] = None
+    """The reply's header in which a router names the replica that served it. The usual ones need no setting."""
+    metrics_urls: Any = field(default=None, repr=False)
+    """The addresses of the workers behind a router, whose `/metrics` are sampled in place of the router's. It is a
+    list, or a list for each pool, as in `{prefill:[A],decode:[B,C]}`."""
     api_key_env: str | None = None
+    """The name of the environment variable that holds the API key."""
     dtype: str | None = None
+    """The type of a launched server's weights."""
     max_model_len: Annotated[int | None, Positive()] = None
+    """The context length of one request. With `engine=openai`, it stands in for a length that the server lacks."""
     max_batch: Annotated[int | None, Positive()] = None
+    """How many requests a launched server runs at once."""
     logits_processors: Any = field(default_factory=list)
-    command: Any = None  # a command line or a list of words; a list once validated, like `args`
+    """The logits processors that vLLM or the embedded engine loads, each as `module:Name`."""
+    command: Any = None
+    """The program to launch if it is not on `PATH`, as a command line or a list of words."""
     args: Any = field(default_factory=list)
+    """More flags for a launched server, as in `[--enforce-eager]`. A flag that would override a key is an error."""
     env: dict[str, str] = field(default_factory=dict, repr=False)
+    """Environment variables for a launched server, as in `+engine.env.NAME=VALUE`."""
     port: Annotated[int | None, Between(1, 65535)] = None
-    startup_timeout_s: Annotated[float, Positive()] = (
-        1800.0  # an attached server is waited for only if this is changed
-    )
+    """The port of a launched server. The default is a free one."""
+    startup_timeout_s: Annotated[float, Positive()] = 1800.0
+    """How long a server may take to be ready. An attached server is waited for only if you change this."""
     extensions: Any = field(default_factory=list)
+    """With `engine=openai`, what the server has beyond OpenAI's API: `top_k`, `min_p`, `repetition_penalty`,
+    `ignore_eos`, `min_tokens`, `truncate_prompt_tokens`, `cache_salt`, `max_completion_tokens` or `token_ids`."""
     limits: LimitsConfig = field(default_factory=LimitsConfig)
     gpu: GpuConfig = field(default_factory=GpuConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     speculative: SpeculativeConfig = field(default_factory=SpeculativeConfig)
     # These only price the results. Configs that differ in them alone are equal, and so share one server.
-    usd_per_hour: Annotated[float | None, Between(0)] = field(default=None, compare=False)  # of one replica
-    gpus: Annotated[float | None, Positive()] = field(
-        default=None, compare=False
-    )  # of one replica; a MIG slice is a fraction
-    usd_per_million_input_tokens: Annotated[float | None, Between(0)] = field(default=None, compare=False)
-    usd_per_million_output_tokens: Annotated[float | None, Between(0)] = field(default=None, compare=False)
+    usd_per_hour: Price = field(default=None, compare=False)
+    """The hourly price of a launched server, or of all that is behind one address in `engine.url`."""
+    gpus: Annotated[float | None, Positive()] = field(default=None, compare=False)
+    """The number of GPUs that `usd_per_hour` pays for. A MIG slice is a fraction."""
+    usd_per_million_input_tokens: Price = field(default=None, compare=False)
+    """A hosted API's price of uncached input, in place of an hourly price."""
+    usd_per_million_output_tokens: Price = field(default=None, compare=False)
+    """The price of output, which includes reasoning."""
+    usd_per_million_cached_tokens: Annotated[Price, PER_TOKEN_ONLY] = field(default=None, compare=False)
+    """The price of input that is read from the cache. Without it, a run with cache hits has no cost."""
+    usd_per_million_cache_write_tokens: Annotated[Price, PER_TOKEN_ONLY] = field(default=None, compare=False)
+    """The whole price of input that is written to the cache, for a provider that counts such tokens."""
+    long_prompt_tokens: Annotated[int | None, Positive(), PER_TOKEN_ONLY] = field(default=None, compare=False)
+    """The input length, such as 200000, beyond which a provider charges more for the whole request."""
+    long_prompt_input_factor: Annotated[float, Positive(), LONG_ONLY] = field(default=2.0, compare=False)
+    """What the three input prices of such a request are multiplied by."""
+    long_prompt_output_factor: Annotated[float, Positive(), LONG_ONLY] = field(default=1.5, compare=False)
+    """What the output price of such a request is multiplied by."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -194,16 +237,33 @@ class EngineConfig(Section):
         if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise UserError("engine.api_key_env must be the name of an environment variable, not the key")
         self._validate_prices()
+        self._validate_router()
         if self.url is None:
             self._validate_launch()
         else:
-            _validate_urls(self.urls)
+            _validate_urls(self.urls, "engine.url")
             self._refuse_launch_settings()
 
     @property
     def urls(self) -> list[str]:
         """The address of each replica that is attached. A launched engine has none."""
         return [] if self.url is None else self.url if isinstance(self.url, list) else [self.url]
+
+    @property
+    def pools(self) -> dict[str, list[str]]:
+        """The addresses in `metrics_urls`, by pool."""
+        given = self.metrics_urls if isinstance(self.metrics_urls, dict) else {ONE_POOL: self.metrics_urls}
+        return {str(pool): _items(urls) for pool, urls in given.items() if urls}
+
+    def _validate_router(self) -> None:
+        if self.url is None and (self.replica_header or self.metrics_urls):
+            raise UserError(
+                "engine.replica_header and engine.metrics_urls are for a router. Set engine.url to it"
+            )
+        if urls := [url for pool in self.pools.values() for url in pool]:
+            _validate_urls(urls, "engine.metrics_urls")
+        if not all(re.fullmatch(r"[A-Za-z][\w-]*", pool) for pool in self.pools):
+            raise UserError("A pool in engine.metrics_urls needs a plain name, such as prefill or decode")
 
     def _validate_prices(self) -> None:
         per_token = [self.usd_per_million_input_tokens, self.usd_per_million_output_tokens]
@@ -258,16 +318,16 @@ class EngineConfig(Section):
             )
 
 
-def _validate_urls(urls: list[str]) -> None:
+def _validate_urls(urls: list[str], key: str) -> None:
     if not 1 <= len(urls) <= MAX_REPLICAS:
-        raise UserError(f"engine.url must list 1 to {MAX_REPLICAS} replicas, and it lists {len(urls)}")
+        raise UserError(f"{key} must list 1 to {MAX_REPLICAS} replicas, and it lists {len(urls)}")
     for url in urls:
-        _validate_url(str(url))
+        _validate_url(str(url), key)
     if len(set(urls)) < len(urls):
-        raise UserError("engine.url lists one address twice. Name each replica once")
+        raise UserError(f"{key} lists one address twice. Name each replica once")
 
 
-def _validate_url(url: str) -> None:
+def _validate_url(url: str, key: str) -> None:
     """The message leaves the address out, since it may hold credentials."""
     if re.search(r",\s*https?://", url.partition("?")[0]):
         raise UserError(
@@ -280,7 +340,7 @@ def _validate_url(url: str) -> None:
     except ValueError:
         valid = False
     if not valid or not re.fullmatch(r"[!-~]+", url):
-        raise UserError("engine.url must be an http or https address, such as http://localhost:8000")
+        raise UserError(f"{key} must be an http or https address, such as http://localhost:8000")
 
 
 def _items(value: Any) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "***"
+LEFT_OUT = "(see the saved run for the server's words)"
 MIN_SECRET_CHARS = 6  # masking a shorter value wherever it appears would mangle ordinary text
 SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|auth|authorization)$", re.I)
 # In the other groups, names such as `bos_token` and `prompt_cache_key` are ordinary settings.
@@ -76,6 +77,16 @@ class Secrets:
             if start >= 0 and value.startswith(text[start:].rstrip(".…")):
                 text = text[:start] + MASK
         return text
+
+
+def quoted(text: str) -> str:
+    """Marks a server's words in a message. They can repeat a prompt, so they are kept out of what is published."""
+    return f"«{text.replace('«', '<').replace('»', '>')}»"
+
+
+def without_quotes(text: str) -> str:
+    """A message that was cut to length may end inside the quotation."""
+    return re.sub(r"«[^»]*»?", LEFT_OUT, text)
 
 
 def header_secrets(value: str) -> list[str]:

@@ -1,12 +1,19 @@
 """A server's address and credentials, and a request that is ready to be sent there."""
 
+import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from llmbench.core.redaction import mask_patterns
+
 if TYPE_CHECKING:
     from llmbench.endpoints.constraint import Constraint
+
+MAX_NAMED_REPLICAS = 256
+MAX_REPLICA_NAME_CHARS = 100
+OTHER_REPLICAS = "other"
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,20 @@ class Target:
     """The certificates themselves, since a worker on another host has no such file."""
     api_prefix: str = "/v1"
     """The path between `url` and an API's own path. It is empty when `url` is the API's whole base."""
+    replica_headers: tuple[str, ...] = ()
+    """The headers of a reply in which a router may name the replica that served it."""
+    _replica_names: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def replica_in(self, headers: Mapping[str, str]) -> str | None:
+        """The number of names is limited, in case the header differs for every request."""
+        value = next(filter(None, map(headers.get, self.replica_headers)), None)
+        if value is not None and value not in self._replica_names:
+            if len(self._replica_names) == MAX_NAMED_REPLICAS:
+                return OTHER_REPLICAS
+            # After a retry, nginx lists every server that it tried, and the last one answered.
+            name = mask_patterns(re.split(", | : ", value)[-1])
+            self._replica_names[value] = re.sub(r"[^ -~]", "?", name[:MAX_REPLICA_NAME_CHARS])
+        return value and self._replica_names[value]
 
     def address(self, path: str) -> str:
         return f"{self.url}{path}?{self.query}" if self.query else self.url + path
@@ -63,6 +84,8 @@ class Request:
     prompt_digest: str | None = None
     keeps_positions: bool = False
     """Whether the record keeps the token probabilities that the body asks for."""
+    headers: dict[str, str] | None = None
+    """The headers of this request alone."""
     size_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from llmbench.endpoints.reply import MAX_MESSAGE_CHARS
 REFUSAL_WORDS = re.compile(
     r"unsupported|n.t support|unknown|unrecogni|unexpected|not (permitted|allowed|enabled)|deprecated", re.I
 )
+KEY_WORDS = re.compile(r"api[ _-]?key|authentication", re.I)
 CHAT_ONLY_WORDS = re.compile(r"chat[ /_](model|completion)", re.I)
 # Gemini does not say which penalty it refuses.
 ANY_PENALTY_WORDS = re.compile(r"(?<![\w ])penalty is not", re.I)
@@ -32,16 +33,22 @@ def _advice(endpoint: str, status: int, text: str, optional_fields: Iterable[str
             "llama.cpp could not parse its own answer, as happens when that is not valid UTF-8. If the prompts "
             "are random tokens, set workload.text=spec_bench"
         )
-    if status not in (400, 422):
+    if status in (401, 403) or KEY_WORDS.search(text):
+        return "If the server needs a key, name the variable that holds it in engine.api_key_env"
+    if not (named := refused_fields(endpoint, status, text, optional_fields)):
         return None
+    return f"If the server does not take that field, add it to sampling.omit=[{','.join(named)}]"
+
+
+def refused_fields(endpoint: str, status: int, text: str, optional_fields: Iterable[str]) -> list[str]:
+    """The fields that a refusal names."""
+    if status not in (400, 422):
+        return []
     # FastAPI's errors repeat the request, which names every field.
     text = re.split(r"""["']input["']: ?\{""", text)[0]
     # An error about a prompt that is too long also names `max_tokens`, and omitting that field would not help.
     excluded = () if REFUSAL_WORDS.search(text) else ENDPOINTS[endpoint].cap_fields
-    named = [name for name in optional_fields if name not in excluded and _is_named(name, text)]
-    if not named:
-        return None
-    return f"If the server does not take that field, add it to sampling.omit=[{','.join(named)}]"
+    return [name for name in optional_fields if name not in excluded and _is_named(name, text)]
 
 
 def _is_named(field: str, text: str) -> bool:

@@ -67,6 +67,8 @@ class Endpoint:
     """The smallest limit on output tokens that the API's maker accepts. The preflight never asks for less."""
     sampling_fields: Mapping[str, str] = field(default_factory=dict)
     """For each `sampling` key that the API defines, the name of its field in a request."""
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """The fields that every request sends."""
     stream_fields: Mapping[str, Any] = field(default_factory=dict)
     """The fields that a streamed request sends besides `stream`."""
     skips_greedy_top_p: bool = False

@@ -28,12 +28,18 @@ class _Part(Struct, gc=False):
     thinking: "str | list[_Part] | None" = None
 
 
+class _Detail(Struct, gc=False):
+    text: str | None = None
+    summary: Any = None
+
+
 class _Delta(Struct, gc=False):
     role: str | None = None
     content: str | list[_Part] | None = None  # Mistral's reasoning models send parts
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    reasoning_details: list[_Detail] | None = None  # OpenRouter and MiniMax
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None
 
@@ -76,7 +82,11 @@ class ChoiceDecoder(ReplyDecoder):
             choice.delta = choice.message or choice.delta
         self.take_event(event, end)
 
-    def take_event(self, event: _Event, end: int) -> None:
+    def delta_in(self, event: Any) -> Any:
+        return event["choices"][0]["delta"]
+
+    def take_event(self, event: _Event, end: int) -> bool:
+        is_silent = False
         if event.choices:
             choice, reply = event.choices[0], self.reply
             delta = choice.delta
@@ -89,7 +99,9 @@ class ChoiceDecoder(ReplyDecoder):
             elif choice.text:
                 self.add_text(choice.text, end)
             elif not (delta and self._take_delta(delta, end)) and not choice.finish_reason:
-                self.textless_ends.append(end)
+                is_silent = delta is not None
+                if not (delta and delta.role):
+                    self.textless_ends.append(end)
             if choice.finish_reason and choice.finish_reason != "null":
                 self.end_with(choice.finish_reason, end)
             if choice.usage or choice.error:
@@ -107,13 +119,17 @@ class ChoiceDecoder(ReplyDecoder):
             self.add_usage(Usage(prompt_tokens, timings.predicted_n, cached_tokens=timings.cache_n), end)
         if event.metrics or event.sglext or event.timings:
             self.reply.acceptance = read_acceptance(event) or self.reply.acceptance
+        return is_silent
 
     def _take_delta(self, delta: _Delta, end: int) -> bool:
-        """Returns whether the delta held anything, if only a role."""
+        """Returns whether the delta held any output."""
         text, thought = delta.content or delta.refusal, delta.reasoning or delta.reasoning_content
         if isinstance(text, list):
             thought = "".join(_text_of(part.thinking) for part in text)
             text = _text_of(text)
+        if delta.reasoning_details and not thought:
+            thought = "".join(each.text or str(each.summary or "") for each in delta.reasoning_details)
+            self.reply.has_reasoned = True  # encrypted reasoning has no text
         if thought:
             self.add_thought(thought, end)
         if text:
@@ -121,7 +137,7 @@ class ChoiceDecoder(ReplyDecoder):
         calls = delta.tool_calls or (delta.function_call and [_Call(function=delta.function_call)])
         for call in calls or ():
             self._take_call(call, end)
-        return bool(text or thought or calls or delta.role)
+        return bool(text or thought or calls)
 
     def _take_call(self, call: _Call, end: int) -> None:
         function = call.function or _Function()

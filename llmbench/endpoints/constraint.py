@@ -38,6 +38,7 @@ class Constraint:
         }
         if schema is None and not tools:
             return None
+        tools |= {each["type"]: None for each in functions if "name" not in each and "type" in each}
         choice = body.get("tool_choice")
         choice = _function(choice) if isinstance(choice, dict) else {"type": choice}
         must_call = bool(tools) and ("name" in choice or choice.get("type") in ("required", "any"))

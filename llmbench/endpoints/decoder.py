@@ -2,14 +2,16 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import msgspec
 
 from llmbench.endpoints.reply import MAX_MESSAGE_CHARS, Reply, error_message, message_in, tool_call
-from llmbench.endpoints.usage import Usage, read_usage
+from llmbench.endpoints.usage import Counts, Usage, read_counts
 
 FINISH_REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence", "eos", "eos_token", "completed"), "stop"),
@@ -23,6 +25,8 @@ FAILURE_WORDS = re.compile("abort|cancel|error|fail|timeout|malformed|insufficie
 """A finish reason that contains one of these reports a failure, as `network_error` does."""
 CLOSING_BRACE = ord("}")
 MALFORMED = (ValueError, RecursionError)
+LABEL_FIELDS = frozenset({"role", "type", "id", "format", "name", "signature", "obfuscation"})
+"""Text in a delta under these names is about the output, and is no part of it."""
 
 
 def json_reader(shape: Any) -> Callable[[bytes], Any]:
@@ -54,6 +58,7 @@ class ReplyDecoder:
         # The first usage is kept beside the latest, which may lack the prompt's count.
         self._usages: list[Usage] = []
         self._finish_end = 0
+        self._unknown_texts: dict[str, list[tuple[int, str]]] = defaultdict(list)  # by the field's path
 
     def take_whole(self, body: bytes, end: int) -> None:
         raise NotImplementedError
@@ -61,8 +66,13 @@ class ReplyDecoder:
     def read_event(self, data: bytes, /) -> Any:
         raise ValueError("this API does not stream")
 
-    def take_event(self, event: Any, end: int) -> None:
+    def take_event(self, event: Any, end: int) -> bool | None:
+        """Returns True for a delta that had no output in the fields that the API's module knows."""
         raise NotImplementedError
+
+    def delta_in(self, event: Any) -> Any:
+        """The part of an event, as plain JSON, in which output would be."""
+        return event["delta"]
 
     def add_text(self, text: str, end: int) -> None:
         self.texts.append(text)
@@ -130,7 +140,8 @@ class ReplyDecoder:
             end += len(piece) + 2
             if is_between_events and piece[:5] == b"data:" and piece[-1] == CLOSING_BRACE:
                 try:
-                    take(read(piece[5:]), end)
+                    if take(read(piece[5:]), end):
+                        self._note_unknown_fields(piece[5:], end)
                     continue
                 except MALFORMED:
                     pass
@@ -150,13 +161,14 @@ class ReplyDecoder:
                 self.feed(b"\n\n")
         else:
             self._finish_whole(b"".join(self._whole))
+        self._count_tokens()
+        if self._unknown_texts:
+            self._add_unknown_output()
         reply.text, reply.reasoning = "".join(self.texts), "".join(self._thoughts)
         reply.tool_calls = [
             tool_call(call_id or f"call_{index}", "".join(names), "".join(pieces) or "{}")
             for index, (call_id, names, pieces) in enumerate(self._calls.values())
         ]
-        for usage in self._usages:
-            read_usage(usage, reply)
         reply.error = reply.error or self._fault_in_ending()
         if not reply.chunk_ends and reply.finish_reason == "length" and reply.output_tokens:
             # A reply of a forced length can be all special tokens, with no text. The server still did the work.
@@ -170,6 +182,40 @@ class ReplyDecoder:
             unseen = (reply.output_tokens or 0) > len(reply.chunk_ends)
             reply.last_token_end = max(reply.chunk_ends[-1], self._finish_end if unseen else 0)
         return reply
+
+    def _count_tokens(self) -> None:
+        reply = self.reply
+        least_output = len(reply.chunk_ends) if self._thoughts else 0
+        counts = reduce(Counts.updated, (read_counts(each, least_output) for each in self._usages), Counts())
+        reply.prompt_tokens = reply.prompt_tokens or counts.prompt
+        reply.output_tokens, reply.reasoning_tokens = counts.output, counts.reasoning
+        reply.cached_tokens, reply.cache_write_tokens = counts.cached, counts.cache_write
+
+    def _take_data(self, data: bytes, end: int) -> None:
+        if self.take_event(self.read_event(data), end):
+            self._note_unknown_fields(data, end)
+
+    def _note_unknown_fields(self, data: bytes, end: int) -> None:
+        for path, text in _texts_in(self.delta_in(msgspec.json.decode(data))):
+            self._unknown_texts[path].append((end, text))
+
+    def _add_unknown_output(self) -> None:
+        """Text that is streamed in a field that we don't know counts as reasoning, and never as silence.
+
+        A field that comes only once is a label. One that always has the same text may be a gateway's heartbeat,
+        so it counts only if the usage has tokens to spare for it.
+        """
+        reply, pieces = self.reply, max(self._unknown_texts.values(), key=len)
+        if len(pieces) < 2:
+            return
+        if reply.output_tokens and len({text for _, text in pieces}) == 1:
+            shown = max(len(reply.chunk_ends), len("".join([*self._thoughts, *self.texts]).split()))
+            if reply.output_tokens - shown < 0.8 * len(pieces):
+                return
+        if not reply.chunk_ends or pieces[0][0] < reply.chunk_ends[0]:
+            reply.first_chunk_text, reply.first_chunk_tokens = pieces[0][1], None
+        reply.chunk_ends = sorted({*reply.chunk_ends, *(end for end, _ in pieces)})
+        self._thoughts += [text for _, text in pieces]
 
     def _add_chunk(self, text: str, end: int) -> None:
         ends = self.reply.chunk_ends
@@ -199,7 +245,7 @@ class ReplyDecoder:
         may_be_whole_event = line[:5] == b"data:" and line[-1] == CLOSING_BRACE
         if may_be_whole_event and self._is_between_events():
             with suppress(*MALFORMED):  # it may be the first of an event's several data lines
-                self.take_event(self.read_event(line[5:]), end)
+                self._take_data(line[5:], end)
                 return
         if line.startswith(b"event:"):
             name = line[6:].strip()
@@ -225,6 +271,17 @@ class ReplyDecoder:
             self.fail(error_message(data))
             return
         try:
-            self.take_event(self.read_event(data), end)
+            self._take_data(data, end)
         except MALFORMED as fault:
             self.reply.error = self.reply.error or f"malformed event ({fault}): {error_message(data[:200])}"
+
+
+def _texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name in value.keys() - LABEL_FIELDS:
+            yield from _texts_in(value[name], f"{path}.{name}")
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts_in(each, path)
+    elif value and isinstance(value, str):
+        yield path, value

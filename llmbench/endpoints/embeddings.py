@@ -74,4 +74,7 @@ ENDPOINT = Endpoint(
     write_prompt=lambda batch: {"input": batch.inputs},
     read_prompt=_read_prompt,
     decoder=_Decoder,
+    constants={
+        "encoding_format": "base64"
+    },  # as OpenAI's SDK asks for it; JSON's floats take longer to write
 )

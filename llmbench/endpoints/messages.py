@@ -8,10 +8,11 @@ from msgspec import Struct
 from llmbench.core.plan import Message
 from llmbench.endpoints.base import Constraints, Endpoint, Fields, parts_of, same_names, without
 from llmbench.endpoints.decoder import ReplyDecoder, json_reader
-from llmbench.endpoints.reply import tool_call
+from llmbench.endpoints.reply import Reply, tool_call
 from llmbench.endpoints.usage import Usage
 
 API_VERSION = "2023-06-01"
+THINKING_BLOCKS = ("thinking", "redacted_thinking")
 TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 
 
@@ -56,6 +57,16 @@ class _Decoder(ReplyDecoder):
         super().__init__()
         self._tool_blocks: set[int] = set()  # a tool that the server runs itself is no call for the client
         self._usage = Usage()
+        self._has_ended = False
+
+    def finish(self) -> Reply:
+        if (
+            self._has_ended and self.reply.finish_reason is None
+        ):  # this is how vLLM ends a reply that it aborted
+            self.reply.error = (
+                self.reply.error or "the reply ended with no stop reason, as an aborted one does"
+            )
+        return super().finish()
 
     def take_whole(self, body: bytes, end: int) -> None:
         message = _read_message(body)
@@ -63,13 +74,15 @@ class _Decoder(ReplyDecoder):
             self._take_block(block, index, end)
         if error := message.error or (not message.content and message.message):
             self.fail(error)
+        self._has_ended = bool(message.content)
         self._take_ending(message.stop_reason, message.usage, end)
 
-    def take_event(self, event: _Event, end: int) -> None:
+    def take_event(self, event: _Event, end: int) -> bool:
         if event.type == "message_delta":
+            self._has_ended = True
             self._take_ending((event.delta or _Block()).stop_reason, event.usage, end)
         elif block := event.delta or event.content_block:
-            self._take_block(block, event.index, end)
+            return self._take_block(block, event.index, end) and event.delta is not None
         elif isinstance(event.message, _Message) and event.message.usage:
             # The opening event's count of output tokens is a placeholder.
             self._take_ending(None, msgspec.structs.replace(event.message.usage, output_tokens=None), end)
@@ -77,8 +90,10 @@ class _Decoder(ReplyDecoder):
             self.reply.done = True
         elif event.error or isinstance(event.message, str):
             self.fail(event.error or event.message)
+        return False
 
-    def _take_block(self, block: _Block, index: int, end: int) -> None:
+    def _take_block(self, block: _Block, index: int, end: int) -> bool:
+        """Returns whether the block is of a kind that is not known here."""
         if block.text:
             self.add_text(block.text, end)
         elif block.thinking:
@@ -89,6 +104,11 @@ class _Decoder(ReplyDecoder):
             self.add_call(index, block.id, block.name, arguments, end)
         elif block.partial_json and index in self._tool_blocks:
             self.add_call(index, None, None, block.partial_json, end)
+        elif block.type in THINKING_BLOCKS:
+            self.reply.has_reasoned = True
+        else:
+            return block.type not in ("citations_delta", "input_json_delta")
+        return False
 
     def _take_ending(self, stop_reason: str | None, usage: Usage | None, end: int) -> None:
         if stop_reason:
@@ -109,7 +129,8 @@ def _write_prompt(messages: list[Message]) -> Fields:
     follows_result = False
     for message in messages:
         role, content = message.get("role"), message.get("content")
-        if role in ("system", "developer") and not written:
+        role = "system" if role == "developer" else role
+        if role == "system" and not written:
             system += parts_of(content)
             continue
         if role == "tool":
@@ -117,10 +138,10 @@ def _write_prompt(messages: list[Message]) -> Fields:
             content = [{"type": "tool_result", "tool_use_id": message.get("tool_call_id"), **result}]
         elif calls := message.get("tool_calls"):
             content = [*parts_of(content), *map(_write_call, calls)]
-        if follows_result and role != "assistant":
+        role_sent = role if role in ("assistant", "system") else "user"
+        if follows_result and role_sent == "user":
             written[-1]["content"] += _write_content(parts_of(content))
         else:
-            role_sent = "assistant" if role == "assistant" else "user"
             written.append({"role": role_sent, "content": _write_content(content)})
         follows_result = role == "tool"
     if len(system) == 1 and system[0].keys() == {"type", "text"}:

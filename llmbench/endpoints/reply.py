@@ -40,7 +40,10 @@ class Reply:
     output_tokens: int | None = None
     """Reasoning tokens are included."""
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    has_reasoned: bool = False
+    """Whether the reply told of reasoning, with or without showing it."""
     first_chunk_tokens: int | None = None
     """The tokens in the first output event. They are known only if the server sent its usage with that event."""
     first_chunk_text: str = ""

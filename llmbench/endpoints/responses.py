@@ -16,7 +16,9 @@ TEXT_EVENTS = ("response.output_text.delta", "response.refusal.delta")
 THOUGHT_EVENTS = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta")
 ARGUMENT_EVENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-CALL_ITEMS = ("function_call", "custom_tool_call")
+BUILT_IN_CALLS = ("apply_patch_call", "shell_call", "local_shell_call", "computer_call")
+"""The calls of OpenAI's own tools that the client has to run. They have no name but their type."""
+CALL_ITEMS = ("function_call", "custom_tool_call", *BUILT_IN_CALLS)
 
 
 class _Part(Struct):
@@ -33,6 +35,9 @@ class _Item(Struct):
     name: str | None = None
     arguments: Any = None
     input: Any = None
+    action: Any = None
+    actions: Any = None
+    operation: Any = None
 
 
 class _Incomplete(Struct):
@@ -82,14 +87,16 @@ class _Decoder(ReplyDecoder):
         if event.delta and isinstance(event.delta, str):
             if kind in TEXT_EVENTS:
                 self.add_text(event.delta, end)
-            elif kind in THOUGHT_EVENTS:
-                self.add_thought(event.delta, end)
-            elif kind in ARGUMENT_EVENTS:
+            elif kind in THOUGHT_EVENTS or not (kind in ARGUMENT_EVENTS or self._open_call):
+                self.add_thought(event.delta, end)  # a delta of a kind that we don't know is output too
+            else:
                 # Parallel calls may interleave. A delta that names no known item belongs to the latest call.
                 number = self._call_numbers.get(event.item_id, self._calls_begun)
                 self._add_arguments(number, event.delta, end)
         elif event.item and event.item.type in CALL_ITEMS:
             self._take_call(event.item, end, is_new=kind == "response.output_item.added")
+        elif event.item and event.item.type == "reasoning":
+            self.reply.has_reasoned = True
         elif kind in FINAL_EVENTS:
             response = event.response or _Response()
             response.status = response.status or kind.removeprefix("response.")
@@ -104,9 +111,11 @@ class _Decoder(ReplyDecoder):
         if is_new or not number:
             number = self._calls_begun = self._calls_begun + 1
             self._call_numbers.update(dict.fromkeys(ids, number))
-            self.add_call(number, item.call_id, item.name, "", end)
+            self.add_call(number, item.call_id, item.name or item.type.removesuffix("_call"), "", end)
         self._open_call = number if is_new else 0
         arguments = item.arguments or item.input
+        if item.type in BUILT_IN_CALLS and (not is_new or not self.reply.streamed):
+            arguments = msgspec.json.encode(item.action or item.actions or item.operation).decode()
         # A finished item repeats the arguments that its deltas have already given.
         if isinstance(arguments, str) and number not in self._calls_with_arguments:
             self._add_arguments(number, arguments, end)

@@ -1,12 +1,12 @@
 """Token counts, which every provider spells and adds up in its own way."""
 
 from msgspec import Struct
-
-from llmbench.endpoints.reply import Reply
+from msgspec.structs import astuple
 
 
 class _Details(Struct, gc=False):
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
     thinking_tokens: int | None = None
 
@@ -44,8 +44,27 @@ class Usage(Struct, gc=False):
         return bool(self.has_input_counts or self.output or self.total_tokens)
 
 
-def read_usage(usage: Usage, reply: Reply) -> None:
-    """Sets the reply's counts so that the prompt includes its cached part, and the output its reasoning."""
+class Counts(Struct, frozen=True, gc=False):
+    """A usage in one spelling. A count that the usage lacks is None."""
+
+    prompt: int | None = None
+    """The tokens that were read from the cache or written to it are included."""
+    output: int | None = None
+    """Reasoning tokens are included."""
+    cached: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+
+    def updated(self, later: "Counts") -> "Counts":
+        return Counts(*map(_first_count, astuple(later), astuple(self)))
+
+
+def read_counts(usage: Usage, least_output: int = 0) -> Counts:
+    """Reads the usage of a live reply or of a log's row.
+
+    `least_output` is how many tokens are known to have been generated. A usage that has no total, and counts
+    fewer, has left its reasoning out of the output.
+    """
     before = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
     after = usage.completion_tokens_details or usage.output_tokens_details or _Details()
     prompt, output = _first_count(usage.prompt_tokens, usage.input_tokens), usage.output
@@ -55,30 +74,30 @@ def read_usage(usage: Usage, reply: Reply) -> None:
         usage.prompt_cache_hit_tokens,
         usage.cached_tokens,
     )
+    written = _first_count(before.cache_write_tokens, usage.cache_creation_input_tokens)
     reasoning = _first_count(after.reasoning_tokens, after.thinking_tokens, usage.reasoning_tokens)
-    # A total above prompt plus output shows that the server left cached or reasoning tokens out of those two.
+    through_cache = (cached or 0) + (written or 0)
+
+    # A total settles whether cached and reasoning tokens were left out of the prompt and the output.
     surplus = None
     if usage.total_tokens and prompt is not None and output is not None:
         surplus = usage.total_tokens - prompt - output
-
-    through_cache = (cached or 0) + (usage.cache_creation_input_tokens or 0)
-    is_anthropic = usage.prompt_tokens is None and usage.input_tokens_details is None and surplus is None
-    surplus_has_cache = surplus != reasoning and surplus in (through_cache, through_cache + (reasoning or 0))
-    if prompt is not None and (is_anthropic or through_cache > prompt or surplus_has_cache):
+        lacks_cache = surplus != reasoning and surplus in (through_cache, through_cache + (reasoning or 0))
+        lacks_cache |= surplus >= through_cache > prompt
+    else:
+        is_anthropic = usage.prompt_tokens is None and usage.input_tokens_details is None
+        lacks_cache = is_anthropic or through_cache > (prompt or 0)
+    if prompt is not None and lacks_cache:
         prompt += through_cache
-        surplus = surplus and max(surplus - through_cache, 0)
+        surplus = surplus and surplus - through_cache
 
     if output is not None:
         if reasoning is None and surplus and surplus > 0:  # Gemini counts its thinking in the total alone
             reasoning = surplus
-        more_events_than_tokens = bool(reply.reasoning) and len(reply.chunk_ends) > output and surplus is None
-        if reasoning and (reasoning == surplus or reasoning > output or more_events_than_tokens):
+        is_too_few = surplus is None and output < least_output
+        if reasoning and (reasoning == surplus or reasoning > output or is_too_few):
             output += reasoning
-
-    reply.prompt_tokens = _first_count(prompt, reply.prompt_tokens)
-    reply.output_tokens = _first_count(output, reply.output_tokens)
-    reply.cached_tokens = _first_count(cached, reply.cached_tokens)
-    reply.reasoning_tokens = _first_count(reasoning, reply.reasoning_tokens)
+    return Counts(prompt, output, cached, written, reasoning)
 
 
 def _first_count(*counts: int | None) -> int | None:

@@ -24,11 +24,11 @@ def has_known_series(page: bytes) -> bool:
 
 
 def read_state(page: bytes) -> dict[str, float]:
-    state = {}
+    state: dict[str, float] = {}
     for series in STATE_SERIES:
         name = COMMON_NAMES[series]
         if values := _distinct_values(read_series(page, series), is_total=series.endswith("_total")):
-            state[name] = _combine(name, values)
+            state[name] = state.get(name, 0) + _combine(name, values)
         elif series.endswith("_total") and _omits_unused_counters(page, series):
             state[name] = 0.0
     return state

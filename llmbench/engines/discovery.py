@@ -237,6 +237,7 @@ def _choose_model(cards: list[_Card], config: EngineConfig) -> tuple[_Card, list
             raise UserError(f"Set engine.model: the server lists {len(bases)} models ({names})")
         return bases[0], []
     named = [card for card in cards if card.id == config.model]
+    named = named or [card for card in cards if card.id == f"{config.model}:latest"]  # Ollama's default tag
     if named and named[0].parent and config.name != "openai":
         raise UserError(f"engine.model={config.model} is an adapter: choose it with workload.adapter_mix")
     if matches := named or [card for card in bases if card.root == config.model]:

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,28 @@ from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus
 from llmbench.engines.caches import clear_caches
 from llmbench.engines.control import Control, build_target
-from llmbench.engines.dialects import dialect_of
+from llmbench.engines.dialects import DIALECTS, dialect_of
 from llmbench.engines.dialects.base import Dialect
 from llmbench.engines.discovery import Replica, compare_replicas, discover, wait_for_servers
 from llmbench.engines.launch import launch, wait_until_ready
+from llmbench.engines.monitors import Monitor, finish_reading, monitors_of_workers
 from llmbench.engines.process import ServerProcess
 from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
 
 DRAIN_POLL_S = 0.02
+USUAL_REPLICA_HEADERS = (
+    *(
+        "X-Upstream",
+        "X-Upstream-Addr",
+        "X-Upstream-Host",
+        "X-Backend",
+        "X-Backend-Server",
+    ),  # nginx and HAProxy
+    *("x-gateway-destination-endpoint", "x-inference-pod"),  # Kubernetes' inference gateway, and llm-d
+    "target-pod",  # AIBrix
+    *("x-litellm-model-api-base", "x-litellm-model-id"),
+)
 
 
 @dataclass
@@ -41,13 +54,22 @@ class Engine:
     gpus: list[Any]
     """NVML's handles of the local GPUs that it uses."""
     process: ServerProcess | None
+    workers: list[Monitor] = field(default_factory=list)
+    """The servers behind a router, from `engine.metrics_urls`."""
 
     def __post_init__(self) -> None:
         self.control, self.server = self.replicas[0].control, self.replicas[0].server
         self.checks = list(dict.fromkeys(check for each in self.replicas for check in each.checks))
         """The warnings that discovery raised."""
         self.checks += compare_replicas(self.replicas)
-        self.targets = [each.control.target for each in self.replicas]
+        self.checks += self.process.open_ports() if self.process else []
+        # With a list of addresses, each is a replica, unless the user says that they are routers.
+        named = [self.config.replica_header] if self.config.replica_header else []
+        headers = tuple(named or (USUAL_REPLICA_HEADERS if len(self.replicas) == 1 else ()))
+        self.targets = [replace(each.control.target, replica_headers=headers) for each in self.replicas]
+        self.monitors = self.workers or [
+            Monitor(each.control, has_live_load=each.server.owner == "sglang") for each in self.replicas
+        ]
         if "llamacpp" in (self.config.name, self.server.owner):
             # llama.cpp promises keep-alive and then hangs up after each stream, which would fail the next request.
             closing = {"Connection": "close"}
@@ -64,8 +86,13 @@ class Engine:
         self.adapters = self.server.adapters
         self.takes_token_ids = self.dialect.takes_token_ids
         self.speculates = self.server.speculates or self.config.speculative.method != "none"
+        self.speculates |= any(
+            counters.read_acceptance(each.page()) not in (None, Acceptance()) for each in self.workers
+        )
         self.probe_replies: dict[str, Reply] = {}
         """The preflight's replies so far, by request. The jobs that share this engine reuse them."""
+        self.refused_defaults: dict[str, set[str]] = {}
+        """For each API, the fields that the server refuses even at their default values."""
         self._salt: str | None = None
         self._round_trip_ms = None if self.process else self.control.round_trip_ms()
         self._has_run = False
@@ -81,6 +108,8 @@ class Engine:
             **self.server.facts,
             "url": self.target.url,
             "replicas": [target.url for target in self.targets],
+            "replica_header": self.config.replica_header,
+            "metrics_urls": {each.control.target.url: each.pool for each in self.workers},
             "max_model_len": self.max_model_len,
             "settings": context | self.server.settings,
             "adapters": self.adapters,
@@ -91,9 +120,9 @@ class Engine:
             "launch_command": mask_config(self.process.argv) if self.process else None,
         }
 
-    def exit_report(self) -> str | None:
-        """How a launched server ended, with the end of its log. None while it lives."""
-        report = self.process.exit_report() if self.process else None
+    def exit_report(self, wait_s: float = 0) -> str | None:
+        """How a launched server ended, with its error and the end of its log. None while it lives."""
+        report = self.process.exit_report(wait_s) if self.process else None
         return report and self.control.secrets.mask(report)
 
     @property
@@ -128,8 +157,8 @@ class Engine:
     def wait_until_drained(self, timeout_s: float) -> bool | None:
         """Whether every replica finished its requests in time. None if a replica does not report its load."""
         deadline_s = time.monotonic() + timeout_s
-        for replica in self.replicas:
-            while requests := self._count_requests(replica.control):
+        for monitor in self.monitors:
+            while requests := self._count_requests(monitor):
                 if time.monotonic() >= deadline_s:
                     return False
                 time.sleep(DRAIN_POLL_S)
@@ -137,28 +166,44 @@ class Engine:
                 return None
         return True
 
-    def _count_requests(self, control: Control) -> float | None:
-        if self.dialect.count_requests and (count := self.dialect.count_requests(control)) is not None:
+    def _count_requests(self, monitor: Monitor) -> float | None:
+        control, count_requests = monitor.control, None if self.workers else self.dialect.count_requests
+        if count_requests and (count := count_requests(control)) is not None:
             return count
-        state = counters.read_state(control.optional("/metrics") or b"")
+        state = finish_reading(monitor.start()) or {}
         if "running" not in state:  # a server that published its state earlier is now too busy to answer
             return math.inf if control in self._has_published_state else None
         self._has_published_state.add(control)
         return state["running"] + state.get("queued", 0)
 
     def request_format(self, sampling: SamplingConfig, endpoint: str) -> RequestFormat:
-        if self.adapters and endpoint in self.dialect.endpoints_without_adapters:
-            raise UserError(
-                f"engine={self.config.name} cannot choose an adapter on the {endpoint} API, and would apply all "
-                "of them to every request. Set workload.endpoint=chat, or run the server without adapters"
+        refused = self.refused_defaults.get(endpoint, ())
+        return RequestFormat(self.dialect, self.server, sampling, endpoint, self._salt, refused)
+
+    def require_adapters(self, endpoint: str, names_adapters: bool) -> None:
+        """Refuses an API on which the server would run something other than what the requests name."""
+        dialect = next((each for each in DIALECTS.values() if each.owner == self.server.owner), self.dialect)
+        if endpoint not in dialect.endpoints_without_adapters:
+            return
+        if names_adapters or (self.adapters and dialect.applies_all_adapters):
+            instead = (
+                "apply all of them to every request" if dialect.applies_all_adapters else "run the base model"
             )
-        return RequestFormat(self.dialect, self.server, sampling, endpoint, self._salt)
+            way_out = (
+                "run the server without adapters"
+                if dialect.applies_all_adapters
+                else "workload.adapter_mix=base"
+            )
+            raise UserError(
+                f"engine={dialect.owner} cannot choose an adapter on the {endpoint} API, and would {instead}. "
+                f"Set workload.endpoint=chat, or {way_out}"
+            )
 
     def read_acceptance(self) -> Acceptance | None:
         """The running totals of the server's speculation counters, where it has any."""
         if not self.speculates:
             return None
-        pages = [replica.control.optional("/metrics") or b"" for replica in self.replicas]
+        pages = [monitor.page() for monitor in self.monitors]
         return counters.add_acceptance([counters.read_acceptance(page) for page in pages])
 
 
@@ -202,4 +247,6 @@ def open_engine(config: EngineConfig, client: ClientConfig, log_path: Path) -> I
             targets, expected = [control.target], len(config.gpu.devices) or config.gpu.tensor_parallel
             used_gpus = gpus.gpus_of_launched(process.pid, memory_before, expected) if memory_before else []
         replicas = [discover(target, dialect, config, client.connect_timeout_s) for target in targets]
-        yield Engine(config, client, dialect, replicas, used_gpus, process)
+        yield Engine(
+            config, client, dialect, replicas, used_gpus, process, monitors_of_workers(config, client)
+        )

@@ -1,5 +1,6 @@
 """Request bodies: an API's own shape, with the fields that a server's dialect adds."""
 
+from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,10 @@ from llmbench.endpoints.constraint import Constraint, output_schema
 from llmbench.engines.dialects.base import Dialect, ServerInfo
 
 CHAT = ENDPOINTS["chat"]
+DEFAULTS = vars(SamplingConfig())
 TOOL_KEYS = ("tools", "tool_choice")
+STORED_STATE_FIELDS = ("conversation", "previous_response_id")
+"""A logged request with one of these would read, or add to, a real user's conversation on the server."""
 
 
 def wire_names(dialect: Dialect, endpoint: str) -> dict[str, str]:
@@ -47,9 +51,19 @@ class RequestFormat:
     """
 
     def __init__(
-        self, dialect: Dialect, server: ServerInfo, sampling: SamplingConfig, endpoint: str, salt: str | None
+        self,
+        dialect: Dialect,
+        server: ServerInfo,
+        sampling: SamplingConfig,
+        endpoint: str,
+        salt: str | None,
+        refused_defaults: Collection[str] = (),
     ) -> None:
         self.endpoint = endpoint
+        self._defaults = {name: DEFAULTS[key] for key, name in wire_names(dialect, endpoint).items()} | dict(
+            self._api.constants
+        )
+        self._refused_defaults = self._defaults.keys() & refused_defaults
         self._dialect, self._server, self._salt = dialect, server, salt
         self._omitted = set(sampling.omit)
         self._names = {
@@ -70,6 +84,11 @@ class RequestFormat:
     @property
     def _api(self) -> Endpoint:
         return ENDPOINTS[self.endpoint]
+
+    @property
+    def unasked_fields(self) -> set[str]:
+        """The fields that are sent only so that no default of the server's applies."""
+        return self._defaults.keys() & self._settings.fields.keys()
 
     def for_model(self, model: str) -> "RequestFormat":
         """The same format, for another of the server's models."""
@@ -144,11 +163,15 @@ class RequestFormat:
         if api.skips_greedy_top_p and values["temperature"] == 0 and values["top_p"] == 1:
             named["top_p"] = None
         fields: Fields = {
+            **api.constants,
             **(dialect.constants if api.generates else {}),
             **{name: value for name, value in named.items() if value not in (None, [], {})},
             **(_constraint_fields(api.constraints, values) if api.constraints else {}),
         }
-        fields = without(merge_fields(fields, values["extra_body"]), *self._omitted)
+        fields = without(merge_fields(fields, values["extra_body"]), *self._omitted, *STORED_STATE_FIELDS)
+        for name in self._refused_defaults & fields.keys():
+            if fields[name] == self._defaults[name]:
+                del fields[name]
         names = (*fields, *without(self._stream_fields, "stream"), *filter(None, [self.cap_field]))
         return Settings(fields, Constraint.of(api, fields), names)
 

@@ -11,7 +11,7 @@ from llmbench.core.errors import UserError
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.dialects import DIALECTS, dialect_of
 from llmbench.engines.dialects.base import Dialect, overridden_keys
-from llmbench.engines.request_format import sent_keys, wire_names
+from llmbench.engines.request_format import STORED_STATE_FIELDS, sent_keys, wire_names
 
 NEUTRAL = SamplingConfig()
 BIAS_SOURCES = {"logit_bias_file": "logit_bias", "random_bias_count": "logit_bias"}
@@ -81,7 +81,12 @@ def _unknown_omissions(dialect: Dialect, sampling: SamplingConfig) -> Iterator[s
     """An unknown name may be a field of a file's rows, so only likely typos are refused."""
     known = {*vars(NEUTRAL), *dialect.fields.values(), *dialect.constants, "cache_salt"}
     for endpoint in ENDPOINTS.values():
-        known |= {*endpoint.cap_fields, *endpoint.stream_fields, *endpoint.sampling_fields.values()}
+        known |= {
+            *endpoint.cap_fields,
+            *endpoint.constants,
+            *endpoint.stream_fields,
+            *endpoint.sampling_fields.values(),
+        }
     for name in sampling.omit:
         if name in REQUIRED_FIELDS:
             yield f"sampling.omit cannot leave out {name}, which every request needs"
@@ -108,6 +113,8 @@ def _harmful_omissions(dialect: Dialect, sampling: SamplingConfig, endpoints: Se
 def _conflicts(sampling: SamplingConfig, endpoints: Sequence[str]) -> Iterator[str]:
     for name in {name for each in endpoints for name in ENDPOINTS[each].cap_fields} & {*sampling.extra_body}:
         yield f"sampling.extra_body.{name} collides with a field that llmbench sets: set workload.output_len"
+    for name in sampling.extra_body.keys() & STORED_STATE_FIELDS:
+        yield f"sampling.extra_body.{name} is never sent, since each request carries its whole history"
     if sampling.json_schema is not None and (sampling.ignore_eos or sampling.min_tokens):
         yield (
             "an answer that follows sampling.json_schema ends where its JSON does, so sampling.ignore_eos and "

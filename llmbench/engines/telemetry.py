@@ -3,18 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 
-from llmbench.engines.control import NoReplyError, Response
-from llmbench.engines.counters import combine_states, has_known_series, read_state
 from llmbench.engines.engine import Engine
 from llmbench.engines.gpus import read_gpus
 from llmbench.engines.host_load import host_load, read_cpu
+from llmbench.engines.monitors import Monitor, State, finish_reading, sample_of
 
 INTERVAL_S = 1.0
 MAX_WAIT_S = 0.25  # for the first sample and for the last
-BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 @contextmanager
@@ -28,12 +25,12 @@ def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float
     delivering = threading.Lock()
 
     def poll() -> None:
-        publishing = set(range(len(engine.replicas)))
+        publishing = set(range(len(engine.monitors)))
         cpu_before = read_cpu() if engine.process else None
         while publishing or engine.gpus or cpu_before:
             is_last = stopping.is_set()
             at_s, values = time.monotonic(), read_gpus(engine.gpus)
-            values |= _read_replicas(engine, publishing)
+            values |= _read_servers(engine.monitors, publishing)
             if is_last and cpu_before:
                 values |= host_load(cpu_before, read_cpu())
             with delivering:
@@ -59,27 +56,13 @@ def sample_telemetry(engine: Engine, on_sample: Callable[[float, dict[str, float
                 on_sample(time.monotonic(), read_gpus(engine.gpus))
 
 
-def _read_replicas(engine: Engine, publishing: set[int]) -> dict[str, float]:
-    """A replica that turns out to have no metrics is removed from `publishing`, and not asked again."""
-    pending = {index: engine.replicas[index].control.start("/metrics") for index in publishing}
-    states: list[dict[str, float]] = [{} for _ in engine.replicas]
-    for index, response in pending.items():
-        if (state := _state_in(response)) is None:
+def _read_servers(monitors: list[Monitor], publishing: set[int]) -> State:
+    """A server that turns out to have no metrics is removed from `publishing`, and not asked again."""
+    pending = {index: monitors[index].start() for index in publishing}
+    states: list[State] = [{} for _ in monitors]
+    for index, responses in pending.items():
+        if (state := finish_reading(responses)) is None:
             publishing.remove(index)
         else:
             states[index] = state
-    values = combine_states(states)
-    if len(states) > 1:
-        values |= {f"{name}@{index}": state[name] for index, state in enumerate(states) for name in state}
-    return values
-
-
-def _state_in(pending: Future[Response]) -> dict[str, float] | None:
-    """None when the server has no such metrics. A busy server that misses a sample gives an empty state."""
-    try:
-        status, page, _ = pending.result()
-    except NoReplyError:
-        return {}
-    if status in BUSY_STATUSES:
-        return {}
-    return read_state(page) if status == 200 and has_known_series(page) else None
+    return sample_of(monitors, states)

@@ -3,16 +3,19 @@
 The evidence follows a sentence such as "40 requests exceeded the TTFT limit", so its "they" are those requests.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from llmbench.core.redaction import quoted
 from llmbench.measure.miss_context import SLOWER_DECODING, MissContext, correlation, least, median
 from llmbench.measure.table import Floats, Mask
 from llmbench.measure.windows import count_until
 
 FULL_KV_CACHE = 0.9
+AT_LIMIT_SHARE = 0.9
 LONG_PROMPT_TOKENS = 1000
 STRONG_CORRELATION = 0.7
 SAME_STEP_S = 0.005  # the tokens of one decoding step reach their requests within about this time
@@ -26,7 +29,21 @@ class Cause:
 
 
 def _failure_evidence(miss: MissContext, _: Mask) -> str:
-    return f"The commonest error was: {miss.run.table.commonest_error}"
+    return f"The commonest error was: {quoted(miss.run.table.commonest_error)}"
+
+
+def _was_on_uneven_replica(miss: MissContext) -> Mask:
+    """Where the other replicas miss too, removing this one would not help."""
+    if miss.uneven_replica is None:
+        return np.zeros(len(miss.missed), bool)
+    rows = miss.uneven_replica[1]
+    others = miss.run.measured & ~rows
+    return rows & bool(rows.any() and miss.missed[rows].mean() > 3 * miss.missed[others].mean())
+
+
+def _replica_evidence(miss: MissContext, rows: Mask) -> str:
+    found = miss.uneven_replica and miss.uneven_replica[0]
+    return f"{rows.sum():,} of them went to replica {found.name}, which {found.finding}." if found else ""
 
 
 def _client_evidence(miss: MissContext, rows: Mask) -> str:
@@ -55,7 +72,23 @@ def _lacked_kv_cache(miss: MissContext) -> Mask:
     was_full = bool(len(usage) and np.percentile(usage, 75) >= FULL_KV_CACHE)
     if was_full and was_preempting:
         return miss.missed
-    return np.asarray((miss.was_held & (was_full or was_preempting)) | (miss.decoded_slowly & was_preempting))
+    held_requests_back = was_preempting or (was_full and not _ran_at_a_fixed_limit(miss))
+    return np.asarray((miss.was_held & held_requests_back) | (miss.decoded_slowly & was_preempting))
+
+
+def _ran_at_a_fixed_limit(miss: MissContext) -> bool:
+    """Whether requests queued behind one and the same number of running ones.
+
+    The cache fills as a limit of requests is reached, so a full cache fits both causes. Where the cache is the
+    limit, the number that run varies with their lengths, or stays below the server's own limit.
+    """
+    running, queued = (miss.telemetry.values(name) for name in ("running", "queued"))
+    running = running[queued > 0] if len(running) == len(queued) and queued.any() else running
+    if not len(running):
+        return False
+    facts = miss.run.provenance.engine if miss.run.provenance else {}
+    slots = facts.get("settings", {}).get("max_batch", 0) * len(facts.get("replicas") or [None])
+    return bool(np.median(running) >= (slots or miss.run.series["running"][1].max()) * AT_LIMIT_SHARE)
 
 
 def _kv_cache_evidence(miss: MissContext, _: Mask) -> str:
@@ -146,6 +179,11 @@ def _slot_evidence(miss: MissContext, rows: Mask) -> str:
         if running and queued
         else ""
     )
+    if (usage := miss.telemetry.peak("kv_cache_usage") or 0) >= FULL_KV_CACHE:
+        reported += f" Its KV cache was up to {usage:.0%} full, so a higher limit may need more memory."
+    if pools := [name[7:] for name in miss.run.series if re.fullmatch(r"queued@\D.*", name)]:
+        longest = max(pools, key=lambda pool: miss.telemetry.mean(f"queued@{pool}") or 0)
+        reported += f" The longest queue was in the {longest} pool." * bool(queued)
     return (
         f"They arrived behind a median of {median(miss.ahead, rows):,.0f} requests, and the server took "
         f"{median(miss.server_ms, rows):,.0f} ms to begin their replies, against "
@@ -182,6 +220,7 @@ def _long_output_evidence(miss: MissContext, rows: Mask) -> str:
 
 
 CAUSES = {
+    "replica": Cause("one replica", _was_on_uneven_replica, _replica_evidence),
     "failures": Cause("failed requests", lambda miss: miss.run.table.failed, _failure_evidence),
     "long_outputs": Cause("long outputs", _had_long_output, _long_output_evidence),
     "client": Cause("the client", lambda miss: miss.is_due_to(miss.client_ms), _client_evidence),

@@ -21,6 +21,8 @@ class Delivery:
 
     buffered: Mask
     """The reply was held back on its way, so its chunks' times are not the model's."""
+    unpaced: Mask
+    """The reply has no TPOT, because it was buffered or counts tokens that came before its stream."""
     first_tokens: Floats
     """How many of the reply's visible tokens arrived at the moment of TTFT."""
 
@@ -50,8 +52,10 @@ def find_delivery(table: RequestTable, workers: Sequence[WorkerStats]) -> Delive
     first_chunk = np.where(has_silent_end, 1, np.fmax(table["first_chunk_tokens"], 1))
     later_chunk = np.where(has_silent_end, 1, (tokens - first_chunk) / np.maximum(chunks - 1, 1))
     rest_of_burst = (table["first_burst_chunks"] - 1) * later_chunk
+    buffered &= buffered.sum() >= MIN_BUFFERED_SHARE * streams
     return Delivery(
-        buffered & (buffered.sum() >= MIN_BUFFERED_SHARE * streams),
+        buffered,
+        buffered | (table.ok & (table["has_unshown_tokens"] == 1)),
         first_chunk + np.where(was_held, rest_of_burst, 0),
     )
 
@@ -64,10 +68,14 @@ def visible_tokens(table: RequestTable) -> Floats:
 def latencies_ms(table: RequestTable, delivery: Delivery) -> dict[str, Floats]:
     """Each latency of each request, under its name in `metrics.LATENCIES`."""
     waited_ms = (table["sent_s"] - table["scheduled_s"]) * 1000
-    decoding_ms = np.where(delivery.buffered, np.nan, table["e2el_ms"] - table["ttft_ms"])
+    # Reasoning that was hidden or summarised has no pace of its own, so decoding is timed from the answer.
+    began_ms = np.fmax(
+        table["ttft_ms"], np.where(table["hidden_reasoning_tokens"] > 0, table["first_answer_ms"], 0)
+    )
+    decoding_ms = np.where(delivery.unpaced | np.isnan(table["ttft_ms"]), np.nan, table["e2el_ms"] - began_ms)
     of_completed = {
         "ttft": table["ttft_ms"],
-        "tpot": decoding_ms / _positive(table["output_tokens"] - 1),
+        "tpot": decoding_ms / _positive(visible_tokens(table) - 1),
         "decode_tpot": decoding_ms / _positive(visible_tokens(table) - delivery.first_tokens),
         "e2el": table["e2el_ms"],
         "scheduled_ttft": table["ttft_ms"] + waited_ms,

@@ -54,6 +54,8 @@ class Launcher:
     """Checks the model files before a launch, and returns the variables that this config needs."""
     endpoint_flags: Callable[[EngineConfig, Collection[str]], list[str]] | None = None
     """Returns the flags that the server needs in order to serve these endpoints."""
+    rendezvous_variable: str | None = None
+    """The variable that tells torch's ranks where to meet. Without it, they listen on every interface."""
 
 
 def name_adapter(server: ServerInfo, adapter: str | None) -> Fields:
@@ -77,6 +79,10 @@ class Dialect:
     """The only APIs that the server has. None means that it may have any."""
     endpoints_without_adapters: tuple[str, ...] = ()
     """The APIs on which a request cannot choose its adapter."""
+    applies_all_adapters: bool = False
+    """Whether a request that chooses no adapter gets all of them, and not the base model."""
+    adapter_endpoints: tuple[str, ...] = ()
+    """The APIs on which a request is known to get the adapter that it names. On another, the preflight must see it."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Fields that every generating request carries."""
     top_k_off: int = 0
@@ -95,7 +101,7 @@ class Dialect:
     clear_drafter: Callable[[Control, ServerInfo], str | None] | None = None
     """The same for a drafter's memory of earlier answers."""
     count_requests: Callable[[Control], int | None] | None = None
-    """Counts the running and queued requests, for a server whose metrics lag or may be off."""
+    """Counts the running and queued requests, for a server whose metrics may be off."""
     is_unused: Callable[[Control], bool] | None = None
     """Whether the server has served no request yet, so that its caches are empty."""
     launcher: Launcher | None = None

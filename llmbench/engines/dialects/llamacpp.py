@@ -16,7 +16,12 @@ from llmbench.engines.control import Control
 from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, ServerInfo, flag_value, flags
 from llmbench.engines.process import HOST
 
-SPECULATION_TYPES = {"ngram": "ngram-simple", "draft": "draft-simple", "mtp": "draft-mtp"}
+SPECULATION_TYPES = {
+    "ngram": "ngram-simple",
+    "draft": "draft-simple",
+    "eagle3": "draft-eagle3",
+    "mtp": "draft-mtp",
+}
 DEFAULT_SLOTS = 4  # the server's own
 REMEMBERING_DRAFTERS = ("ngram-mod", "ngram-cache")  # they draft from earlier requests too
 
@@ -98,7 +103,7 @@ def objections(config: EngineConfig, sampling: SamplingConfig) -> Iterator[str]:
         return
     speculative = config.speculative
     models = {"engine.model": config.model or ""}
-    if speculative.method == "draft":
+    if speculative.needs_model:
         models["engine.speculative.model"] = speculative.model or ""
     adapters = config.lora.adapters if config.lora.name == "adapters" else {}
     for key, path in (models | {f"engine.lora.adapters.{name}": adapters[name] for name in adapters}).items():
@@ -194,6 +199,8 @@ DIALECT = Dialect(
         "messages": (),
     },
     endpoints_without_adapters=("messages",),
+    applies_all_adapters=True,
+    adapter_endpoints=("chat", "completions", "responses"),
     # Launch flags and a model's metadata can change these defaults, so every request fixes the penalties' window
     # and turns the other samplers off.
     constants={

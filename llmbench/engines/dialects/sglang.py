@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from llmbench.config.engine import EngineConfig, LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.core.errors import UserError
-from llmbench.endpoints.base import same_names
+from llmbench.endpoints.base import Fields, same_names
 from llmbench.engines.adapters import Adapter, read_model_json
 from llmbench.engines.control import Control
 from llmbench.engines.dialects.base import PENALTIES, Dialect, Launcher, ServerInfo, flags, is_scalar
@@ -18,6 +20,7 @@ from llmbench.engines.process import HOST
 ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "eagle": "EAGLE", "eagle3": "EAGLE3", "mtp": "NEXTN"}
 DETERMINISTIC_FLAG = "--enable-deterministic-inference"
 FLUSH_WAIT_S = 5
+LOADS_PATH = "/v1/loads"
 INPUT_MARGIN_TOKENS = 6
 # The common name of each setting, and its key in /server_info.
 SETTINGS = {
@@ -34,6 +37,7 @@ OPT_OUTS = {"prefix_caching": "disable_radix_cache", "overlap_scheduling": "disa
 class _Load(Struct):
     num_running_reqs: int
     num_waiting_reqs: int
+    token_usage: float | None = None
 
 
 class _Loads(Struct):
@@ -152,10 +156,30 @@ def flush_cache(control: Control, server: ServerInfo) -> str | None:
     return "Its /flush_cache failed: it needs an idle server, and the admin key if there is one."
 
 
+def read_loads(body: bytes) -> dict[str, float]:
+    """The gauges on the page at `LOADS_PATH`, which has an entry for each data-parallel rank."""
+    try:
+        loads = msgspec.json.decode(body, type=_Loads).loads
+    except (ValueError, RecursionError):
+        return {}
+    usages = [load.token_usage for load in loads if load.token_usage is not None]
+    return {
+        "running": sum(load.num_running_reqs for load in loads),
+        "queued": sum(load.num_waiting_reqs for load in loads),
+        **({"kv_cache_usage": fmean(usages)} if usages else {}),
+    }
+
+
 def count_requests(control: Control) -> int | None:
-    """Reads /v1/loads, because SGLang updates its gauges only every 40 decoding steps."""
-    report = control.optional_json("/v1/loads", _Loads)
-    return sum(load.num_running_reqs + load.num_waiting_reqs for load in report.loads) if report else None
+    state = read_loads(control.optional(LOADS_PATH) or b"")
+    return int(state["running"] + state["queued"]) if state else None
+
+
+def select_adapter(server: ServerInfo, adapter: str | None) -> Fields:
+    """The Messages API reads only the name in `model`."""
+    return (
+        {"model": f"{server.model}:{adapter}", "lora_path": adapter} if adapter else {"model": server.model}
+    )
 
 
 DIALECT = Dialect(
@@ -167,12 +191,18 @@ DIALECT = Dialect(
         "extra_args": "custom_params",
     },
     keys_by_api={"responses": (*PENALTIES, "top_k", "min_p", "stop"), "messages": ()},
+    endpoints_without_adapters=("responses", "rerank"),
+    adapter_endpoints=("chat", "completions", "messages", "embeddings"),
+    select_adapter=select_adapter,
     constants={"return_spec_tokens_details": True},
     top_k_off=-1,
     limits=LimitsConfig(repetition_penalty=2),
     metrics={
         "sglang:num_running_reqs": "running",
         "sglang:num_queue_reqs": "queued",
+        # A server that only prefills or only decodes also holds requests that wait for the other pool.
+        "sglang:num_prefill_bootstrap_queue_reqs": "queued",
+        "sglang:num_decode_prealloc_queue_reqs": "queued",
         "sglang:token_usage": "kv_cache_usage",
         "sglang:cached_tokens_total": "prefix_cache_hits",
         "sglang:prompt_tokens_total": "prefix_cache_queries",
@@ -188,6 +218,8 @@ DIALECT = Dialect(
         ("sglang", "serve"),
         launch_flags,
         install="pip install sglang, version 0.5.23 or later",
+        env={"SGLANG_HOST_IP": HOST},
+        rendezvous_variable="SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE",
         ready_path="/ready",  # its /health generates a token
         flag_aliases={"--tp": "--tp-size", "--tensor-parallel-size": "--tp-size"},
         prepare=prepare,

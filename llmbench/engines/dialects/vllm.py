@@ -115,9 +115,13 @@ DIALECT = Dialect(
         "extra_args": "vllm_xargs",
     },
     keys_by_api={
-        "responses": (*PENALTIES, "top_k", "min_p", "seed", "stop", "ignore_eos", "logit_bias", "extra_args"),
+        "responses": (
+            *PENALTIES,
+            *("top_k", "min_p", "seed", "stop", "ignore_eos", "min_tokens", "logit_bias", "extra_args"),
+        ),
         "messages": ("min_tokens", "extra_args"),
     },
+    adapter_endpoints=("chat", "completions", "responses", "messages", "embeddings", "rerank"),
     # Past 1,024 entries, a bias raises an exception inside the GPU worker.
     limits=LimitsConfig(logit_bias_entries=1024, stop_strings=4, temperature=2),
     metrics={

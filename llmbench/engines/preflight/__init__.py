@@ -1,7 +1,8 @@
 """Checks, before any load is sent, that each setting in use takes effect.
 
 Only two findings stop a run. `rejected` means that the server twice refused the user's own value, and accepted
-the same request without it. `ignored` means that the server gave a reply that the setting would have ruled out.
+the same request without it. `ignored` means that the server gave a reply that the setting would have ruled out,
+or that an adapter showed no effect where the server is not known to apply one.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from llmbench.core.plan import Plan, Turn
 from llmbench.core.records import PreflightFinding
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine
+from llmbench.engines.preflight.defaults import drop_refused_defaults
 from llmbench.engines.preflight.prober import ProbeError, Prober
 from llmbench.engines.preflight.probes import (
     PROBES,
@@ -41,7 +43,7 @@ class Tenant(Protocol):
 def preflight_plan(
     engine: Engine, plan: Plan, sampling: SamplingConfig, tenants: Mapping[str, Tenant]
 ) -> list[PreflightFinding]:
-    """A finding for each setting that each tenant uses on each endpoint. With none in use, nothing is sent."""
+    """A finding for each setting that each tenant uses on each endpoint."""
     findings, probers = [], []
     for part in plan.lanes:
         name = part.tenant
@@ -70,11 +72,25 @@ def prober_for(engine: Engine, endpoint: str, sampling: SamplingConfig, tenant: 
 
 
 def _probe_settings(prober: Prober, adapters: Sequence[str]) -> Iterator[PreflightFinding]:
+    if prober.engine.dialect.owner is None:
+        yield from drop_refused_defaults(prober)
     yield from _probe_keys(prober, prober.sampling.in_use())
     for adapter in adapters:
-        yield _judge(
-            f"adapter {adapter}", prober, {"adapter": adapter}, partial(probe_adapter, prober, adapter)
-        )
+        probe = partial(probe_adapter, prober, adapter)
+        finding = _judge(f"adapter {adapter}", prober, {"adapter": adapter}, probe)
+        if finding.outcome == "not_shown" and not _is_known_to_choose_adapters(prober):
+            unproven = f"this server is not known to choose an adapter on the {prober.endpoint} API"
+            finding = PreflightFinding(finding.setting, "ignored", f"{finding.detail}, and {unproven}")
+        yield finding
+
+
+def _is_known_to_choose_adapters(prober: Prober) -> bool:
+    """`engine=openai` names an adapter in `model`, as vLLM and the embedded engine read it."""
+    dialect, owner = prober.engine.dialect, prober.engine.server.owner
+    if dialect.owner is None and owner in ("vllm", "llmbench"):
+        return True
+    is_own_server = owner == dialect.owner or (dialect.owner, owner) == ("vllm", "llmbench")
+    return is_own_server and prober.endpoint in dialect.adapter_endpoints
 
 
 def _probe_rows(prober: Prober, turns: Sequence[Turn]) -> Iterator[PreflightFinding]:

@@ -1,19 +1,22 @@
 """Sends the preflight's small requests, and tells a setting's effect from a server's noise."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.core.target import bearer_token
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt, Reply
-from llmbench.endpoints.advice import explain_refusal
+from llmbench.endpoints.advice import explain_refusal, refused_fields
+from llmbench.endpoints.reply import MAX_MESSAGE_CHARS
 from llmbench.engines.control import NoReplyError, Response
 from llmbench.engines.engine import Engine
 from llmbench.engines.request_format import RequestFormat
 
+DYING_S = 1.0  # a server closes its connections before its exit shows
 SHORT_QUERY = "Who saw the dog?"
 REFUSALS = (200, 400, 404, 413, 422)  # a refusal can be an event inside a 200
 # Whether each repeat of a probe has the setting. If the setting does nothing, and a reply looks "changed" with
@@ -25,9 +28,9 @@ REPEATS = (True, False, False, True, True, False, True, False)
 class ProbeError(Exception):
     """A probe got no usable reply."""
 
-    def __init__(self, message: str, refused: bool = False) -> None:
+    def __init__(self, message: str, refused: bool = False, fields: Sequence[str] = ()) -> None:
         super().__init__(message)
-        self.refused = refused
+        self.refused, self.fields = refused, fields
 
 
 @dataclass
@@ -104,7 +107,10 @@ class Prober:
             reply = Reply("error", explain_refusal(request_format.endpoint, status, data, settings.names))
         if reply.status == "error":
             refused = status in REFUSALS and not reply.chunk_ends
-            raise ProbeError(self.engine.control.secrets.mask(str(reply.error)), refused)
+            self._stop_if_engine_died(is_suspect=status >= 500 or not refused)
+            words = data[:MAX_MESSAGE_CHARS].decode(errors="replace")
+            fields = refused_fields(request_format.endpoint, status, words, settings.names)
+            raise ProbeError(self.engine.control.secrets.mask(str(reply.error)), refused, fields)
         # llama.cpp's Responses API calls a reply complete even when it reached its limit.
         if api.generates and (reply.output_tokens or 0) >= max_tokens and reply.finish_reason == "stop":
             reply.finish_reason = "length"
@@ -122,7 +128,12 @@ class Prober:
                 return self.engine.control.request(target.api_prefix + route.path, body, timeout_s, headers)
             except NoReplyError as error:
                 self._no_reply_reason = str(error)
+                self._stop_if_engine_died(is_suspect=True)
         raise ProbeError(self._no_reply_reason)
+
+    def _stop_if_engine_died(self, is_suspect: bool) -> None:
+        if report := self.engine.exit_report(DYING_S if is_suspect else 0):
+            raise UserError(f"The engine did not survive the preflight. {report}")
 
 
 def repeats_itself(looks_changed: Callable[[bool, int], bool]) -> bool:
