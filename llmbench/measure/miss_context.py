@@ -63,7 +63,7 @@ class MissContext:
 
     @cached_property
     def new_prompt_tokens(self) -> Floats:
-        return self.run.table["prompt_tokens"] - np.nan_to_num(self.run.table["cached_tokens"])
+        return np.maximum(self.run.table["prompt_tokens"] - np.nan_to_num(self.run.table["cached_tokens"]), 0)
 
     @cached_property
     def ahead(self) -> Floats:

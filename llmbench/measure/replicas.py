@@ -6,7 +6,7 @@ therefore named only if its difference is large, is unlikely by chance, and hold
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import erfc, sqrt
+from math import erfc, log1p, sqrt
 
 import numpy as np
 from msgspec import Struct
@@ -14,7 +14,7 @@ from msgspec import Struct
 from llmbench.measure.run import Run
 from llmbench.measure.table import Floats, Mask
 
-FALSE_ALARM_RATE = 0.01  # of all the tests of one run together
+FALSE_ALARM_RATE = 0.005  # of all the tests of one run together
 MIN_REQUESTS = 4
 MAX_PARTS = 4
 CROWDED_RATIO = 1.25
@@ -35,16 +35,16 @@ class _Latency:
     label: str
     least_ratio: float
     """Queueing alone moves TTFT far more than it moves TPOT."""
-    work: str | None = None
-    """The column of tokens that would explain a longer time."""
+    least_gap_ms: float
+    work: tuple[str, ...] = ()
+    """The columns of tokens that would explain a longer time."""
 
 
 LATENCIES = {
-    "decode_tpot": _Latency("TPOT", 1.25),
-    "ttft": _Latency("TTFT", 2.0, "prompt_tokens"),
-    "e2el": _Latency("end-to-end time", 1.5, "output_tokens"),
+    "decode_tpot": _Latency("TPOT", 1.25, 1),
+    "ttft": _Latency("TTFT", 2.0, 10, ("prompt_tokens",)),
+    "e2el": _Latency("end-to-end time", 1.5, 10, ("prompt_tokens", "output_tokens")),
 }
-LEAST_GAP_MS = {"decode_tpot": 1.0, "ttft": 10.0, "e2el": 10.0}
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,16 @@ class _Contrast:
     def is_unlikely(self, z: float) -> bool:
         tests = self.replicas * (len(LATENCIES) + 2)
         return 0.5 * erfc(z / sqrt(2)) < FALSE_ALARM_RATE / tests
+
+    def is_higher(self, values: Floats, rows: Mask) -> bool:
+        """Ranks guard against a few outliers, and the means' errors allow for requests that queued together."""
+        order = np.argsort(self.run.table["scheduled_s"], kind="stable")
+        own, others = (values[order][(side & rows)[order]] for side in (self.own, self.others))
+        sides = [(each.var(), _independent_count(each)) for each in (own, others)]
+        t = (own.mean() - others.mean()) / max(sqrt(sum(variance / count for variance, count in sides)), 1e-9)
+        freedom = max(min(count for _, count in sides) - 1, 1)
+        z = sqrt(freedom * log1p(t**2 / freedom))  # about the normal score of Student's t
+        return t > 0 and self.is_unlikely(min(_rank_z(own, others), z))
 
     def parts(self, rows: Mask) -> Iterator[tuple[Mask, Mask]]:
         """The two sides' requests in consecutive parts of the run, which have equally many of the replica's."""
@@ -119,7 +129,7 @@ def _is_commoner(it: _Contrast, event: Mask, rows: Mask) -> bool:
     own, others = event[it.own & rows], event[it.others & rows]
     if own.sum() < MIN_REQUESTS or not len(others) or own.mean() < 10 * others.mean():
         return False
-    return it.is_unlikely(_rank_z(own.astype(float), others.astype(float)))
+    return it.is_higher(event.astype(float), rows)
 
 
 def _tally(it: _Contrast, event: Mask, rows: Mask, verb: str) -> str:
@@ -150,12 +160,14 @@ def _slower_medians_ms(it: _Contrast, name: str) -> tuple[float, float] | None:
     latency, values_ms = LATENCIES[name], it.run.latencies_ms[name]
     known = values_ms > 0
     own, others = values_ms[it.own & known], values_ms[it.others & known]
-    if min(len(own), len(others)) < MIN_REQUESTS or np.median(own) - np.median(others) < LEAST_GAP_MS[name]:
+    if min(len(own), len(others)) < MIN_REQUESTS or np.median(own) - np.median(others) < latency.least_gap_ms:
         return None
     allowance = 1.0
-    if latency.work:
-        work = np.nan_to_num(it.run.table[latency.work], nan=1)
-        allowance = max(np.median(work[it.own & known]) / max(np.median(work[it.others & known]), 1), 1)
+    for column in latency.work:
+        work = np.nan_to_num(it.run.table[column], nan=1)
+        allowance = max(
+            np.median(work[it.own & known]) / max(np.median(work[it.others & known]), 1), allowance
+        )
 
     def ratio(ours: Mask, theirs: Mask) -> float:
         return float(np.median(values_ms[ours]) / np.median(values_ms[theirs]) / allowance)
@@ -163,7 +175,11 @@ def _slower_medians_ms(it: _Contrast, name: str) -> tuple[float, float] | None:
     ratios = [ratio(ours, theirs) for ours, theirs in it.parts(known) if ours.any() and theirs.any()]
     is_lasting = min(ratios, default=0) >= sqrt(latency.least_ratio)
     is_large = ratio(it.own & known, it.others & known) >= latency.least_ratio
-    if is_large and is_lasting and it.is_unlikely(_rank_z(own / allowance, others)):
+    if (
+        is_large
+        and is_lasting
+        and it.is_higher(np.log(np.fmax(values_ms, 1e-3) / np.where(it.own, allowance, 1)), known)
+    ):
         return float(np.median(own)), float(np.median(others))
     return None
 
@@ -223,6 +239,16 @@ def _rank_z(own: Floats, others: Floats) -> float:
     ranks, total = (np.cumsum(ties) - (ties - 1) / 2)[places], len(places)
     variance = len(own) * len(others) * ranks.var() / (total - 1)
     return float((ranks[: len(own)].sum() - len(own) * (total + 1) / 2) / sqrt(variance)) if variance else 0.0
+
+
+def _independent_count(series: Floats) -> float:
+    """How many independent values a series is worth, from the covariances of neighbours while they stay positive."""
+    count = len(series)
+    if np.ptp(series) < 1e-9:
+        return count
+    covariances = np.fft.irfft(np.abs(np.fft.rfft(series - series.mean(), 2 * count)) ** 2)[:count]
+    lags = int(np.argmax(np.append(covariances, 0) <= 0))
+    return float(count / (2 * covariances[:lags].sum() / covariances[0] - 1))
 
 
 def _mean(values: Mask) -> float:

@@ -100,7 +100,8 @@ def test_the_results_of_parallel_calls_share_one_anthropic_message():
 
 
 def test_a_batch_carries_no_sampling():
-    assert body_for("embeddings", Batch(["a"]), engine="llamacpp") == {"model": "m", "input": ["a"]}
+    sent = body_for("embeddings", Batch(["a"]), engine="llamacpp")
+    assert sent == {"model": "m", "input": ["a"], "encoding_format": "base64"}
 
 
 def test_an_unstreamed_request_has_no_stream_options():
@@ -166,7 +167,12 @@ def test_no_length_is_forced_on_an_answer_that_has_to_end():
     [
         (["messages"], {"frequency_penalty": 1}, "messages API has no sampling.frequency_penalty"),
         (["messages"], {"ignore_eos": True}, "messages API has no sampling.ignore_eos"),
-        (["responses"], {"min_tokens": 2}, "responses API has no sampling.min_tokens"),
+        (
+            ["responses"],
+            {"truncate_prompt_tokens": 2},
+            "responses API has no sampling.truncate_prompt_tokens",
+        ),
+        (["responses"], {"extra_body": {"conversation": "conv_1"}}, "conversation is never sent"),
         (["embeddings"], {"temperature": 1}, "embeddings API has no sampling.temperature"),
         (["completions"], {"json_schema": SCHEMA}, "workload.endpoint to one of: chat, responses, messages"),
         (["responses"], {"extra_body": {"max_output_tokens": 9}}, "set workload.output_len"),

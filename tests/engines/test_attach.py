@@ -11,7 +11,6 @@ import pytest
 import trustme
 
 from llmbench.config.client import ClientConfig
-from llmbench.config.sampling import SamplingConfig
 from llmbench.core.errors import UserError
 from llmbench.engines.process import free_port
 
@@ -48,7 +47,7 @@ def test_llamacpp_adapters_with_one_file_name_stay_apart(serve_toy, opened):
     engine = opened("llamacpp", url=serve_toy(owner="llamacpp", routes={"/lora-adapters": (200, loaded)}).url)
     assert engine.adapters == ["adapter-0", "sql", "adapter-2"]
     with pytest.raises(UserError, match="cannot choose an adapter on the messages API"):
-        engine.request_format(SamplingConfig(), "messages")
+        engine.require_adapters("messages", False)
 
 
 @pytest.mark.parametrize("name", ["llamacpp", "openai"])

@@ -40,7 +40,8 @@ def command_line(name, adapters=(), **keys):
 @pytest.mark.parametrize("name", ["vllm", "sglang", "embedded"])
 def test_an_adapter_is_named_in_both_model_and_lora_path(name, endpoint):
     request = request_format(name, endpoint)
-    assert body(request, adapter="b").items() >= {"model": "b", "lora_path": "b"}.items()
+    model = "base:b" if name == "sglang" else "b"  # its Messages API reads nothing else
+    assert body(request, adapter="b").items() >= {"model": model, "lora_path": "b"}.items()
     assert body(request)["model"] == "base"
     assert "lora_path" not in body(request)
 
@@ -214,7 +215,7 @@ def test_the_embedded_engine_parses_its_flags():
         ("llamacpp", {"model": GGUF, "lora": LoraConfig("random")}, {}, "GGUF adapters only"),
         (
             "llamacpp",
-            {"model": GGUF, "speculative": SpeculativeConfig("eagle3", 3, "x")},
+            {"model": GGUF, "speculative": SpeculativeConfig("eagle", 3, "x")},
             {},
             "has no engine/",
         ),

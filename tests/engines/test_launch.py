@@ -88,7 +88,7 @@ def test_the_path_of_a_program_stands_for_its_usual_command(opened, tmp_path):
 
 
 def test_a_death_at_the_start_shows_the_end_of_the_log(opened):
-    with pytest.raises(UserError, match=r"(?s)status 3.*99999\nout of memory$") as death:
+    with pytest.raises(UserError, match=r"(?s)status 3.*99999\nout of memory»$") as death:
         opened(command=["sh", "-c", "seq 99999; echo out of memory >&2; exit 3"])
     assert len(str(death.value)) < 1000
 
@@ -200,6 +200,20 @@ def test_a_cause_far_above_the_end_of_the_log_is_shown(opened):
         "echo '(Worker) ValueError: too little GPU memory'; seq 5000; echo 'RuntimeError: see above'; exit 1"
     )
     with pytest.raises(
-        UserError, match=r"(?s)see above.*earlier error in the log: ValueError: too little GPU"
+        UserError, match=r"(?s)^The engine failed with «ValueError: too little GPU.*see above"
     ):
         opened(command=["sh", "-c", script])
+
+
+def test_a_server_that_kills_itself_after_an_exception_is_not_said_to_lack_memory(opened, tmp_path):
+    log = tmp_path / "printed"
+    log.write_text(
+        "Ignoring an optional module. ImportError: no flashinfer\n"
+        "[10:00:00] Scheduler hit an exception: Traceback (most recent call last):\n"
+        '  File "scheduler.py", line 1, in run\n    assert batch\n           ^^^^^\nAssertionError\n'
+    )
+    with pytest.raises(UserError, match=r"^The engine failed with «AssertionError»") as death:
+        opened(command=["sh", "-c", f"cat {log}; kill -9 $$"])
+    assert "memory" not in str(death.value)
+    with pytest.raises(UserError, match="when memory runs out"):
+        opened(command=["sh", "-c", "kill -9 $$"])

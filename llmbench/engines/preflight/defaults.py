@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from llmbench.core.records import PreflightFinding
 from llmbench.engines.preflight.prober import ProbeError, Prober
 
-NO_TEMPERATURE = "the server refuses it, so none is sent and the answers are not greedy; sampling.omit=[temperature] accepts that"
+NO_TEMPERATURE = (
+    "the server refuses it, so the answers are not greedy; sampling.omit=[temperature] accepts that"
+)
 
 
 def drop_refused_defaults(prober: Prober) -> Iterator[PreflightFinding]:
