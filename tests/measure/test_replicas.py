@@ -33,7 +33,7 @@ def behind_a_router(models, rate, requests, seed, weights=None):
 
 def named(records):
     found = find_uneven_replica(measurement_of(records, SLO).run)
-    return found and (found[0].name, found[0].finding.split()[1])
+    return found and (found[0].name, found[0].finding)
 
 
 @pytest.mark.parametrize(("replicas", "rate", "requests"), [(2, 2, 40), (4, 3, 200), (3, 5, 300)])
@@ -48,13 +48,13 @@ def test_equal_replicas_name_none(replicas, rate, requests):
     ("third", "weights", "finding"),
     [
         ({"step_s": 1.6 * Model.step_s}, None, "slower"),
-        ({"slots": 1}, None, "slower"),
-        ({}, [1, 1, 3, 1], "more"),
+        ({"slots": 1}, None, "than the others"),
+        ({}, [1, 1, 3, 1], "its share"),
     ],
 )
 def test_the_replica_that_differs_is_named(third, weights, finding):
     found = [named(behind_a_router([{}, {}, third, {}], 1, 160, seed, weights)) for seed in range(4)]
-    assert found == [("gpu-2", finding)] * 4
+    assert [(name, finding in text) for name, text in found] == [("gpu-2", True)] * 4
 
 
 def test_the_replica_with_all_the_misses_is_the_cause_and_is_named_by_its_address():
@@ -74,7 +74,7 @@ def test_a_replica_that_fails_is_named():
     records = [served(at, [50, 60], replica=at % 3) for at in range(60)]
     assert named([replace(each, status="error") if each.replica == 2 else each for each in records]) == (
         "2",
-        "more",
+        "failed more requests than the others",
     )
 
 
