@@ -1,34 +1,30 @@
-"""Keeps secrets out of files, the terminal and MLflow."""
+"""Keeps secrets out of files, the terminal and MLflow. `secrecy` decides what may be one."""
 
+import hashlib
 import json
 import os
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
-MASK = "***"
-LEFT_OUT = "(see the saved run for the server's words)"
-MIN_SECRET_CHARS = 6  # masking a shorter value wherever it appears would mangle ordinary text
-SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|auth|authorization)$", re.I)
-# In the other groups, names such as `bos_token` and `prompt_cache_key` are ordinary settings.
-GROUPS_WITH_CREDENTIALS = ("engine", "client", "mlflow", "hydra")
-CREDENTIAL_NAME = re.compile(r"(api[_-]?key|(access|auth|hf)[_-]?token|secret|password|authorization)$", re.I)
-# Under these keys, `password` is the name of a column or of a schema's property.
-NAMING_KEYS = {"columns", "json_schema", "tools", "response_format", "properties"}
-# In the jobs of a sweep, Hydra puts a backslash before each `:`, `=` and space, so the patterns allow one.
-# The first alternative matches a password with a slash in it, but not a port and path as in `host:80/a@b`.
-URL_CREDENTIALS = re.compile(r"(?<=://)(?:[\w.%+-]*\\?:(?!\d+\b)[^\s'\"@/]*/[^\s'\"@]*|[^/\s'\"]+)(?=@)")
-CREDENTIALS_WITHOUT_SCHEME = re.compile(r"(?<![^=\[,'\"])[\w.%+-]+\\?:[^/\s@]+(?=@)")
-URL_QUERY = re.compile(r"(://[^\s?'\"]*\?)([^\s'\"]+)")
-QUERY_VALUE = re.compile(r"(?<!api-version)(?<!api-version\\)=([^&]*)")  # Azure's api-version is no secret
-SECRET_FLAG = re.compile(
-    r"((?:--[\w-]*(?:key|token|secret|password)|-hft)['\"]?[\\=, ]+['\"]?)([^\s,'\"\]]+)", re.I
+from llmbench.core.secrecy import (
+    ENV_EXPRESSION,
+    MASK,
+    MIN_SECRET_CHARS,
+    SECRET_NAME,
+    KeyPath,
+    hide_in_patterns,
+    hide_private,
+    is_address,
+    is_header,
+    is_local_path,
+    is_open,
 )
-SECRET_ASSIGNMENT = re.compile(r"(\b[A-Z\d_]*(?:KEY|TOKEN|SECRET|PASSWORD)\\?=['\"]?)([^\s,'\"\]]+)")
+
+LEFT_OUT = "(see the saved run for the server's words)"
 SECRET_VARIABLES = (
     "MLFLOW_TRACKING_PASSWORD",
     "MLFLOW_TRACKING_TOKEN",
@@ -36,7 +32,7 @@ SECRET_VARIABLES = (
     "VLLM_API_KEY",
     "LLAMA_API_KEY",
 )
-KeyPath = tuple[str, ...]
+_SALT = os.urandom(16)  # never written, so nobody can test a guess against a stand-in
 
 
 @dataclass(frozen=True)
@@ -46,13 +42,14 @@ class Secrets:
     values: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of_config(cls, config: Mapping[str, Any]) -> "Secrets":
+    def of_config(cls, config: Mapping[str, Any], written: Mapping[str, Any] | None = None) -> "Secrets":
+        """`written` is the config before its `${...}` expressions were resolved."""
         variables = [config["engine"].get("api_key_env") or "", *SECRET_VARIABLES]
-        found = {os.environ.get(name, "").strip() for name in variables}
-        found.update(_secrets_in(os.environ.get("MLFLOW_TRACKING_URI", "")))
-        for path, text in _texts(config):
-            found.update(header_secrets(text) if _holds_secret(path) else _secrets_in(text))
-        return cls.of(found)
+        found = [os.environ.get(name, "").strip() for name in variables]
+        found += private_texts(os.environ.get("MLFLOW_TRACKING_URI", ""), ("tracking_uri",))
+        found += [*private_texts(config), *environment_secrets(written or {})]
+        # A header may repeat the model's name, as a router's does, and that name is no secret.
+        return cls.of({part for text in found for part in echoes_of(text)} - {config["engine"].get("model")})
 
     @classmethod
     def of(cls, values: Iterable[str]) -> "Secrets":
@@ -78,6 +75,16 @@ class Secrets:
                 text = text[:start] + MASK
         return text
 
+    def mask_within(self, value: Any) -> Any:
+        """Masks whole values in every text of a structure."""
+        if isinstance(value, Mapping):
+            return {self.mask_within(key): self.mask_within(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mask_within(each) for each in value]
+        for secret in self.values if isinstance(value, str) else ():
+            value = value.replace(secret, MASK)
+        return value
+
 
 def quoted(text: str) -> str:
     """Marks a server's words in a message. They can repeat a prompt, so they are kept out of what is published."""
@@ -89,84 +96,82 @@ def without_quotes(text: str) -> str:
     return re.sub(r"«[^»]*»?", LEFT_OUT, text)
 
 
-def header_secrets(value: str) -> list[str]:
-    """The value, and the parts that a server may echo alone: the token after `Bearer`, or a cookie's value."""
-    return [value, value.rpartition(" ")[2], *re.findall(r"=([^;=\s]+)", value)]
+def echoes_of(text: str) -> set[str]:
+    """The text, and what a server may echo of it: the token after `Bearer`, a cookie's value, a URL's password."""
+    user, colon, password = text.partition(":")
+    parts = {text, text.rpartition(" ")[2], password, *re.findall(r"=([^;=\s]+)", text)}
+    parts.update(private_texts(text))
+    basic = b64encode(unquote(f"{user}:{password}").encode(errors="replace")).decode()
+    return parts | set(map(unquote, parts)) | ({basic} if colon or len(user) >= MIN_SECRET_CHARS else set())
+
+
+def private_texts(value: Any, path: KeyPath = ()) -> list[str]:
+    found: list[str] = []
+
+    def note(text: str, _is_credential: bool) -> str:
+        found.append(text)
+        return MASK
+
+    hide_private(value, path, note)
+    return found
 
 
 def mask_patterns(text: str) -> str:
-    """Masks values that their position marks as secret: a URL's credentials and query, `--api-key X`, `HF_TOKEN=X`."""
-    text = URL_CREDENTIALS.sub(MASK, text)
-    text = URL_QUERY.sub(lambda url: url[1] + QUERY_VALUE.sub(f"={MASK}", url[2]), text)
-    return SECRET_ASSIGNMENT.sub(rf"\1{MASK}", SECRET_FLAG.sub(rf"\1{MASK}", text))
+    return hide_in_patterns(text, lambda *_: MASK)
 
 
 def mask_config(value: Any, path: KeyPath = ()) -> Any:
-    if isinstance(value, Mapping):
-        return {key: mask_config(each, (*path, str(key))) for key, each in value.items()}
-    if isinstance(value, list):
-        pairs = pairwise(["", *value])
-        return [MASK if _is_secret_flag(str(before)) else mask_config(each, path) for before, each in pairs]
-    if isinstance(value, str):
-        return MASK if _holds_secret(path) else mask_patterns(value)
-    return MASK if value is not None and _is_header(path) else value
+    return hide_private(value, path, lambda *_: MASK)
 
 
-def masked_keys(config: Mapping[str, Any]) -> list[str]:
-    """The dotted keys of a saved config that have lost a secret to masking."""
-    return [
-        ".".join(path)
-        for path, text in _texts(config)
-        if (text == MASK and _holds_secret(path)) or MASK in _secrets_in(text)
-    ]
+def body_without_secrets(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's fields other than its prompt, fit to be saved and replayed.
+
+    Credentials are removed. Any other private text, such as a user's id, is replaced by a stand-in that is the same
+    for equal texts, so that a replay is routed and cached as the original was.
+    """
+
+    def stand_in(text: str, _is_credential: bool) -> str:
+        digest = hashlib.blake2b(text.encode(errors="replace"), key=_SALT, digest_size=6).hexdigest()
+        return text if re.fullmatch(rf"{re.escape(MASK)}[\da-f]{{12}}", text) else MASK + digest
+
+    def without_credentials(value: Any, masked: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(without_credentials, value, masked))
+        if not isinstance(value, Mapping):
+            return masked
+        return {
+            name: without_credentials(value[name], masked[name])
+            for name in value
+            if masked[name] == value[name]
+            or not (is_header((name,)) or (isinstance(value[name], str) and SECRET_NAME.search(name)))
+        }
+
+    kept: dict[str, Any] = without_credentials(fields, hide_private(fields, ("extra_body",), stand_in))
+    return kept
 
 
-def mask_override(override: str) -> str:
-    """Masks one `key=value` of the command line. It also works on an override that does not parse."""
-    key, equals, value = override.partition("=")
-    path = tuple(key.lstrip("+~").split("."))
-    # A mapping, as in `client={headers:{X-Key:abc}}`, is hidden whole if one of its keys could hold a secret.
-    inner_keys = re.findall(r"[{,]\s*['\"]?([\w.-]+)['\"]?\s*:", value) if "{" in value else []
-    inner_paths = [(*path, each) for each in inner_keys]
-    holds_headers = "headers" in inner_keys or path[-1] == "headers"
-    if equals and (holds_headers or any(map(_holds_secret, [path, *inner_paths]))):
-        return f"{key}={MASK}"
-    return CREDENTIALS_WITHOUT_SCHEME.sub(MASK, mask_patterns(override))
+def takes_secrets(path: KeyPath) -> bool:
+    """Elsewhere a value from the environment is a setting, such as a model's name, a tag or a rate."""
+    return is_open(path) or is_address(path) or path[-1] == "stop" or bool(SECRET_NAME.search(path[-1]))
 
 
-def _is_header(path: KeyPath) -> bool:
-    return path[:1] in (("client",), ("workload",)) and "headers" in path[:-1]
+def environment_secrets(written: Mapping[str, Any]) -> Iterator[str]:
+    """The values that a config takes from the environment where a secret can be.
+
+    Of a whole address, only the parts that are private in any URL count. A host's or a folder's name is no secret.
+    """
+    for path, expression in leaves(written):
+        for name, _ in ENV_EXPRESSION.findall(str(expression)) if takes_secrets(path) else ():
+            value = os.environ.get(name, "").strip()
+            is_host = re.search(rf"(//|@)\$\{{oc\.env:{name}\b[^}}]*\}}(?![^/]*@)", str(expression))
+            if not (is_host or is_local_path(value) or ("://" in value and not is_open(path))):
+                yield value
 
 
-def _holds_secret(path: KeyPath) -> bool:
-    if _is_header(path):
-        return True
-    if not path or not NAMING_KEYS.isdisjoint(path):
-        return False
-    return bool((SECRET_NAME if path[0] in GROUPS_WITH_CREDENTIALS else CREDENTIAL_NAME).search(path[-1]))
-
-
-def _is_secret_flag(argument: str) -> bool:
-    return argument.startswith("-") and "=" not in argument and bool(SECRET_FLAG.fullmatch(f"{argument} x"))
-
-
-def _texts(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(value, Mapping):
         for key, each in value.items():
-            yield from _texts(each, (*path, str(key)))
-    elif isinstance(value, list):
-        yield path, " ".join(map(str, value))
-    elif isinstance(value, str) or (value is not None and _is_header(path)):
-        yield path, str(value)
-
-
-def _secrets_in(text: str) -> Iterator[str]:
-    for credentials in URL_CREDENTIALS.findall(text):
-        user, _, password = credentials.partition(":")
-        header_form = b64encode(unquote(f"{user}:{password}").encode()).decode()
-        yield from (password or user, unquote(password or user), header_form)
-    for _, query in URL_QUERY.findall(text):
-        for value in QUERY_VALUE.findall(query):
-            yield from (value, unquote(value))
-    for _, value in [*SECRET_FLAG.findall(text), *SECRET_ASSIGNMENT.findall(text)]:
-        yield value
+            yield from leaves(each, (*path, str(key)))
+    else:
+        yield path, value

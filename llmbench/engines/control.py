@@ -22,7 +22,7 @@ import msgspec
 
 from llmbench.config.client import ClientConfig
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import QUERY_VALUE, Secrets, header_secrets, mask_patterns
+from llmbench.core.redaction import Secrets, echoes_of, mask_patterns, private_texts
 from llmbench.core.target import Target
 
 if TYPE_CHECKING:
@@ -84,8 +84,8 @@ class Control:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        values = [part for value in target.headers.values() for part in header_secrets(value)]
-        self.secrets = Secrets.of([*values, *map(unquote, QUERY_VALUE.findall(target.query))])
+        private = [*target.headers.values(), *private_texts(target.address(""), ("url",))]
+        self.secrets = Secrets.of(part for text in private for part in echoes_of(text))
 
     def start(
         self,

@@ -117,8 +117,22 @@ class Engine:
             "pads_drafts": self.server.pads_drafts,
             "round_trip_ms": self._round_trip_ms,
             "gpus": gpus.gpu_names(self.gpus),
-            "launch_command": mask_config(self.process.argv) if self.process else None,
+            "launch_command": self._launch_command(),
         }
+
+    def _launch_command(self) -> list[str] | None:
+        """The flags that llmbench adds hold no secret, so only the user's own words are judged."""
+        if not self.process:
+            return None
+        own = {"command": self.config.command, "args": self.config.args}
+        masked = mask_config(own, ("engine",))
+        shown = {
+            word: masked[key][place]
+            for key in own
+            for place, word in enumerate(own[key])
+            if masked[key][place] != word
+        }
+        return [shown.get(word, word) for word in self.process.argv]
 
     def exit_report(self, wait_s: float = 0) -> str | None:
         """How a launched server ended, with its error and the end of its log. None while it lives."""

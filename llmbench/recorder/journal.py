@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import stat
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from llmbench.core.errors import UserError
-from llmbench.recorder.relay import Capture
+from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
 from llmbench.recorder.rows import RowMaker
 from llmbench.sources.files import COMPRESSED_SUFFIXES
 
@@ -20,6 +21,7 @@ ROW_OVERHEAD_BYTES = 4096
 MAX_HOLD_S = 0.05
 """How long the end of a reply may wait for its row to be written."""
 UNREADABLE = "the body could not be read as a request of its API"
+TOO_LARGE = f"its body or its reply was over the limit of {MAX_KEPT_BYTES >> 20} MiB"
 
 
 class Journal:
@@ -34,6 +36,8 @@ class Journal:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600 if rows.text else 0o666)
+            if rows.text and stat.S_ISREG(os.fstat(self._file).st_mode):  # an empty file may have been there
+                os.fchmod(self._file, 0o600)
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}") from None
         self.path, self.written, self.lost = path, 0, Counter[str]()
@@ -41,6 +45,9 @@ class Journal:
         self._thread = ThreadPoolExecutor(1)
 
     async def save(self, capture: Capture) -> None:
+        if capture.is_too_large:
+            self._lose(TOO_LARGE)
+            return
         size = len(capture.request) + sum(len(data) for _, data in capture.reads) + ROW_OVERHEAD_BYTES
         if self._waiting_bytes + size > MAX_WAITING_BYTES:
             self._lose("rows came faster than they could be written")

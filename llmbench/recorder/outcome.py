@@ -13,9 +13,10 @@ ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 
 
 def read_outcome(capture: Capture) -> tuple[Reply, Recorded]:
-    body = b"".join(data for _, data in capture.reads)
+    pieces = [data for _, data in capture.reads]
     try:
-        reply = ENDPOINTS[capture.endpoint].decode(decompressed(body, capture.reply_encoding))
+        pieces = _decompressed_reads(pieces, capture.reply_encoding)
+        reply = ENDPOINTS[capture.endpoint].decode(b"".join(pieces))
     except (OSError, ValueError, ImportError, zlib.error):
         reply = Reply("error")
     is_refused = capture.http_status not in (None, 200)
@@ -25,9 +26,8 @@ def read_outcome(capture: Capture) -> tuple[Reply, Recorded]:
     if status in ("error", "empty"):
         return reply, Recorded(status)
 
-    read_ends = list(accumulate(len(data) for _, data in capture.reads))
-    # The offsets of a compressed reply's events don't tell which read brought them.
-    is_timed = reply.streamed and bool(reply.chunk_ends) and capture.reply_encoding in (None, "identity")
+    read_ends = list(accumulate(map(len, pieces)))
+    is_timed = reply.streamed and bool(reply.chunk_ends) and len(pieces) == len(capture.reads)
 
     def elapsed_ms(end: int | None) -> float:
         at_s = capture.ended_s
@@ -42,6 +42,19 @@ def read_outcome(capture: Capture) -> tuple[Reply, Recorded]:
     ttft_ms = elapsed_ms(reply.chunk_ends[0]) if is_timed else None
     e2el_ms = elapsed_ms(None if gave_up else reply.last_token_end)
     return reply, Recorded(status, ttft_ms, e2el_ms, reply.prompt_tokens, output_tokens, reply.cached_tokens)
+
+
+def _decompressed_reads(reads: list[bytes], encoding: str | None) -> list[bytes]:
+    """What each read adds to the reply. Brotli and zstd are read whole, so their replies have no TTFT."""
+    if encoding in (None, "identity"):
+        return reads
+    if encoding not in ("gzip", "deflate"):
+        return [decompressed(b"".join(reads), encoding)]
+    stream, room, pieces = zlib.decompressobj(ANY_ZLIB_HEADER), MAX_KEPT_BYTES, []
+    for data in reads:
+        pieces.append(stream.decompress(data, room) if room else b"")
+        room -= len(pieces[-1])
+    return pieces
 
 
 def decompressed(body: bytes, encoding: str | None) -> bytes:

@@ -14,7 +14,7 @@ from aiohttp import web
 from yarl import URL
 
 from llmbench.core.errors import UserError
-from llmbench.recorder.journal import UNREADABLE, Journal
+from llmbench.recorder.journal import TOO_LARGE, UNREADABLE, Journal
 from llmbench.recorder.relay import Relay
 from llmbench.recorder.rows import RowMaker
 
@@ -49,7 +49,7 @@ def record(
         print(f"{count:,} more were passed on but not recorded: {reason}.")
     if journal.written:
         print(f"Replay them with: llmbench workload=trace {shlex.quote(f'workload.path={output}')}")
-    return 1 if journal.lost.keys() - {UNREADABLE} else 0
+    return 1 if journal.lost.keys() - {UNREADABLE, TOO_LARGE} else 0
 
 
 @asynccontextmanager

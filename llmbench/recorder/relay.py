@@ -15,7 +15,8 @@ from llmbench.endpoints import endpoint_at
 MAX_KEPT_BYTES = 48 << 20
 # These describe one connection and not the message, so a proxy must not pass them on.
 CONNECTION_HEADERS = frozenset(
-    {"connection", "expect", "host", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
+    {"connection", "expect", "host", "keep-alive", "te", "transfer-encoding", "upgrade"}
+    | {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
 )
 
 
@@ -34,6 +35,10 @@ class Capture:
     reads: list[tuple[float, bytes]] = field(default_factory=list)
     reply_bytes: int = 0
     ended_by: Literal["reply", "client", "upstream"] = "upstream"
+
+    @property
+    def is_too_large(self) -> bool:
+        return max(len(self.request), self.reply_bytes) > MAX_KEPT_BYTES
 
     def note_read(self, data: bytes) -> None:
         self.reply_bytes += len(data)
@@ -128,7 +133,10 @@ async def _chained(head: bytes, rest: aiohttp.StreamReader) -> AsyncIterator[byt
 
 
 def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in CONNECTION_HEADERS]
+    """`Connection` may name more headers that end at the proxy (RFC 9110, 7.6.1)."""
+    named = ",".join(value for name, value in headers.items() if name.lower() == "connection")
+    dropped = CONNECTION_HEADERS | {name.strip() for name in named.lower().split(",")}
+    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
 
 
 def _hang_up(request: web.Request) -> web.StreamResponse:

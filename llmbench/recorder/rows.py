@@ -1,5 +1,6 @@
 """Turns a captured request and its reply into a row of the trace."""
 
+import json
 import re
 import secrets
 import time
@@ -13,10 +14,10 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_OUTPUT_TOKENS
 from llmbench.core.plan import Message, Recorded, Synthetic, Turn
-from llmbench.core.redaction import SECRET_NAME
+from llmbench.core.redaction import body_without_secrets
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply
 from llmbench.recorder.outcome import decompressed, read_outcome
-from llmbench.recorder.relay import MAX_KEPT_BYTES, Capture
+from llmbench.recorder.relay import Capture
 from llmbench.sources.ledger import UnusableRowError
 from llmbench.sources.messages import is_tool_result, message_text
 from llmbench.sources.nested import is_too_deep
@@ -36,7 +37,6 @@ REMEMBERED_REQUESTS = 20_000
 """A conversation is recognised if its last request is among this many."""
 HASH_BYTES = 6  # any JSON reader holds 48 bits exactly
 DATA_URL = re.compile(rb"data:[\w/.+-]+;base64,[\w+/=]+")
-SCHEMA_FIELDS = ("parameters", "input_schema", "schema", "json_schema")
 
 
 class RowMaker:
@@ -51,15 +51,13 @@ class RowMaker:
 
     def row(self, capture: Capture) -> RecordedRow:
         """Raises an error if the request is not one that its API takes."""
-        body = msgspec.json.decode(
-            decompressed(capture.request, capture.request_encoding), type=dict[str, Any]
-        )
-        if is_too_deep(body) or len(capture.request) > MAX_KEPT_BYTES:
-            raise ValueError("the body is past a limit")
+        body = _read_body(decompressed(capture.request, capture.request_encoding))
+        if is_too_deep(body):
+            raise ValueError("the body is nested too deeply")
         asked = ENDPOINTS[capture.endpoint].read_request(body)
         reply, recorded = read_outcome(capture)
         text = self._canonical(asked)
-        sampling = sampling_of_body(_without_credentials(asked.rest))[0]
+        sampling = sampling_of_body(body_without_secrets(asked.rest))[0]
         turn = text_turn(capture.endpoint, asked, sampling) if self.text else None
         turn = turn or self._textless_turn(capture.endpoint, asked, text, recorded, sampling)
         turn = with_outcome(replace(turn, stream=None if asked.stream else False), recorded)
@@ -131,6 +129,15 @@ class RowMaker:
         return replace(row, after_tool=bool(row.continues) and is_tool_result(messages[-1]))
 
 
+def _read_body(body: bytes) -> dict[str, Any]:
+    """Servers take NaN, and half of an emoji that a client has cut, though neither is JSON."""
+    try:
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except msgspec.DecodeError:
+        lenient = json.dumps(json.loads(body, parse_constant=lambda _: None), ensure_ascii=False)
+        return msgspec.json.decode(lenient.encode(errors="replace"), type=dict[str, Any])
+
+
 def _keys(state: blake2b, answer: Message) -> tuple[bytes, bytes]:
     """Two hashes: one of the messages so far, and one of those messages followed by this answer."""
     answered = state.copy()
@@ -166,19 +173,3 @@ def _unusable(capture: Capture, asked: Asked, recorded: Recorded) -> str | None:
     except UnusableRowError as reason:
         return str(reason)
     return None
-
-
-def _without_credentials(value: Any) -> Any:
-    """Removes the API keys that gateways and remote tools take in a body.
-
-    Schemas are kept whole, because a property named `key` is not a secret.
-    """
-    if isinstance(value, list):
-        return [_without_credentials(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: each if name in SCHEMA_FIELDS else _without_credentials(each)
-        for name, each in value.items()
-        if not (name.lower().endswith("headers") or (isinstance(each, str) and SECRET_NAME.search(name)))
-    }

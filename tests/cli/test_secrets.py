@@ -6,7 +6,8 @@ import sys
 import pytest
 import trustme
 
-from llmbench.core.redaction import mask_config, mask_override
+from llmbench.config.compose.secrets import mask_override
+from llmbench.core.redaction import mask_config
 from tests.commands import attached, llmbench, new_mlflow_store
 from tests.scripted import steady
 

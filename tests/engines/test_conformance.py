@@ -11,6 +11,7 @@ import os
 import shlex
 import shutil
 import tempfile
+import urllib.request
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from filelock import FileLock
 
 from llmbench.config.engine import DEFAULT_MODEL, EngineConfig, LoraConfig
 from llmbench.engines.adapters import prepare_adapters
+from llmbench.engines.prometheus import read_series
 from tests import gguf_convert
 from tests.commands import llmbench, start
+from tests.endpoints.replies import GENERATING
 
 pytestmark = pytest.mark.slow
 
@@ -158,6 +161,55 @@ def test_attached_lengths_are_exact_and_the_server_is_described(subject, attach,
         assert result.json("provenance.json")["engine"]["max_model_len"] == 512
 
 
+def counted_by(url):
+    """The input and output tokens by the server's own counters. llama.cpp leaves out the input that it had cached."""
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        page = reply.read()
+    names = (["prompt_tokens_total"], ["generation_tokens_total", "tokens_predicted_total"])
+    series = [
+        [f"{server}:{name}" for server in ("vllm", "sglang", "llamacpp") for name in own] for own in names
+    ]
+    return [sum(value for each in own for _, value in read_series(page, each)) for own in series]
+
+
+@pytest.mark.parametrize("endpoint", GENERATING)
+def test_on_every_api_adapters_change_the_answer_or_are_refused(subject, attach, tmp_path, endpoint):
+    if not subject.launch or subject.name == "embedded":
+        pytest.skip("this test needs the adapters of a launched server that counts its tokens")
+    names = [None, None, "random-0", "random-1"]
+    rows = [
+        {"prompt": "Make up a poem about a lighthouse. It begins: The light, the", "adapter": each}
+        for each in names
+    ]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    workload = [
+        "workload=dataset",
+        f"workload.path={path}",
+        "workload.concurrency=1",
+        "workload.output_len=16",
+    ]
+    url = attach[-1].partition("=")[2]
+    before = counted_by(url)
+    result = llmbench(
+        *attach,
+        *workload,
+        f"workload.endpoint={endpoint}",
+        "preflight=false",
+        *QUIET,
+        folder=tmp_path / "run",
+    )
+    if (subject.name, endpoint) in (("sglang", "responses"), ("llamacpp", "messages")):
+        assert (result.status, f"cannot choose an adapter on the {endpoint} API" in result.err) == (2, True)
+        return
+    assert result.status == 0, result.err
+    answers = {(each["adapter"], each["text"]) for each in result.records}
+    assert len(answers) == len({text for _, text in answers}) == 3, answers
+    summary = result.summary
+    uncounted = summary["cached_tokens"] if subject.name == "llamacpp" else 0
+    served = [summary["total_input_tokens"] - uncounted, summary["total_output_tokens"]]
+    assert [now - then for now, then in zip(counted_by(url), before, strict=True)] == served
+
+
 def test_speculation_is_counted_and_a_second_run_starts_cold(subject, request, tmp_path):
     if not subject.launch:
         pytest.skip("this test launches the engine, and engine.url attaches to one")
@@ -180,4 +232,4 @@ def test_speculation_is_counted_and_a_second_run_starts_cold(subject, request, t
             assert counters["drafts"] == summary["spec_decode_num_drafts"]
         assert not first["cached_tokens"]
         assert subject.name == "embedded" or second["cached_tokens"] >= 0.75 * first["prompt_tokens"]
-        assert "prefix_cache" not in result.checks
+        assert not {"prefix_cache", "open_port"} & result.checks.keys()

@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+import zlib
 
 import pytest
 
@@ -143,6 +145,52 @@ def test_a_compressed_reply_passes_compressed_and_is_still_counted(serve, record
     assert (turn.prompt.length, turn.max_tokens, turn.stream, turn.recorded.ttft_ms) == (9, 4, False, None)
 
 
+def test_a_compressed_stream_has_its_ttft(serve, record):
+    packer, seen = zlib.compressobj(wbits=31), threading.Event()
+
+    def script(call):
+        call.head = call.head.replace(b"\r\n\r\n", b"\r\nContent-Encoding: gzip\r\n\r\n")
+        call.send(packer.compress(FIRST) + packer.flush(zlib.Z_SYNC_FLUSH))
+        assert seen.wait(30)
+        time.sleep(0.05)
+        call.send(packer.compress(REST) + packer.flush(), last=True)
+
+    proxy = record(serve(script))
+    reply = proxy.open(BODY).getresponse()
+    first = reply.read(1)
+    seen.set()
+    assert gzip.decompress(first + reply.read()) == FIRST + REST
+    recorded = next(proxy.plan().turns()).recorded
+    assert recorded.ttft_ms <= recorded.e2el_ms - 50
+
+
+def test_headers_that_are_meant_for_the_proxy_end_there(serve, record):
+    server = serve(lambda call: call.send(FIRST + REST, last=True))
+    headers = {
+        "Proxy-Authorization": "Basic a",
+        "Connection": "keep-alive, X-Hop",
+        "X-Hop": "1",
+        "X-Own": "1",
+    }
+    record(server).send(BODY, headers=headers)
+    assert server.calls[0].headers.keys() & headers.keys() == {"X-Own"}
+
+
+@pytest.mark.parametrize("text", [False, True])
+def test_a_body_with_half_an_emoji_or_nan_keeps_its_lengths(serve, record, text):
+    proxy = record(serve(lambda call: call.send(FIRST + REST, last=True)), text=text)
+    proxy.send(BODY | {"messages": [{"role": "user", "content": "Cut \ud83d"}], "top_p": float("nan")})
+    recorded = next(proxy.plan().turns()).recorded
+    assert (recorded.prompt_tokens, recorded.output_tokens) == (9, 2)
+
+
+def test_a_file_that_was_there_becomes_private_before_it_gets_text(serve, record, tmp_path):
+    (path := tmp_path / "empty.jsonl").touch()
+    path.chmod(0o644)
+    record(serve(), text=True, path=path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_body_that_cannot_be_read_or_kept_still_passes(serve, record, monkeypatch):
     monkeypatch.setattr(relay, "MAX_KEPT_BYTES", 1000)
     server = serve(lambda call: call.send(FIRST + REST, last=True))
@@ -150,7 +198,8 @@ def test_a_body_that_cannot_be_read_or_kept_still_passes(serve, record, monkeypa
     for body in ({"messages": 7}, large, BODY):
         assert proxy.send(body).body == FIRST + REST
     assert server.calls[1].body == large
-    assert (len(proxy.rows()), proxy.journal.lost) == (1, {journal.UNREADABLE: 2})
+    assert (len(proxy.rows()), proxy.journal.lost) == (1, {journal.UNREADABLE: 1, journal.TOO_LARGE: 1})
+    assert "48 MiB" in journal.TOO_LARGE
 
 
 def test_a_full_disk_loses_rows_but_no_request_and_leaves_the_file_whole(serve, record, monkeypatch, capsys):

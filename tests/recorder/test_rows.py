@@ -184,9 +184,17 @@ def test_replies_without_usage_give_estimated_lengths_and_a_warning(tmp_path):
 def test_credentials_in_a_body_are_never_written(tmp_path):
     traffic = Traffic(tmp_path / "t.jsonl", text=True)
     remote = {"type": "mcp", "authorization": "hunter2", "headers": {"X": "hunter2"}}
-    traffic.chat(0, [said("user", "Hi")], 9, api_key="hunter2", tools=[*TOOLS, remote])
+    remote["server_url"] = "https://example.com/s/hunter2/mcp?t=hunter2"
+    fields = {
+        "api_key": "hunter2",
+        "api_base": "https://me:hunter2@example.com/v1",
+        "data_sources": [{"parameters": {"authentication": {"connection_string": "hunter2"}}}],
+    }
+    sampling = {"temperature": 0.699999988079071, "seed": 2**62, "stop": ["<end of a long turn>"]}
+    traffic.chat(0, [said("user", "Hi")], 9, tools=[*TOOLS, remote], **fields, **sampling)
     assert "hunter2" not in traffic.path.read_text()
-    assert next(traffic.plan().turns()).sampling["tools"][0] == TOOLS[0]
+    kept = next(traffic.plan().turns()).sampling
+    assert (kept["tools"][0], {key: kept[key] for key in sampling}) == (TOOLS[0], sampling)
 
 
 def test_credentials_in_headers_and_queries_are_never_written(serve, record):
