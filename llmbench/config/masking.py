@@ -22,7 +22,7 @@ from llmbench.core.secrecy import (
     MASK,
     KeyPath,
     hide_private,
-    is_schema,
+    is_verbatim,
 )
 
 MASKED_KEY = "masked"
@@ -37,7 +37,7 @@ def config_to_save(config: Mapping[str, Any], written: Mapping[str, Any]) -> dic
     from_environment, fingerprints = Secrets.of(environment_secrets(written)), {}
 
     def saved(value: Any, expression: Any, path: KeyPath) -> Any:
-        if isinstance(value, Mapping) and not is_schema(value) and not isinstance(expression, str):
+        if isinstance(value, Mapping) and not is_verbatim(value, path) and not isinstance(expression, str):
             own = expression if isinstance(expression, Mapping) else {}
             return {key: saved(each, own.get(key), (*path, str(key))) for key, each in value.items()}
         # The number of replicas must still be readable, so a list of addresses stays a list.
@@ -53,6 +53,15 @@ def config_to_save(config: Mapping[str, Any], written: Mapping[str, Any]) -> dic
 
     masked: dict[str, Any] = saved(config, written, ())
     return masked | ({MASKED_KEY: fingerprints} if fingerprints else {})
+
+
+def environment_part(written: Mapping[Any, Any]) -> dict[str, Any]:
+    """The keys of an unresolved config whose values read environment variables."""
+    return {
+        key: environment_part(value) if isinstance(value, Mapping) else value
+        for key, value in written.items()
+        if ENV_EXPRESSION.search(str(value))
+    }
 
 
 def _fingerprint(value: Any, path: KeyPath) -> str | None:

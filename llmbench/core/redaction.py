@@ -22,6 +22,7 @@ from llmbench.core.secrecy import (
     is_header,
     is_local_path,
     is_open,
+    is_verbatim,
 )
 
 LEFT_OUT = "(see the saved run for the server's words)"
@@ -86,20 +87,20 @@ class Secrets:
         return value
 
 
-def quoted(text: str) -> str:
+def quoted(text: object) -> str:
     """Marks a server's words in a message. They can repeat a prompt, so they are kept out of what is published."""
-    return f"«{text.replace('«', '<').replace('»', '>')}»"
+    return f"«{str(text).replace('«', '<').replace('»', '>')}»"
 
 
 def without_quotes(text: str) -> str:
-    """A message that was cut to length may end inside the quotation."""
-    return re.sub(r"«[^»]*»?", LEFT_OUT, text)
+    """An HTTP status is kept. A message that was cut to length may end inside the quotation."""
+    return re.sub(r"«(HTTP \d{3})?[^»]*»?", lambda found: f"{found[1] or ''} {LEFT_OUT}".lstrip(), text)
 
 
 def echoes_of(text: str) -> set[str]:
     """The text, and what a server may echo of it: the token after `Bearer`, a cookie's value, a URL's password."""
     user, colon, password = text.partition(":")
-    parts = {text, text.rpartition(" ")[2], password, *re.findall(r"=([^;=\s]+)", text)}
+    parts = {text, re.sub(r"^\w+ (?=\S+$)", "", text), password, *re.findall(r"=([^;=\s]+)", text)}
     parts.update(private_texts(text))
     basic = b64encode(unquote(f"{user}:{password}").encode(errors="replace")).decode()
     return parts | set(map(unquote, parts)) | ({basic} if colon or len(user) >= MIN_SECRET_CHARS else set())
@@ -170,7 +171,7 @@ def environment_secrets(written: Mapping[str, Any]) -> Iterator[str]:
 
 
 def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not is_verbatim(value, path):
         for key, each in value.items():
             yield from leaves(each, (*path, str(key)))
     else:

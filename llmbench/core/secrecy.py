@@ -74,7 +74,7 @@ def hide_private(value: Any, path: KeyPath, hide: Hide) -> Any:
         return text if _is_expression(text) else hide(text, is_credential)
 
     if isinstance(value, Mapping):
-        if is_schema(value):
+        if is_verbatim(value, path):
             return value
         return {key: hide_private(each, (*path, str(key)), hide) for key, each in value.items()}
     if isinstance(value, list):
@@ -115,9 +115,9 @@ def is_local_path(text: str) -> bool:
     return text.startswith(("/", "./")) and os.access(text.replace("\0", ""), os.F_OK)
 
 
-def is_schema(value: Mapping[Any, Any]) -> bool:
-    """A JSON schema is a part of the prompt."""
-    return value.get("type") == "object" and "properties" in value
+def is_verbatim(value: Mapping[Any, Any], path: KeyPath) -> bool:
+    """A JSON schema is a part of the prompt, and a bias is only numbers."""
+    return path[-1:] == ("logit_bias",) or (value.get("type") == "object" and "properties" in value)
 
 
 def _hide_in_text(text: str, path: KeyPath, hide: Hide) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from llmbench.core.redaction import mask_patterns
+from llmbench.core.redaction import mask_config
 
 if TYPE_CHECKING:
     from llmbench.endpoints.constraint import Constraint
@@ -31,6 +31,11 @@ class Target:
     """The headers of a reply in which a router may name the replica that served it."""
     _replica_names: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    @property
+    def name(self) -> str:
+        """The URL as it is shown. A gateway's path may hold a key."""
+        return str(mask_config(self.url, ("url",)))
+
     def replica_in(self, headers: Mapping[str, str]) -> str | None:
         """The number of names is limited, in case the header differs for every request."""
         value = next(filter(None, map(headers.get, self.replica_headers)), None)
@@ -38,7 +43,7 @@ class Target:
             if len(self._replica_names) == MAX_NAMED_REPLICAS:
                 return OTHER_REPLICAS
             # After a retry, nginx lists every server that it tried, and the last one answered.
-            name = mask_patterns(re.split(", | : ", value)[-1])
+            name = mask_config(re.split(", | : ", value)[-1], ("url",))
             self._replica_names[value] = re.sub(r"[^ -~]", "?", name[:MAX_REPLICA_NAME_CHARS])
         return value and self._replica_names[value]
 

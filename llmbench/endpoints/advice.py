@@ -9,6 +9,7 @@ from llmbench.endpoints.reply import MAX_MESSAGE_CHARS
 REFUSAL_WORDS = re.compile(
     r"unsupported|n.t support|unknown|unrecogni|unexpected|not (permitted|allowed|enabled)|deprecated", re.I
 )
+KEY_HINT = "If the server needs a key, name the variable that holds it in engine.api_key_env"
 KEY_WORDS = re.compile(r"api[ _-]?key|authentication", re.I)
 CHAT_ONLY_WORDS = re.compile(r"chat[ /_](model|completion)", re.I)
 # Gemini does not say which penalty it refuses.
@@ -34,7 +35,7 @@ def _advice(endpoint: str, status: int, text: str, optional_fields: Iterable[str
             "are random tokens, set workload.text=spec_bench"
         )
     if status in (401, 403) or KEY_WORDS.search(text):
-        return "If the server needs a key, name the variable that holds it in engine.api_key_env"
+        return KEY_HINT
     if not (named := refused_fields(endpoint, status, text, optional_fields)):
         return None
     return f"If the server does not take that field, add it to sampling.omit=[{','.join(named)}]"

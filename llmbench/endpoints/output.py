@@ -21,6 +21,7 @@ SMALLEST_TOKENS = re.compile(rb" ?[A-Za-z]{1,4}|.", re.DOTALL)
 def note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:
     """Fills in the record's output. Its times must be there already."""
     record.acceptance, record.tool_calls = reply.acceptance, len(reply.tool_calls)
+    record.reasoned = bool(reply.reasoning or reply.reasoning_tokens or reply.has_reasoned)
     record.hidden_reasoning_tokens = _hidden_reasoning_tokens(reply)
     chunks = len(reply.chunk_ends)
     if reply.output_tokens:
@@ -35,7 +36,9 @@ def note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int 
         record.first_chunk_tokens = _first_chunk_tokens(
             reply, record.output_tokens - hidden_tokens, hidden_tokens
         )
-        record.has_unshown_tokens = not hidden_tokens and _has_unshown_tokens(record, reply)
+        # After a summary the pace is taken from the answer, whose start is known only in a timed reply.
+        lacks_start = bool(reply.reasoning) and record.first_answer_ms is None
+        record.has_unshown_tokens = lacks_start if hidden_tokens else _has_unshown_tokens(record, reply)
 
 
 def _hidden_reasoning_tokens(reply: Reply) -> int | None:
@@ -54,7 +57,7 @@ def _has_unshown_tokens(record: Record, reply: Reply) -> bool:
     tokens, chunks = reply.output_tokens or 0, len(reply.chunk_ends)
     if reply.has_reasoned and not reply.reasoning and reply.reasoning_tokens is None:
         return tokens > chunks + LEEWAY_TOKENS
-    if chunks < 3 or record.e2el_ms is None or not _exceeds(tokens, chunks):
+    if len(record.chunk_ms) < 3 or record.e2el_ms is None or not _exceeds(tokens, chunks):
         return False
     shown = max(chunks, _most_tokens(reply.output))
     if not _exceeds(tokens, shown):

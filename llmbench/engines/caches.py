@@ -12,7 +12,10 @@ STALE_DRAFTER = (
     "better than new ones would be."
 )
 RESTART = "Restart it between runs."
-RESTART_OR_SALT = "Restart it between runs or, if it takes a salt, set engine.extensions=[cache_salt]."
+RESTART_OR_SALT = (
+    "Restart it between runs, or set workload.unique_prompts=true with a new seed. If it takes a salt, set "
+    "engine.extensions=[cache_salt]."
+)
 
 
 def clear_caches(dialect: Dialect, replica: Replica, endpoints: Collection[str]) -> Iterator[Check]:

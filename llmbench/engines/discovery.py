@@ -12,8 +12,10 @@ from msgspec import Struct
 from llmbench.config.engine import EngineConfig
 from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
+from llmbench.core.redaction import quoted
 from llmbench.core.target import Target
 from llmbench.endpoints import ENDPOINTS, error_message
+from llmbench.endpoints.advice import KEY_HINT
 from llmbench.engines.control import AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.dialects.base import Dialect, ServerInfo
@@ -66,7 +68,7 @@ def wait_for_servers(targets: list[Target], dialect: Dialect, timeout_s: float) 
         while reason := _why_not_ready(control, path):
             if time.monotonic() > deadline_s:
                 raise UserError(
-                    f"engine.url: {control.target.url} was not ready within "
+                    f"engine.url: {control.target.name} was not ready within "
                     f"engine.startup_timeout_s={timeout_s:g} ({reason})"
                 )
             time.sleep(READY_POLL_S)
@@ -130,8 +132,8 @@ def compare_replicas(replicas: list[Replica]) -> list[Check]:
         ours, theirs = _traits(first.server), _traits(other.server)
         for name in [name for name in ours if name in theirs and ours[name] != theirs[name]]:
             difference = (
-                f"{name} is {ours[name]} at {first.control.target.url} "
-                f"and {theirs[name]} at {other.control.target.url}"
+                f"{name} is {ours[name]} at {first.control.target.name} "
+                f"and {theirs[name]} at {other.control.target.name}"
             )
             if name in ("model", "adapters"):
                 raise UserError(
@@ -174,7 +176,7 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
 
     The URL may be a server's root, with the API under `/v1`, or the API's whole base, as the OpenAI SDK takes it.
     """
-    url = control.target.url
+    url = control.target.name
     try:
         answers = []
         for prefix in ("/v1", ""):
@@ -190,7 +192,7 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
     # Report the answer from /v1/models, unless that was a 404 and the one from /models gives a better reason.
     answer = answers[-1] if answers[0].status == 404 and not config.model else answers[0]
     answer = answers[0] if answer.status in (200, 404) else answer
-    words = f"HTTP {answer.status}: {control.secrets.mask(error_message(answer.body))[:300]}"
+    words = quoted(f"HTTP {answer.status}: {control.secrets.mask(error_message(answer.body))[:300]}")
     if answer.status == 401 or (answer.status == 403 and not config.model):
         remedy = "Check the key in the variable that engine.api_key_env names"
         remedy = remedy if config.api_key_env else "Name the key's variable in engine.api_key_env"
@@ -201,7 +203,9 @@ def _find_api(control: Control, config: EngineConfig, timeout_s: float) -> tuple
         raise UserError(f"{url} is not ready ({words}). {WAIT_HINT}")
     if answer.location:
         raise UserError(f"{url} redirects to {answer.location}. Set engine.url to the new address")
-    raise UserError(f"{url}/v1/models lists no models ({words}). Check engine.url, or set engine.model")
+    # LiteLLM answers 500 to a request without a key, and 400 to one with a wrong key.
+    key = f" {KEY_HINT}." * (answer.status in (400, 500))
+    raise UserError(f"{url}/v1/models lists no models ({words}).{key} Check engine.url, or set engine.model")
 
 
 def _ask_for_models(control: Control, path: str, timeout_s: float) -> Response:

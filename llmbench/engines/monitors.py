@@ -62,7 +62,7 @@ def monitors_of_workers(config: EngineConfig, client: ClientConfig) -> list[Moni
 
 def _checked(monitor: Monitor, client: ClientConfig) -> Monitor:
     """Also reads the worker's role, which SGLang gives in a label."""
-    address = monitor.control.target.url + monitor.path
+    address = monitor.control.target.name + monitor.path
     try:
         status, page, _ = monitor.control.request(monitor.path, timeout_s=client.connect_timeout_s)
     except NoReplyError as error:

@@ -8,6 +8,7 @@ import msgspec
 
 from llmbench.config.sampling import SamplingConfig
 from llmbench.core.errors import UserError
+from llmbench.core.redaction import quoted
 from llmbench.core.target import bearer_token
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt, Reply
 from llmbench.endpoints.advice import explain_refusal, refused_fields
@@ -110,7 +111,7 @@ class Prober:
             self._stop_if_engine_died(is_suspect=status >= 500 or not refused)
             words = data[:MAX_MESSAGE_CHARS].decode(errors="replace")
             fields = refused_fields(request_format.endpoint, status, words, settings.names)
-            raise ProbeError(self.engine.control.secrets.mask(str(reply.error)), refused, fields)
+            raise ProbeError(quoted(self.engine.control.secrets.mask(str(reply.error))), refused, fields)
         # llama.cpp's Responses API calls a reply complete even when it reached its limit.
         if api.generates and (reply.output_tokens or 0) >= max_tokens and reply.finish_reason == "stop":
             reply.finish_reason = "length"

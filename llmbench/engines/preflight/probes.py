@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from llmbench.core.redaction import quoted
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.engines.counters import acceptance_between
 from llmbench.engines.preflight.prober import ProbeError, Prober, repeats_itself
@@ -194,11 +195,11 @@ def _probe_schema(prober: Prober, key: str) -> Finding:
     if not reply.text.strip():
         return "not_shown", "the model gave no answer to check"
     if not JSON_START.match(reply.text):
-        return "ignored", f"the answer was not JSON: it began {reply.text.strip()[:40]!r}"
+        return "ignored", f"the answer was not JSON: it began {quoted(reply.text.strip()[:40])}"
     constraint = prober.request_format().constraint(values)
     fault = constraint and constraint.fault(reply)
     if fault and reply.finish_reason != "length":
-        return "not_shown", f"the answer was JSON, but {fault}"
+        return "not_shown", f"the answer was JSON, but {quoted(fault)}"
     return "applied", "a question that invites prose was answered in JSON"
 
 
