@@ -72,7 +72,8 @@ def run_search(case, seed=0, prices=None, **settings):
             if watch.ending(record.ended_s) == "cancel":
                 records += _cancelled(simulation, began_s)
                 running.close()
-        probe = judge_probe(plan, case.searched, measure_records(records, case.config))
+        config = case.config | {"engine": vars(prices or Prices())}
+        probe = judge_probe(plan, case.searched, measure_records(records, config))
         simulation.now_s += OVERHEAD_S
         return structs.replace(probe, took_s=simulation.now_s - began_s)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.job import Invocation, Job
 from llmbench.config.rules import require_range
 from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override
 from llmbench.core.sweep_folder import Recipe
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ import numpy as np
 from llmbench.capacity.result import Capacity, Probe, add_costs
 from llmbench.capacity.state import SearchState, rounded
 from llmbench.core.checks import Check, pooled
+from llmbench.core.redaction import quoted
 from llmbench.measure.cost import Prices
 
 # After the default budget, an interval up to this many times as wide as search.precision raises no warning.
@@ -108,7 +109,8 @@ def _failures(state: SearchState) -> Iterator[Check]:
     elif not state.passed and lightest.failed > (1 - state.attainment) * lightest.requests:
         failed, sent = sum(each.failed for each in state.probes), sum(each.requests for each in state.probes)
         yield Check(
-            "requests_failed", f"{failed:,} of {sent:,} requests failed, mostly with: {lightest.error}"
+            "requests_failed",
+            f"{failed:,} of {sent:,} requests failed, mostly with: {quoted(lightest.error)}",
         )
     elif state.passed and (state.failed_without_overload or not state.has_recovered):
         last = (
@@ -122,7 +124,7 @@ def _failures(state: SearchState) -> Iterator[Check]:
         yield Check(
             "requests_failed",
             f"{last.failed:,} of {last.requests:,} requests failed at {state.config.name} {last.load:g}, {why}. "
-            f"They failed mostly with: {last.error}",
+            f"They failed mostly with: {quoted(last.error)}",
         )
 
 

@@ -94,6 +94,7 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
     tpot_ms = measured.latency_ms("tpot")[np.argsort(table["scheduled_s"])][:FIRST_FEW]
     tpot_ms = tpot_ms[tpot_ms > 0]
     counts = [each for key in ("prompt_tokens", "output_tokens") if (each := measured.known(key)).any()]
+    bill = measured.prices.bill(None, table.select(~was_cut), np.ones(np.count_nonzero(~was_cut)))
     errors = [2 * each.std() / each.mean() / math.sqrt(len(each)) for each in counts]
     return replace(
         probe,
@@ -107,6 +108,8 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
         completed_rate=completed_rate,
         input_tokens=(tokens := measured.total("prompt_tokens")) and tokens / finished,
         output_tokens=(tokens := measured.total("output_tokens")) and tokens / finished,
+        usd_per_request=(usd := bill.usd) and usd / finished,
+        cost_unknown=bill.unknown,
         tokens_error=float(max(errors, default=0)),
         turns=int(own.sum()) / len(conversations.begun_s),
         failed=int(np.count_nonzero(table.failed & ~was_cut)),

@@ -78,6 +78,9 @@ class Probe(Struct, frozen=True):
     input_tokens: float | None = None
     output_tokens: float | None = None
     """The mean tokens for each request of the searched load. In a mix, the other tenants' tokens are included."""
+    usd_per_request: float | None = None
+    cost_unknown: str | None = None
+    """At prices per token, what a request cost, or why that is unknown."""
     tokens_error: float = 0.0
     """Half the 95% interval of those means, as a share of them."""
     turns: float = 1.0
@@ -186,12 +189,12 @@ def add_costs(result: Capacity, probe: Probe, prices: Prices) -> None:
         result.output_throughput = rate * probe.output_tokens
         result.output_throughput_per_gpu = prices.total_gpus and result.output_throughput / prices.total_gpus
 
-    result.cost_unknown = prices.missing_price(probe.input_tokens, probe.output_tokens)
+    result.cost_unknown = probe.cost_unknown
 
     def usd_per_request(at_rate: float) -> float | None:
-        if result.cost_unknown:
-            return None
-        return prices.cost_usd(1 / at_rate if at_rate else None, probe.input_tokens, probe.output_tokens)
+        if prices.is_per_token:
+            return probe.usd_per_request
+        return prices.rent_usd(1 / at_rate if at_rate else None)
 
     rates = (rate, high or math.inf, low or 0)  # the highest capacity gives the lowest cost
     costs = [usd_per_request(each) for each in rates]

@@ -5,7 +5,6 @@ import re
 from typing import TYPE_CHECKING, NoReturn
 
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override
 
 if TYPE_CHECKING:
     from llmbench.results import Result
@@ -54,6 +53,8 @@ class Parser(argparse.ArgumentParser):
         return options
 
     def error(self, message: str) -> NoReturn:
+        from llmbench.config.compose.secrets import mask_override
+
         message = re.sub(
             r"(invalid choice|invalid \w+ value|ignored explicit argument):? '.*?'( |$)", r"\1\2", message
         )

@@ -106,6 +106,7 @@ def _describe_plan(config: RunConfig, export: Path | None, as_json: bool) -> Non
     from llmbench.engines.engine import tokenizer_name
     from llmbench.report.terminal import print_plan
     from llmbench.runner.preparation import JobPlanner
+    from llmbench.runner.privacy import reads_private_file
     from llmbench.sources.saved import write_trace
     from llmbench.workloads.describe import describe_workload
     from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
@@ -119,6 +120,9 @@ def _describe_plan(config: RunConfig, export: Path | None, as_json: bool) -> Non
     if export:
         if export.exists():
             raise UserError(f"{export} exists already: choose another name, or delete it")
+        if reads_private_file(config):
+            export.parent.mkdir(parents=True, exist_ok=True)
+            export.touch(0o600)
         write_trace(JobPlanner().plan_to_export(config), export)
         description["exported_to"] = str(export)
     if as_json:

@@ -14,6 +14,7 @@ from llmbench.comparison.variants import (
     SavedRun,
     by_config,
     by_origin,
+    differing_settings,
     find_axes,
     sort_into_variants,
     was_run_anew,
@@ -43,9 +44,9 @@ class Matchup:
         if more or others or len(starts) > 1 or not (first.is_paired and second.is_paired):
             return None
         baseline, variant = (Side(run.analysis.measurement, run.provenance.blocks) for run in (first, second))
-        # A gateway may route by a header, and headers' values are not saved.
-        may_be_routed = first.twin is not None and first.config["client"]["headers"]
-        is_one_server = first.config["engine"] == second.config["engine"] and not may_be_routed
+        # A gateway may route by a header, and twins may differ in one that holds a key.
+        server_keys = ("engine.", "client.headers.", *["variant"] * bool(first.config["client"]["headers"]))
+        is_one_server = not any(key.startswith(server_keys) for key in differing_settings([first, second]))
         return Pairing(baseline, variant, is_one_server, first.sweep_load_s, first.verdict.budget_s)
 
     @cached_property

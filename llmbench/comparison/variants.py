@@ -8,6 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from llmbench.config.masking import comparable
 from llmbench.config.study import VerdictConfig
 from llmbench.core.run_folder import RunFolder
 from llmbench.core.sweep_folder import SweepFolder, sweep_of
@@ -71,13 +72,14 @@ class SavedRun(RunResult):
     @cached_property
     def settings(self) -> dict[str, str]:
         """The config by its dotted keys, as text. A large value is one setting, shown by its digest."""
-        sampling, bias = dict(self.config.get("sampling", {})), self.provenance.logit_bias
+        config = comparable(self.config)
+        sampling, bias = dict(config.get("sampling", {})), self.provenance.logit_bias
         if bias and len(sampling["logit_bias"]) > MAX_SHOWN_BIASES:
             sampling["logit_bias"] = f"{bias['size']} tokens ({bias['digest'][:8]})"
         for key in ("json_schema", "tools"):
             if isinstance(sampling.get(key), dict | list):
                 sampling[key] = f"set ({sha256(repr(sampling[key]).encode()).hexdigest()[:8]})"
-        config = self.config | {"sampling": sampling}
+        config |= {"sampling": sampling}
         twin = {} if self.twin is None else {"variant": str(self.twin)}
         return twin | {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
 
@@ -127,7 +129,7 @@ def read_runs(folders: Iterable[RunFolder]) -> list[SavedRun]:
 def _with_twins_apart(runs: list[SavedRun]) -> list[SavedRun]:
     """Numbers the jobs of one sweep whose saved configs are wholly equal, so that they count as variants.
 
-    Either the user made them identical on purpose, or they differ in a secret, such as a header's value.
+    Either the user made them identical on purpose, or they differ in a credential, which has no fingerprint.
     """
     seen, numbers = Counter[object](), []
     for run in runs:

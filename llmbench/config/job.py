@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llmbench.config.masking import config_to_save
 from llmbench.config.run import RunConfig
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import Secrets, mask_config
+from llmbench.core.redaction import Secrets
 from llmbench.core.sweep_folder import Recipe
 
 Hooks = Callable[[], AbstractContextManager[None]]
@@ -27,6 +28,8 @@ class Job:
     hooks: Hooks = field(default=nullcontext, repr=False, compare=False)
     """Run the job inside `with job.hooks():`, which sets `env` and calls Hydra's job callbacks."""
     has_callbacks: bool = False
+    written: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The part of the config that reads environment variables, as it was written."""
 
     def environment(self) -> AbstractContextManager[None]:
         return environment(self.env)
@@ -42,11 +45,10 @@ class Job:
         config = asdict(self.config)
         config["engine"]["env"] |= self.env
         with self.environment():
-            return Secrets.of_config(config)
+            return Secrets.of_config(config, self.written)
 
     def saved_config(self) -> dict[str, Any]:
-        saved: dict[str, Any] = mask_config(asdict(self.config))
-        return saved
+        return config_to_save(asdict(self.config), self.written)
 
 
 RunTrial = Callable[[int, str, Job | UserError], list[float]]

@@ -34,6 +34,8 @@ class MlflowConfig(Section):
     """The store. By default it is `MLFLOW_TRACKING_URI`, or else `outputs/mlflow.db`."""
     experiment: str = "llmbench"
     """The experiment that the runs are logged under."""
+    upload_text: bool = False
+    """Whether prompts and answers are uploaded even if they come from a recording or from a file that is private."""
 
 
 @dataclass

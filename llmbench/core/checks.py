@@ -108,8 +108,9 @@ CHECKS: dict[str, Consequence] = {
     # Token counts
     "token_counts": Consequence("The server sent no usage, so tokens were estimated or could not be counted"),
     "implausible_usage": Consequence(
-        "The usage contradicts the stream or itself", stops_pass="one_side", stops_sizing=True),
-    "hidden_reasoning": Consequence("The usage counts reasoning that was never streamed", nulls=TPOT),
+        "The usage contradicts the stream or itself",
+        nulls="cached_token_share|cache_efficiency", stops_pass="one_side", stops_sizing=True),
+    "hidden_reasoning": Consequence("The usage counts tokens that were never streamed, which TPOT leaves out"),
 
     # Caches
     "unplanned_cache_hits": Consequence(
@@ -130,6 +131,9 @@ CHECKS: dict[str, Consequence] = {
     "preflight": Consequence("The preflight could not show that a setting has an effect"),
     "dialect": Consequence("The server is of another kind than the chosen engine"),
     "unlisted_model": Consequence("The server does not list `engine.model`"),
+    "open_port": Consequence("A launched server listens on an address that other machines can reach"),
+    "replica_header": Consequence("No reply had the header that `engine.replica_header` names"),
+    "uneven_replica": Consequence("One replica was slower, failed more or got more than its share"),
     "replicas_differ": Consequence("The replicas differ in version, context length or settings"),
 
     # The data

@@ -60,8 +60,8 @@ class Record(Struct, gc=False):
     tenant: str | None = None
     stage: int | None = None
     """The index in `Provenance.stages` of the stage in which it was scheduled."""
-    replica: int | None = None
-    """The index in `Provenance.replicas` of the server that it went to."""
+    replica: int | str | None = None
+    """The server that it went to: its index in `engine.url`, or the name that a router gave it."""
     round: int | None = None
     """The round of a paired comparison."""
     timed: bool = False
@@ -99,8 +99,11 @@ class Record(Struct, gc=False):
     """The tokens in the first output event: the server's count if it gave one, and otherwise an estimate."""
     token_source: Literal["usage", "tokenizer", "chunks"] | None = None
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     hidden_reasoning_tokens: int | None = None
-    """Reasoning that the usage counts and the stream never showed."""
+    """Reasoning that the usage counts, and that the stream never showed or only summarised."""
+    has_unshown_tokens: bool = False
+    """Some of its tokens were generated before the stream began, and nothing tells how many."""
     asked_prompt_tokens: int | None = None
     asked_output_tokens: int | None = None
     """Set when the plan or the sampling wanted exactly this many."""
@@ -161,7 +164,7 @@ class PreflightFinding(Struct, frozen=True):
     """What the preflight saw of one setting."""
 
     setting: str
-    outcome: Literal["applied", "rejected", "ignored", "not_shown"]
+    outcome: Literal["applied", "rejected", "ignored", "not_shown", "left_out"]
     detail: str = ""
 
 
@@ -270,5 +273,7 @@ class Provenance(Struct):
     """The salt with which synthetic prompts and images were drawn afresh. None if they are the plan's own."""
     is_text_marked: bool = False
     """Real text was sent behind a mark of six digits, so that no cache knew it."""
+    has_private_text: bool = False
+    """Its prompts came from a recording or a private file, so its text is not uploaded unless the user asks."""
     judged_s: tuple[float, float] | None = None
     """In a search's probe, the scheduled times of the requests that count. The others filled or drained the server."""

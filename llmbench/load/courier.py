@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from llmbench.core.plan import Conversation, Message, Turn
 from llmbench.core.records import Record, Status
+from llmbench.core.redaction import quoted
 from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS
 from llmbench.load.exchange import Exchange, Patience
@@ -43,7 +44,9 @@ class HttpCourier:
         record = self._blank_record(departure.conversation, departure.turn)
         record.scheduled_s, record.ready_s = round(departure.due_s, 6), round(departure.ready_s, 6)
         record.stage = self._shard.outline.stage_at(departure.due_s)
-        record.replica = replica if len(self._shard.targets) > 1 else None
+        if len(self._shard.targets) > 1 and not self._shard.targets[0].replica_headers:
+            record.replica = replica
+        request.headers = self._shard.client.session_headers(departure.conversation.id)
         patience = _patience(departure.conversation.turns[departure.turn], record)
         exchange = new_exchange(request, self._origin_s + departure.ready_s)
         if record.streamed:
@@ -87,7 +90,7 @@ class HttpCourier:
 
     def _finish(self, record: Record, exchange: Exchange) -> None:
         note_times(record, exchange, self._origin_s)
-        record.resends = exchange.resends
+        record.resends, record.replica = exchange.resends, exchange.served_by or record.replica
         self._on_record(record)
 
     def _judge_server(self, exchange: Exchange) -> None:
@@ -104,7 +107,7 @@ class HttpCourier:
         self._strikes = 1 if heard_s > self._last_strike_s else self._strikes + 1
         self._last_strike_s = time.monotonic()
         if self._strikes >= UNANSWERED_IN_A_ROW[exchange.fault[0]]:
-            reason = f"the server stopped answering ({exchange.fault[1]})"
+            reason = f"the server stopped answering ({quoted(exchange.fault[1])})"
             self.server_silence = self._shard.secrets.mask(reason)
 
 

@@ -37,6 +37,8 @@ class Exchange:
     http_status: int | None = None
     retry_after: str | None = None
     location: str | None = None
+    served_by: str | None = None
+    """The replica that a router named in the reply."""
     fault: tuple[Status, str] | None = None
     unanswered: bool = False
     """The server refused the connection, dropped it or fell silent."""

@@ -179,10 +179,13 @@ class Sender:
     async def _try(self, attempt: _Attempt, replica: int) -> None:
         tape = attempt.exchange.tape
         url, headers = self._destination(replica, attempt.request.route)
+        if attempt.request.headers:
+            headers = headers | attempt.request.headers
         async with asyncio.timeout(None) as cut_off:
             tape.listener = attempt.watchdog = Watchdog(attempt.exchange, self._limits, cut_off)
             try:
                 response = await self._session.post(url, data=attempt, headers=headers, allow_redirects=False)
+                attempt.exchange.served_by = self._targets[replica].replica_in(response.headers)
                 try:
                     await self._receive(attempt, response)
                 finally:

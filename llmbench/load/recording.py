@@ -3,7 +3,6 @@
 import asyncio
 import time
 from bisect import bisect_right
-from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
@@ -15,6 +14,7 @@ from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.endpoints.advice import explain_refusal
 from llmbench.endpoints.logprobs import read_positions
+from llmbench.endpoints.output import note_output
 from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
 
@@ -42,6 +42,7 @@ async def note_answer(record: Record, exchange: Exchange, request: Request, shar
     record.status, record.finish_reason = reply.status, reply.finish_reason
     record.error = reply.error and shard.secrets.mask(reply.error)
     record.prompt_tokens, record.cached_tokens = reply.prompt_tokens, reply.cached_tokens
+    record.cache_write_tokens = reply.cache_write_tokens
     has_output = bool(reply.chunk_ends) and reply.results is None
     record.text = shard.secrets.mask(reply.text) if has_output else None
     record.prompt_digest, record.vectors, record.ranking = request.prompt_digest, reply.vectors, reply.ranking
@@ -53,7 +54,7 @@ async def note_answer(record: Record, exchange: Exchange, request: Request, shar
     if reply.status in ("ok", "gave_up") and reply.chunk_ends:
         _note_times_of_output(record, reply, exchange)
         if has_output:
-            _note_output(record, reply, shard.bodies.count_tokens)
+            note_output(record, reply, shard.bodies.count_tokens)
     if request.constraint is not None:
         if request.constraint.ends_the_answer:
             record.asked_output_tokens = None
@@ -124,33 +125,3 @@ def _note_times_of_output(record: Record, reply: Reply, exchange: Exchange) -> N
     merged, late_reads = (reads[:-1] == reads[1:]).nonzero()[0].tolist(), set(tape.late_reads)
     late = [chunk for chunk in merged if reads[chunk] in late_reads]
     record.merged_chunks, record.late_chunks = len(merged), sorted({*late, *(each + 1 for each in late)})
-
-
-def _note_output(record: Record, reply: Reply, count_tokens: Callable[[str], int | None]) -> None:
-    record.acceptance, record.tool_calls = reply.acceptance, len(reply.tool_calls)
-    record.reasoned = bool(reply.reasoning or reply.reasoning_tokens)
-    record.hidden_reasoning_tokens = None if reply.reasoning else reply.reasoning_tokens or None
-    chunks = len(reply.chunk_ends)
-    if reply.output_tokens:
-        record.output_tokens, record.token_source = reply.output_tokens, "usage"
-    # A chunk holds at least one token, and tokenizing the text again may merge some.
-    elif (counted := count_tokens(reply.output) or 0) > chunks or (counted and not reply.streamed):
-        record.output_tokens, record.token_source = counted, "tokenizer"
-    elif reply.streamed:
-        record.output_tokens, record.token_source = chunks, "chunks"
-    if record.streamed and record.output_tokens:
-        hidden_tokens = record.hidden_reasoning_tokens or 0
-        record.first_chunk_tokens = _first_chunk_tokens(
-            reply, record.output_tokens - hidden_tokens, hidden_tokens
-        )
-
-
-def _first_chunk_tokens(reply: Reply, shown_tokens: int, hidden_tokens: int) -> int:
-    """If the server gives no count, the first chunk's share of the text is used. Each later chunk keeps a token."""
-    most = max(shown_tokens - len(reply.chunk_ends) + 1, 1)
-    if most == 1 or len(reply.chunk_ends) == 1:
-        return most
-    if counted := reply.first_chunk_tokens:  # a running count includes the hidden reasoning before it
-        return min(counted - hidden_tokens if counted > hidden_tokens else counted, most)
-    share = len(reply.first_chunk_text) / max(len(reply.output), 1)
-    return min(max(round(share * shown_tokens), 1), most)

@@ -10,7 +10,7 @@ import numpy as np
 from llmbench.config.client import ClientConfig
 from llmbench.config.slo import Slos
 from llmbench.core.records import Provenance, Record, Sample
-from llmbench.measure.cost import Prices
+from llmbench.measure.cost import Bill, Prices
 from llmbench.measure.latencies import MIN_BUFFERED_SHARE, find_delivery, latencies_ms, task_times_ms
 from llmbench.measure.recovery import Recovery, recovery_in
 from llmbench.measure.run import Run
@@ -41,7 +41,7 @@ def measure_records(
         measured &= ~(table.stopped | (table["scheduled_s"] < start_s) | (table["scheduled_s"] > end_s))
     delivery = find_delivery(table, provenance.workers if provenance else [])
     latencies = latencies_ms(table, delivery) | {"task": task_times_ms(table, measured)}
-    judgement = judge(table, latencies, delivery.buffered, slos)
+    judgement = judge(table, latencies, delivery.unpaced, slos)
     run = Run(
         table,
         slos,
@@ -242,6 +242,10 @@ class Measurement:
         return bool(buffered and buffered >= MIN_BUFFERED_SHARE * self.statistics_ms("tpot")["samples"])
 
     @cached_property
+    def has_unshown_tokens(self) -> bool:
+        return (self.mean("has_unshown_tokens") or 0) >= MIN_BUFFERED_SHARE
+
+    @cached_property
     def is_unstreamed(self) -> bool:
         return bool(len(self.requests)) and not self.requests["streamed"].any()
 
@@ -306,10 +310,8 @@ class Measurement:
         return max(found, key=lambda each: np.inf if each.after_s is None else each.after_s, default=None)
 
     @cached_property
-    def cost_usd(self) -> float | None:
-        return self.prices.cost_usd(
-            self.duration_s, self.delivered("prompt_tokens"), self.delivered("output_tokens")
-        )
+    def bill(self) -> Bill:
+        return self.prices.bill(self.duration_s, self.traffic, self.shares[self.traffic.rows])
 
     @cached_property
     def telemetry(self) -> Telemetry:

@@ -25,6 +25,7 @@ SHARE = "share"  # the unit of a value from 0 to 1, which reports show as a perc
 BUFFERED = (
     "Replies arrived in bursts, so the times of their chunks are not the model's. See the check `buffering`."
 )
+UNSHOWN = "The usage counts tokens that were generated before the stream began, and does not say how many."
 NOT_STREAMED = "The replies were not streamed, so only their end-to-end time is known."
 
 
@@ -123,6 +124,10 @@ def _first_answer_unknown(m: Measurement) -> str | None:
     return _unstreamed(m) or timed_sample.why_sample_is_too_small(m.requests)
 
 
+def _pace_unknown(m: Measurement) -> str | None:
+    return UNSHOWN if m.has_unshown_tokens else _chunks_untimed(m)
+
+
 def _no_time(m: Measurement) -> str | None:
     if m.duration_s != 0 or m.run.skip_s is None:
         return None
@@ -136,9 +141,7 @@ def _no_rate(m: Measurement) -> str | None:
 
 
 def _cost_unknown(m: Measurement) -> str | None:
-    if m.prices.usd_per_million_input_tokens and len(m.known("prompt_tokens")) < m.count("ok"):
-        return "The server did not count the input tokens of every request, so their price cannot be applied."
-    return _no_time(m) or m.prices.missing_price(m.delivered("prompt_tokens"), m.delivered("output_tokens"))
+    return _no_time(m) or m.bill.unknown
 
 
 def _slo_unknown(m: Measurement) -> str | None:
@@ -146,11 +149,13 @@ def _slo_unknown(m: Measurement) -> str | None:
         return None
     if m.unmeasured_tenants:
         return f"Tenant {m.unmeasured_tenants[0]} has an SLO, but none of its requests was measured."
-    return BUFFERED if m.unjudged.any() else _unstreamed(m) or "No request could be judged against the SLO."
+    if m.unjudged.any():
+        return UNSHOWN if m.total("has_unshown_tokens") else BUFFERED
+    return _unstreamed(m) or "No request could be judged against the SLO."
 
 
 def _attainment_unknown(m: Measurement) -> str | None:
-    return BUFFERED if m.is_buffered and m.unjudged.any() else None
+    return _pace_unknown(m) if m.unjudged.any() else None
 
 
 def _all_tokens(m: Measurement) -> float | None:
@@ -249,7 +254,7 @@ def _rates() -> Iterator[Metric]:
     yield rate("total_token_throughput", "Total throughput", "tok/s", _all_tokens)
     inputs = rate("inputs_per_s", "Inputs a second", "inputs/s", lambda m: m.delivered("inputs"))
     yield replace(inputs, applies=_has("inputs"))
-    yield Metric("output_throughput_per_user", "Speed per user", "tok/s", "higher", per_user, unknown=_chunks_untimed)
+    yield Metric("output_throughput_per_user", "Speed per user", "tok/s", "higher", per_user, unknown=_pace_unknown)
     per_gpu = rate("output_throughput_per_gpu", "Output throughput per GPU", "tok/s", output_per_gpu)
     yield replace(per_gpu, applies=lambda m: m.prices.gpus or not m.group)
     yield Metric("offered_request_rate", "Offered load", "req/s", None, lambda m: m.arrival_rate("scheduled_s"))
@@ -264,13 +269,13 @@ def _latency(name: str, label: str, **fields: Any) -> tuple[str, Metric]:
 LATENCIES = dict(
     [
         _latency("ttft", "TTFT", unknown=_unstreamed),
-        _latency("tpot", "TPOT", unknown=_chunks_untimed),
+        _latency("tpot", "TPOT", unknown=_pace_unknown),
         _latency("itl", "ITL", unknown=_gaps_unknown),
         _latency("e2el", "end-to-end"),
         _latency("scheduled_ttft", "TTFT from schedule", unknown=_unstreamed),
         _latency("scheduled_e2el", "end-to-end from schedule"),
         _latency("first_answer", "time to first answer token", unknown=_first_answer_unknown),
-        _latency("decode_tpot", "TPOT after the first chunk", unknown=_chunks_untimed),
+        _latency("decode_tpot", "TPOT after the first chunk", unknown=_pace_unknown),
         _latency("task", "whole task", applies=_samples("task")),
         _latency("recorded_ttft", "recorded TTFT", applies=_samples("recorded_ttft")),
         _latency("recorded_e2el", "recorded end-to-end", applies=_samples("recorded_e2el")),
@@ -328,7 +333,7 @@ def _slo() -> Iterator[Metric]:
 def _costs() -> Iterator[Metric]:
     def cost(key: str, label: str, per: float, amount: Callable[[Measurement], float | None]) -> Metric:
         def compute(m: Measurement) -> float | None:
-            return ratio(m.cost_usd, amount(m), times=per)
+            return ratio(m.bill.usd, amount(m), times=per)
 
         return Metric(key, label, "USD", "lower", compute, lambda m: m.prices.is_set or not m.group, _cost_unknown)
 
@@ -338,6 +343,7 @@ def _costs() -> Iterator[Metric]:
     yield cost("cost_usd", "Cost of the measured load", 1, lambda m: 1)
     yield cost("usd_per_million_output_tokens", "Cost per million output tokens", 1e6, output)
     yield cost("usd_per_million_tokens", "Cost per million tokens, input and output", 1e6, _all_tokens)
+    yield cost("usd_per_1000_requests", "Cost per 1,000 requests", 1e3, lambda m: m.delivered())
     good = cost("usd_per_1000_good_requests", "Cost per 1,000 good requests", 1e3, lambda m: m.delivered_good)
     yield replace(good, unknown=lambda m: _cost_unknown(m) or _attainment_unknown(m))
 

@@ -12,6 +12,7 @@ from llmbench.measure.checks import raise_checks, spoiling_checks
 from llmbench.measure.diagnosis import explain_miss
 from llmbench.measure.measurement import Measurement, measure_records
 from llmbench.measure.metrics import GROUP_KINDS, METRICS
+from llmbench.measure.replicas import find_uneven_replica
 from llmbench.measure.table import RequestTable
 
 MAX_LISTED_ERRORS = 5
@@ -84,8 +85,10 @@ def summarise(measurement: Measurement, provenance: Provenance) -> Summary:
         groups["endpoint"] = {}
     errors = table.columns.errors.most_common(MAX_LISTED_ERRORS)
     finish_reasons = measurement.requests.count_by("finish_reason")
+    uneven = find_uneven_replica(measurement.run)
     summary |= {
         "slo_miss": msgspec.to_builtins(explain_miss(measurement)),
+        "uneven_replica": msgspec.to_builtins(uneven[0]) if uneven else None,
         "finish_reasons": {reason: count for reason, count in finish_reasons.most_common() if reason},
         "groups": {kind: {name: metrics_of(each) for name, each in groups[kind].items()} for kind in groups},
         "errors": [{"message": text, "count": count} for text, count in errors],

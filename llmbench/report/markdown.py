@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from llmbench.core.redaction import without_quotes
 from llmbench.report.grid import Grid, one_line, plain
 from llmbench.report.page import Fact, Page
 
@@ -65,7 +66,7 @@ class _Writer:
     def _public(self, text: str) -> str:
         for number, prompt in enumerate(self._prompts, start=1):
             text = prompt.sub(f"(text {number})", text)
-        return re.sub("«[^»]*»?", "(see the saved run for the server's words)", text)
+        return without_quotes(text)
 
 
 def _rows(rows: Sequence[Sequence[str]]) -> str:

@@ -16,6 +16,8 @@ def answer(analysis: Analysis) -> list[str]:
         *_slo(analysis),
         " ".join(filter(None, [_speed(analysis), _recorded(summary), _recovery(summary), _cost(summary)])),
     ]
+    if uneven := summary.get("uneven_replica"):
+        paragraphs[0] += f" Replica {uneven['name']} {uneven['finding']}. {uneven['evidence']}"
     if summary["partial"]:
         paragraphs[0] = f"The run ended early. {paragraphs[0]}"
     return paragraphs

@@ -69,7 +69,9 @@ class RequestBodies:
         channels = {}
         # A warm-up has one lane for the conversations of all tenants.
         in_use = {(each.tenant, turn.endpoint) for each in plan.conversations for turn in each.turns}
+        adapters = {turn.endpoint for each in plan.conversations if each.adapter for turn in each.turns}
         for name, endpoint in in_use:
+            engine.require_adapters(endpoint, endpoint in adapters)
             settings = (tenants or {}).get(name or "", TenantSettings(sampling))
             channels[name, endpoint] = _Channel.of(engine, endpoint, settings)
         prompts = PromptBuilder(plan, tokenizer, engine.takes_token_ids)

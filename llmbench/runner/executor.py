@@ -3,6 +3,7 @@
 import shlex
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 from llmbench import tracking
@@ -10,6 +11,7 @@ from llmbench.config.job import Invocation
 from llmbench.core.errors import UserError
 from llmbench.core.records import State
 from llmbench.core.run_folder import RunFolder
+from llmbench.core.secrecy import MASK
 from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.report.progress import print_whereabouts, say
 from llmbench.report.views import show, write_report
@@ -18,6 +20,7 @@ from llmbench.runner.bench import Bench
 from llmbench.runner.engine_host import open_host
 from llmbench.runner.folders import locked, set_aside_earlier
 from llmbench.runner.interrupts import Interrupts
+from llmbench.runner.privacy import reads_private_file, restrict
 from llmbench.runner.resuming import ChangedError, refuse_changed_data, refuse_changed_settings
 from llmbench.runner.studies import study_of
 from llmbench.runner.study import Session, Study
@@ -40,6 +43,9 @@ def execute(invocation: Invocation) -> Result:
             stack.enter_context(invocation.jobs[0].environment())  # it may name the MLflow server
         bench = Bench(stack.enter_context(open_host()), interrupts)
         study.validate(bench.planner)
+        if any(reads_private_file(job.config) for job in invocation.jobs):
+            restrict(path)
+            stack.callback(restrict, path)  # for the files that are written meanwhile
         if invocation.is_resumed:
             _require_unchanged(study, bench)
         try:
@@ -61,7 +67,9 @@ def forestall(path: Path) -> None:
 
 def _require_unchanged(study: Study, bench: Bench) -> None:
     saved, wanted = open_result(study.invocation.folder), study.listing()
-    if wanted and getattr(saved, "listing", wanted).jobs != wanted.jobs:
+    # A masked value is compared below, by its fingerprint.
+    names = zip_longest(getattr(saved, "listing", wanted).jobs, wanted.jobs, fillvalue="") if wanted else ()
+    if any(before != now and not (before and MASK in now) for before, now in names):
         raise ChangedError(
             f"{saved.path} has other jobs than that. To change a swept key, use llmbench rerun"
         )

@@ -51,6 +51,12 @@ def locked(path: Path) -> Iterator[None]:
                     each.rmdir()
 
 
+def is_own(entry: Path) -> bool:
+    """Whether an entry of an output folder is llmbench's, and not the user's."""
+    is_job = entry.name.isdecimal() and len(entry.name) <= MAX_JOB_DIGITS and entry.is_dir()
+    return is_job or entry.name in (*OWN_NAMES, EARLIER_NAME) or entry.match(".*-unfinished-*")
+
+
 def set_aside_earlier(path: Path) -> None:
     """Call it with the folder locked."""
     if not holds_result(path):
@@ -60,8 +66,7 @@ def set_aside_earlier(path: Path) -> None:
     target = next(each for name in names if not (each := path / EARLIER_NAME / name).exists())
     target.mkdir(parents=True)
     for each in list(path.iterdir()):
-        is_job = each.name.isdecimal() and len(each.name) <= MAX_JOB_DIGITS and each.is_dir()
-        if is_job or each.name in OWN_NAMES or each.match(".*-unfinished-*"):
+        if is_own(each) and each.name != EARLIER_NAME:
             each.rename(target / each.name)
     say(
         f"{path} held an earlier result, which is now in {target}. To go on with that one, use llmbench resume."

@@ -16,6 +16,7 @@ from llmbench.config.job import Job
 from llmbench.core.plan import Lane, Plan, Synthetic
 from llmbench.core.records import Provenance, Stage
 from llmbench.engines.engine import Engine
+from llmbench.runner.privacy import has_private_text
 
 PACKAGES = (
     "llmbench",
@@ -47,6 +48,7 @@ def describe_run(job: Job, plan: Plan, engine: Engine, logit_bias: dict[int, flo
         prefix_sharing=bool(plan.source.ideal_prefix_reuse) or any(map(_shares_text, plan.lanes)),
         logit_bias={"size": len(logit_bias), "digest": bias_digest} if logit_bias else None,
         stages=[Stage(**msgspec.structs.asdict(each)) for each in plan.stages],
+        has_private_text=has_private_text(job.config, plan),
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmbench.config.job import Job
+from llmbench.config.masking import comparable
 from llmbench.config.run import with_defaults
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
@@ -29,7 +30,9 @@ class ChangedError(UserError):
 
 def changed_keys(folder: RunFolder, job: Job) -> list[str]:
     """The dotted keys in which the job would measure something else than the saved run did."""
-    changed = _changed_keys(job.config, job.saved_config(), with_defaults(folder.read_config()))
+    changed = _changed_keys(
+        job.config, comparable(job.saved_config()), comparable(with_defaults(folder.read_config()))
+    )
     return [key for key in changed if not key.startswith(UNMEASURED_KEYS)]
 
 

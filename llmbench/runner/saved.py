@@ -28,8 +28,8 @@ from llmbench.runner.studies.search import empty_state
 
 # The keys that change how records are judged, and not what was measured.
 JUDGING_KEY = re.compile(
-    r"(workload\.tenants\.[\w-]+\.)?slo\.\w+|engine\.(usd_\w+|gpus)|search\.target_rate|verdict\.(margin_pct|metrics)"
-    r"|client\.max_failure_rate|answers\.(expect|margin_pct|scorer(\.\w+)?)"
+    r"(workload\.tenants\.[\w-]+\.)?slo\.\w+|engine\.(usd_\w+|long_prompt_\w+|gpus)|search\.target_rate"
+    r"|verdict\.(margin_pct|metrics)|client\.max_failure_rate|answers\.(expect|margin_pct|scorer(\.\w+)?)"
 )
 MAX_NAME_CHARS = 120
 

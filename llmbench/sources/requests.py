@@ -15,7 +15,7 @@ from llmbench.config.sampling import RESERVED_FIELDS, SamplingConfig
 from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Recorded, Synthetic, Turn
-from llmbench.endpoints import ENDPOINTS, Asked, Batch, Reply, endpoint_at
+from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
 from llmbench.endpoints import usage as live_usage
 from llmbench.sources.files import FieldError, RowFile, plain_name
 from llmbench.sources.ledger import Ledger, UnusableRowError
@@ -148,10 +148,10 @@ def read_usage(usage: Row) -> Recorded:
         }
 
     try:
-        live_usage.read_usage(msgspec.convert(counts_in(usage), live_usage.Usage), counts := Reply())
+        counts = live_usage.read_counts(msgspec.convert(counts_in(usage), live_usage.Usage))
     except msgspec.ValidationError:
         raise UnusableRowError("have a usage that can't be read") from None
-    return Recorded("ok", None, None, counts.prompt_tokens, counts.output_tokens, counts.cached_tokens)
+    return Recorded("ok", None, None, counts.prompt, counts.output, counts.cached)
 
 
 def _count(cell: Any) -> int | None:

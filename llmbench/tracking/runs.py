@@ -24,6 +24,7 @@ from llmbench.tracking import entries
 from llmbench.tracking.client import Client, Dataset, Point, StoredRun
 from llmbench.tracking.conclusions import conclusion, study_name
 from llmbench.tracking.store import Store
+from llmbench.tracking.withholding import files_to_upload, tags_to_upload
 
 NOTE_NAME = "mlflow.json"  # in a logged folder: its run id in each store
 PARENT_TAG = "mlflow.parentRunId"
@@ -69,7 +70,7 @@ def log_run(
         if run:
             run_id = run.id
         else:
-            tags = entries.tags(analysis) | {RECORDS_TAG: records_bytes}
+            tags = tags_to_upload(path, entries.tags(analysis)) | {RECORDS_TAG: records_bytes}
             shown = (job_label(path, name) if parent_id else name) or name or _name(analysis)
             run_id = client.create_run(experiment_id, shown[:MAX_NAME_CHARS], started_ms, tags)
             _note(store, path, run_id)
@@ -121,6 +122,7 @@ def log_result(
         now_ms, (metrics, tags) = round(1000 * time.time()), conclusion(result)
         if result.has_answer:
             tags[entries.DESCRIPTION_TAG] = entries.description(page_of(result))
+        tags = tags_to_upload(result.path, tags)
         client.log(parent.run_id, [Point(key, value, now_ms) for key, value in metrics.items()], {}, tags)
         _upload_files(client, parent.run_id, result.path)
         client.set_status(parent.run_id, STATUSES[result.status], now_ms)
@@ -208,13 +210,13 @@ def _fill(client: Client, run_id: str, analysis: Analysis, started_ms: int) -> N
 
 
 def _upload_files(client: Client, run_id: str, path: Path) -> None:
-    for file in sorted(path.iterdir()):
+    for file in files_to_upload(path):
         if file == RunFolder(path).report_path:
             with tempfile.TemporaryDirectory() as scratch:
                 copy = Path(scratch, file.name)
                 copy.write_text(without_links(file.read_text(encoding="utf-8")), encoding="utf-8")
                 client.upload(run_id, copy)
-        elif file.is_file() and file.name != NOTE_NAME and not file.name.startswith("."):
+        elif file.name != NOTE_NAME:
             client.upload(run_id, file)
 
 

@@ -159,7 +159,8 @@ def test_a_stall_of_the_client_is_not_taken_for_buffering():
 @pytest.mark.parametrize("early", [{"first_chunk_tokens": 20}, {"hidden_reasoning_tokens": 19}])
 def test_tokens_made_before_the_first_chunk_do_not_help_to_meet_a_tpot_limit(early):
     summary = summary_of([served(0, range(400, 621, 20), output_tokens=31, **early)], SloConfig(tpot_ms=10))
-    assert_metrics(summary, median_tpot_ms=220 / 30, median_decode_tpot_ms=20, output_throughput_per_user=50)
+    tpot_ms = 20 if "hidden_reasoning_tokens" in early else 220 / 30
+    assert_metrics(summary, median_tpot_ms=tpot_ms, median_decode_tpot_ms=20, output_throughput_per_user=50)
     assert summary["slo_met"] is False
 
 

@@ -24,6 +24,7 @@ from llmbench.config.compose.rerun import (
     refuse_masked_values,
     saved_environment,
 )
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.compose.settings import (
     ONE_AT_A_TIME,
     has_own_sweep_dir,
@@ -34,7 +35,6 @@ from llmbench.config.compose.tuning import edges, plan_tuning
 from llmbench.config.job import Invocation, Job
 from llmbench.config.unused import refuse_unused_keys
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override
 
 __all__ = ["CommandLine", "SavedRun", "compose"]
 

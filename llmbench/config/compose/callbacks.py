@@ -21,6 +21,7 @@ from llmbench.config.job import environment
 from llmbench.core.errors import UserError
 from llmbench.core.paths import importable_cwd
 from llmbench.core.redaction import mask_config, mask_patterns
+from llmbench.core.secrecy import ENV_EXPRESSION, MASK, is_open
 
 RESULT_NAMES = ("capacity.json", "summary.json")
 
@@ -108,14 +109,20 @@ def without_hydra(composed: DictConfig) -> DictConfig:
 
 
 def _mask(node: DictConfig, path: tuple[str, ...]) -> None:
-    for key in list(node):
+    for key, written in node.items_ex(resolve=False):
         with suppress(OmegaConfBaseException):  # a value that is missing, or that only a job can resolve
             value = node[key]
             if isinstance(value, DictConfig):
                 _mask(value, (*path, str(key)))
                 continue
             value = OmegaConf.to_container(value, resolve=True) if isinstance(value, ListConfig) else value
-            if (masked := mask_config(value, (*path, str(key)))) != value:
+            is_from_environment = ENV_EXPRESSION.search(str(written)) and is_open((*path, str(key)))
+            masked = (
+                MASK
+                if is_from_environment and isinstance(value, str)
+                else mask_config(value, (*path, str(key)))
+            )
+            if masked != value:
                 node[key] = masked
 
 

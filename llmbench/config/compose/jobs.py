@@ -1,6 +1,6 @@
 """Turns one job's overrides into a validated Job."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -16,15 +16,18 @@ from llmbench.config.compose.callbacks import Callbacks
 from llmbench.config.compose.loader import CommandLine, CommandSchema, as_current, load
 from llmbench.config.compose.mistakes import explain, refuse_unknown_keys
 from llmbench.config.compose.rerun import ENV_PREFIX, primary_config_name
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.job import Job
+from llmbench.config.masking import environment_part
 from llmbench.config.rules import require_choice
 from llmbench.config.run import RunConfig
 from llmbench.config.unused import is_unused
 from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_config, mask_override
+from llmbench.core.redaction import mask_config
 
 WHOLE_RUNS = "verdict.name=none"
+SECTIONS_WITH_SECRETS = ("engine", "workload", "sampling", "answers", "client", "mlflow")
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,11 @@ class JobFactory:
     folder: Path
     axes: list[str]
     callbacks: Callbacks
+    _hidden: dict[str, dict[str, int]] = field(default_factory=dict, repr=False)
 
     def compose(self, loader: ConfigLoader, overrides: list[str], number: int) -> Job:
         """Makes the job with this number in a sweep."""
-        name = " ".join(mask_override(each) for each in overrides if each.partition("=")[0] in self.axes)
+        name = " ".join(self._label(each) for each in overrides if each.partition("=")[0] in self.axes)
         try:
             composed = load(loader, primary_config_name(loader, self.line, overrides), overrides, RunMode.RUN)
             OmegaConf.copy_cache(self.whole, composed)  # so that ${now:...} is the same in every job
@@ -49,6 +53,13 @@ class JobFactory:
         except (HydraException, OmegaConfBaseException, UserError) as fault:
             message = str(fault if isinstance(fault, UserError) else explain(fault, overrides))
             raise UserError(f"{message} (in the job {name})" if name else message) from None
+
+    def _label(self, override: str) -> str:
+        """Swept values that look alike once they are masked are numbered, as in `KEY=***#2`."""
+        if (masked := mask_override(override)) == override:
+            return override
+        numbers = self._hidden.setdefault(masked, {})
+        return f"{masked}#{numbers.setdefault(override, len(numbers) + 1)}"
 
     def convert(self, composed: DictConfig, overrides: list[str], folder: Path, name: str = "") -> Job:
         if OmegaConf.get_type(composed) is not CommandSchema:
@@ -74,6 +85,7 @@ class JobFactory:
             env,
             partial(self.callbacks.around_job, composed, env),
             bool(settings.callbacks),
+            environment_part({key: OmegaConf.to_container(composed[key]) for key in SECTIONS_WITH_SECRETS}),
         )
 
 

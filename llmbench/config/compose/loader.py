@@ -24,11 +24,11 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from llmbench.config.compose.mistakes import explain
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
 from llmbench.core.paths import CONF_DIR
-from llmbench.core.redaction import mask_override
 from llmbench.core.sweep_folder import Recipe
 
 SCHEMA_GROUP = "workload_schema"

@@ -16,11 +16,12 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.rules import suggest
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override, mask_patterns
+from llmbench.core.redaction import mask_patterns
 
 GROUPS = ("engine/gpu", "engine/lora", "engine/speculative")
 MAY_HOLD_SECRET = re.compile(

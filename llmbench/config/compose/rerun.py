@@ -6,7 +6,7 @@ and then only where the new option gives them no value.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -16,9 +16,10 @@ from omegaconf import OmegaConf
 
 from llmbench.config.compose.loader import CommandLine, SavedRun
 from llmbench.config.job import Job
+from llmbench.config.masking import MASKED_KEY, masked_keys
 from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import masked_keys
+from llmbench.core.secrecy import ENV_EXPRESSION
 
 SAVED_NAME = "saved_run"
 ENV_PREFIX = "hydra.job.env_set."
@@ -29,12 +30,13 @@ def primary_config_name(loader: ConfigLoader, line: CommandLine, overrides: list
     if line.saved is None:
         return line.config_name
     config = copy.deepcopy(line.saved.config)
+    masked = config.pop(MASKED_KEY, {})
     for override in overrides:
         group, _, option = override.lstrip("+").partition("=")
         _make_way(loader, config, line.saved, group, option)
     workload = [{"override workload": name}] if (name := config.get("workload", {}).get("name")) else []
     defaults = {"defaults": ["config", *workload, "_self_"]}
-    ConfigStore.instance().store(SAVED_NAME, defaults | _literal(config))
+    ConfigStore.instance().store(SAVED_NAME, defaults | _literal(config, masked))
     return SAVED_NAME
 
 
@@ -51,7 +53,7 @@ def saved_environment(saved: SavedRun) -> list[str]:
 
 def refuse_masked_values(job: Job) -> None:
     if masked := masked_keys(asdict(job.config) | {"hydra": {"job": {"env_set": job.env}}}):
-        raise UserError(f"Secrets are never saved, so give these again: {', '.join(masked)}")
+        raise UserError(f"Secrets are never saved, so give these again, as ++KEY=VALUE: {', '.join(masked)}")
 
 
 def _make_way(loader: ConfigLoader, config: dict[str, Any], saved: SavedRun, group: str, option: str) -> None:
@@ -98,10 +100,12 @@ def _remove(node: Any, path: KeyPath) -> None:
             del node[key]
 
 
-def _literal(value: Any) -> Any:
-    """Saved text was resolved once, and must not be resolved again."""
+def _literal(value: Any, masked: Collection[str], path: KeyPath = ()) -> Any:
+    """Saved text was resolved once, and must not be resolved again. Only a masked value is saved as an expression."""
+    if ".".join(path) in masked and ENV_EXPRESSION.search(str(value)):
+        return value
     if isinstance(value, dict):
-        return {key: _literal(each) for key, each in value.items()}
+        return {key: _literal(each, masked, (*path, str(key))) for key, each in value.items()}
     if isinstance(value, list):
-        return [_literal(each) for each in value]
+        return [_literal(each, ()) for each in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value

@@ -18,9 +18,10 @@ from llmbench.config.compose.callbacks import masked_copy
 from llmbench.config.compose.jobs import JobFactory
 from llmbench.config.compose.loader import open_loader
 from llmbench.config.compose.overrides import choices_of, text_of, unescaped
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.job import Job, RunTrial, Tuning
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override, mask_patterns
+from llmbench.core.redaction import mask_patterns
 
 LAUNCHER = "hydra_plugins.llmbench_launcher.TrialLauncher"
 Batch = Sequence[Sequence[str]]

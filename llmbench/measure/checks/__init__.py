@@ -37,6 +37,8 @@ FINDERS: dict[str, Callable[[Measurement, Provenance], str | None]] = {
     "implausible_usage": counts.implausible_usage,
     "hidden_reasoning": counts.hidden_reasoning,
     "counter_reset": server.counter_reset,
+    "uneven_replica": server.uneven_replica,
+    "replica_header": server.replica_header,
     "speculation_on_synthetic": server.speculation_on_synthetic,
     "speculation_statistics": server.speculation_statistics,
     "preflight": server.preflight,

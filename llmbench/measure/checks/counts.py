@@ -66,7 +66,7 @@ def output_length(m: Measurement, _: Provenance) -> str | None:
 
 
 def prompt_length(m: Measurement, _: Provenance) -> str | None:
-    remedy = "The server adds tokens of its own, or engine.tokenizer is not its tokenizer."
+    remedy = "The server's chat template or tokenizer is not that of engine.tokenizer."
     return _length_mismatch(m, "prompt", ~_truncated(m), remedy)
 
 
@@ -85,6 +85,11 @@ def output_limit_ignored(m: Measurement, _: Provenance) -> str | None:
     if not (over := _over_output_limit(m)).any():
         return None
     served, allowed = (m.requests[name][over].sum() for name in ("output_tokens", "max_tokens"))
+    if m.requests.has("endpoint", "responses")[over].all() and m.requests["output_tokens"][over].max() <= 16:
+        return (
+            f"The server raised the output limit of {over.sum():,} requests to 16 tokens, which is the least that "
+            "OpenAI's Responses API takes. Set workload.output_len to 16 or more, or use workload.endpoint=chat."
+        )
     return (
         f"The server ignored the output limit of {over.sum():,} requests: {served:,.0f} tokens came where "
         f"{allowed:,.0f} were allowed, so it did more work than the workload describes. It may read only one of "
@@ -149,6 +154,11 @@ def implausible_usage(m: Measurement, _: Provenance) -> str | None:
             "pieces, and ITL is not the model's, or the usage is not a total, and throughput and TPOT are wrong. "
             "Compare one reply's text in requests.jsonl with its count."
         )
+    if (overcached := requests.ok & (requests["cached_tokens"] > requests["prompt_tokens"])).any():
+        return (
+            f"The usage of {overcached.sum():,} replies counts more cached tokens than input tokens, and its total "
+            "confirms the input. The cached share and the cost can't be known."
+        )
     if no_prompt.any():
         return (
             f"The usage of {no_prompt.sum():,} replies counts no prompt token, so the input totals are too low. "
@@ -158,9 +168,14 @@ def implausible_usage(m: Measurement, _: Provenance) -> str | None:
 
 
 def hidden_reasoning(m: Measurement, _: Provenance) -> str | None:
+    if unshown := m.total("has_unshown_tokens"):
+        return (
+            f"The usage of {unshown:,} replies counts tokens that the stream never showed, and does not say how "
+            "many. TTFT includes their time, and these replies have no TPOT. Read ITL for the model's pace."
+        )
     if not (hidden := m.total("hidden_reasoning_tokens")):
         return None
     return (
-        f"The usage counts {hidden:,} reasoning tokens that were never streamed. TTFT includes their time, and TPOT "
-        "is too low. Read median_decode_tpot_ms, which leaves them out and which the SLO uses."
+        f"The usage counts {hidden:,} reasoning tokens that were not streamed, or only as a summary. The time to the "
+        "first answer token includes them, and TPOT is that of the answer."
     )

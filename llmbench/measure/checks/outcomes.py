@@ -3,6 +3,7 @@
 import numpy as np
 
 from llmbench.core.records import KNOWN_FINISH_REASONS, Provenance
+from llmbench.core.redaction import quoted
 from llmbench.measure.measurement import Measurement
 
 USUAL_FINISH_REASONS = {None, *KNOWN_FINISH_REASONS} - {"content_filter"}
@@ -27,7 +28,7 @@ def failures(m: Measurement, _: Provenance) -> str | None:
         skipped
         and f"{skipped:,} of them were outside the measured time, so the summary does not count them.",
         stopped and f"llmbench itself cancelled {stopped:,} of them when it stopped the run.",
-        stopped < failed and f"The commonest error was: {table.commonest_error}",
+        stopped < failed and f"The commonest error was: {quoted(table.commonest_error)}",
     ]
     return " ".join(each for each in sentences if each)
 
@@ -61,7 +62,9 @@ def rate_limited(m: Measurement, _: Provenance) -> str | None:
 def finish_reasons(m: Measurement, _: Provenance) -> str | None:
     counts = m.requests.select(m.requests.ok).count_by("finish_reason").most_common()
     unusual = [
-        f"{count:,} with {reason[:80]!r}" for reason, count in counts if reason not in USUAL_FINISH_REASONS
+        f"{count:,} with {quoted(reason[:80])}"
+        for reason, count in counts
+        if reason not in USUAL_FINISH_REASONS
     ]
     if not unusual:
         return None
@@ -77,7 +80,7 @@ def invalid_answers(m: Measurement, _: Provenance) -> str | None:
     if valid.all():
         return None
     reasons = m.run.table.columns.invalid_reasons.most_common(1)
-    commonest = f" The commonest fault was: {reasons[0][0].rstrip('.')}." if reasons else ""
+    commonest = f" The commonest fault was: {quoted(reasons[0][0].rstrip('.'))}." if reasons else ""
     invalid = m.requests.ok & (m.requests["valid"] == 0)
     was_cut = m.requests.has("finish_reason", "length")[invalid].mean() > 0.5
     remedy = (

@@ -4,6 +4,7 @@ import numpy as np
 
 from llmbench.core.records import Provenance
 from llmbench.measure.measurement import Measurement
+from llmbench.measure.replicas import find_uneven_replica
 from llmbench.measure.telemetry import Telemetry
 
 TEMPLATE_TOKENS = 64  # a chat template's preamble, which every prompt shares and any cache serves
@@ -54,8 +55,21 @@ def counter_reset(m: Measurement, _: Provenance) -> str | None:
     return (
         "These counters went down during the run, so the metrics that are computed from them are left out: "
         f"{', '.join(fallen)}. The server restarted, or a load balancer answered /metrics from different "
-        "replicas. For replicas, list each one's address in engine.url."
+        "replicas. List each one's address in engine.metrics_urls."
     )
+
+
+def uneven_replica(m: Measurement, _: Provenance) -> str | None:
+    if not m.is_whole_run or not (found := find_uneven_replica(m.run)):
+        return None
+    return f"Replica {found[0].name} {found[0].finding}. {found[0].evidence}"
+
+
+def replica_header(m: Measurement, provenance: Provenance) -> str | None:
+    header = provenance.engine.get("replica_header")
+    if not header or not m.count("ok") or any(m.run.table.split("replica")):
+        return None
+    return f"No reply had the header {header}, so the requests are not grouped by replica. Have the router add it."
 
 
 def speculation_on_synthetic(m: Measurement, provenance: Provenance) -> str | None:
@@ -73,6 +87,11 @@ def speculation_statistics(m: Measurement, provenance: Provenance) -> str | None
         speculates = provenance.engine.get("speculates") and m.count("ok")
         message = "The server uses speculative decoding, but reported no drafts, so acceptance is unknown."
         return message if speculates else None
+    if m.speculation.counts.draft_tokens is None:
+        return (
+            "The server reports only the number of drafts on this API, so the acceptance rate is unknown. SGLang "
+            "gives every count on workload.endpoint=chat and completions."
+        )
     if np.isnan(m.requests["draft_tokens"]).all():
         return (
             "The server does not report acceptance per request, so the figures come from its /metrics counters. They "

@@ -10,6 +10,7 @@ from llmbench.comparison.comparison import compare
 from llmbench.comparison.schedule import Budget, PairedStudy, Round
 from llmbench.config.job import Job
 from llmbench.core.errors import UserError
+from llmbench.core.redaction import quoted
 from llmbench.core.study import conduct
 from llmbench.core.sweep_folder import SweepFolder
 from llmbench.engines.sharing import launch_conflict
@@ -146,7 +147,7 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
         blocks = questioning.around(lambda number: variants[number].send_block(chosen), chosen.order)
         records = blocks[0].records
         if chosen.is_pilot and records and not any(each.status in ("ok", "gave_up") for each in records):
-            raise StoppedError(f"every request of the baseline failed ({records[0].error})")
+            raise StoppedError(f"every request of the baseline failed ({quoted(records[0].error)})")
         # A round in which a server may have died is held back, so that it can't spoil a resumed sweep.
         if not any(each.may_be_lost for each in variants.values()):
             save_rounds()

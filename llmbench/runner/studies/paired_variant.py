@@ -14,6 +14,7 @@ from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
 from llmbench.core.records import Acceptance, Block, Provenance, Record, Sample, WorkerStats
+from llmbench.core.redaction import quoted
 from llmbench.core.run_folder import RunFolder, append_lines, drop_torn_line
 from llmbench.engines.counters import acceptance_between, add_acceptance
 from llmbench.engines.engine import Engine
@@ -217,7 +218,7 @@ class PairedVariant:
         if self._has_answered and len(self._unanswered) >= LOST_REQUESTS:
             raise StoppedError(
                 f"the server of {self.job.name} was lost: its last {len(self._unanswered)} requests failed "
-                f"({self._unanswered[0].error})"
+                f"({quoted(self._unanswered[0].error)})"
             )
 
     def _save(self, sent: _SentBlock, load_s: float, is_new_launch: bool) -> None:
