@@ -4,6 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from llmbench.capacity import probe_plan, search, state
+from llmbench.comparison import schedule
 from tests.scripted import Scripted
 
 os.environ |= {
@@ -34,3 +36,22 @@ def serve(no_collector_pauses):
     """Starts scripted servers, and stops them after the test."""
     with ExitStack() as servers:
         yield lambda script=None, **options: servers.enter_context(Scripted(script, **options))
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(schedule, "MIN_BLOCK_S", 0.05)
+
+
+@pytest.fixture
+def short_probes(monkeypatch):
+    for module in (probe_plan, search, state):
+        monkeypatch.setattr(module, "MIN_SCOUT_S", 0.2)
+    monkeypatch.setattr(search, "MIN_PROBE_S", 0.3)
+    monkeypatch.setattr(search, "FIRST_SCOUT_S", 2)
+
+
+@pytest.fixture
+def hunt_seed():
+    """Set LLMBENCH_HUNT_SEED to stage the faults at other strengths and moments."""
+    return os.environ.get("LLMBENCH_HUNT_SEED", "0")

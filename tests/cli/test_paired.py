@@ -18,17 +18,12 @@ from tests.commands import attached, line_count, llmbench, new_mlflow_store
 from tests.queueing import Model, Queueing
 from tests.scripted import steady
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_collector_pauses")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_collector_pauses", "short_blocks")]
 
 FAST = {"step_s": 0.01, "per_sequence_s": 0, "prefill_s": 0}
 CLOSED = ["workload=poisson", "workload.concurrency=2", "workload.output_len=4"]
 PENALTY = ["-m", "verdict=paired", "sampling.frequency_penalty=0,0.5"]
 NEVER_DECIDED = "verdict.margin_pct=0.00001"
-
-
-@pytest.fixture(autouse=True)
-def short_blocks(monkeypatch):
-    monkeypatch.setattr(paired, "MIN_BLOCK_S", 0.05)
 
 
 def change_of(result, metric):

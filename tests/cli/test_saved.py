@@ -9,14 +9,12 @@ import pytest
 
 from llmbench import open_sweep
 from tests.commands import attached, llmbench, new_mlflow_store
+from tests.released.folders import leaves
 
 FIXTURES = Path(__file__).parents[1] / "saved"
 SAVED = sorted(FIXTURES.glob("format-*"))
-# The commands that made two of the folders, after the arguments of `attached`.
-SWEEP = ["workload=poisson", "workload.concurrency=2", "workload.num_prompts=2", "workload.output_len=2"]
-SWEEP += ["workload.input_len=8", "-m", "repeat=0,1", "sampling.top_k=1,2"]
-SEARCH = ["workload=poisson", "workload.num_prompts=3", "workload.output_len=1", "slo.ttft_ms=60000"]
-SEARCH += ["search=concurrency", "search.start=2", "search.max=3"]
+# A group's rates were once divided by the whole run's length, and offered rates counted later turns.
+CORRECTED = re.compile(r"groups\..*(throughput|goodput)|(.*\.)?(offered|sent)_request_rate")
 
 
 @pytest.fixture(params=SAVED, ids=lambda path: path.name)
@@ -24,31 +22,13 @@ def sweep(request, tmp_path):
     return Path(shutil.copytree(request.param, tmp_path / "sweep"))
 
 
-def copy_for(server, name, folder):
-    """Copies a saved folder as if it had been measured on this server."""
-    for config in Path(shutil.copytree(FIXTURES / name, folder)).rglob("config.yaml"):
-        config.write_text(re.sub(r"http://127.0.0.1:\d+", server.url, config.read_text()))
-    return folder
-
-
-def leaves(value, path=()):
-    if not isinstance(value, dict | list):
-        return {path: value}
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return {key: leaf for name, each in items for key, leaf in leaves(each, (*path, name)).items()}
-
-
-def was_corrected(path):
-    """A group's rates were once divided by the whole run's length, and offered rates counted later turns."""
-    name = str(path[-1])
-    is_group_rate = path[0] == "groups" and name.endswith(("throughput", "goodput"))
-    return is_group_rate or name in ("offered_request_rate", "sent_request_rate")
-
-
 def assert_kept(stored, rebuilt):
-    """A later release may add keys and reword messages."""
-    stored = {path: value for path, value in leaves(stored).items() if not {"message", "runs"} & {*path}}
-    stored = {path: value for path, value in stored.items() if not was_corrected(path)}
+    """A later release may add keys and reword messages. The next test has the rates that were corrected since."""
+    stored = {
+        path: value
+        for path, value in leaves(stored).items()
+        if not {"message", "runs"} & {*path} and not CORRECTED.fullmatch(".".join(map(str, path)))
+    }
     rebuilt = leaves(rebuilt)
     assert {path: rebuilt[path] for path in stored} == pytest.approx(stored)
 
@@ -63,6 +43,17 @@ def test_report_rebuilds_every_stored_figure_from_the_records(sweep):
     for path, summary in stored.items():
         assert_kept(summary, json.loads(path.read_text()))
         assert "<svg" in path.with_name("report.html").read_text()
+
+
+def test_the_corrected_rates_follow_from_the_records(sweep):
+    run = open_sweep(sweep).runs[0]
+    first_turns = run.requests[run.requests["turn"] == 0]
+    for key, column in (("offered_request_rate", "scheduled_s"), ("sent_request_rate", "sent_s")):
+        arrivals = (len(first_turns) - 1) / (first_turns[column].max() - first_turns[column].min())
+        expected = arrivals * len(run.requests) / len(first_turns) if run.summary[key] else None
+        assert run.summary[key] == pytest.approx(expected, rel=1e-3)
+    for group in (each for kind in ("category", "turn") for each in run.summary["groups"][kind].values()):
+        assert (group["output_throughput"] is None) == (group["completed"] < len(run.requests))
 
 
 def test_compare_gives_the_stored_verdicts(sweep):
@@ -105,51 +96,13 @@ def test_it_is_logged_to_mlflow_and_opens_from_there(sweep, tmp_path, monkeypatc
     assert fetched.comparisons.equals(saved.comparisons)
 
 
-@pytest.mark.slow
-def test_a_sweep_that_the_first_release_began_goes_on_with_its_missing_jobs(serve, tmp_path):
-    server = serve()
-    folder = copy_for(server, "unfinished-format-1", tmp_path / "sweep")
-    result = llmbench(*attached(server), *SWEEP, folder=folder)
-    assert (result.status, [call.body["top_k"] for call in server.calls]) == (0, [1, 1, 2, 2]), result.err
-    comparison = result.json("comparison.json")
-    assert list(comparison["differing"]) == ["sampling.top_k"]
-    assert [len(each["runs"]) for each in comparison["variants"]] == [2, 2]
-    assert result.json("0/summary.json").keys() >= result.json("2/summary.json").keys()  # it was rebuilt
-    assert (llmbench(*attached(server), *SWEEP, folder=folder).status, len(server.calls)) == (0, 4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "change", ["seed=1", "client.workers=auto", "workload.stream=false", "measure.skip_s=1"]
-)
-def test_that_sweep_is_refused_with_another_value_of_an_old_key_or_a_new_one(serve, tmp_path, change):
-    server = serve()
-    folder = copy_for(server, "unfinished-format-1", tmp_path / "sweep")
-    result = llmbench(*attached(server), *SWEEP, change, folder=folder)
-    assert (result.status, f"({change.partition('=')[0]})" in result.err) == (2, True), result.err
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("part", "flags"), [("0", []), (".", ["-m"])], ids=["search", "sweep of searches"])
-def test_a_search_that_the_first_release_finished_gives_its_answer_again(serve, tmp_path, part, flags):
-    server = serve()
-    folder = copy_for(server, "search-format-1", tmp_path / "old") / part
-    result = llmbench(*flags, *attached(server), *SEARCH, folder=folder)
-    assert (result.status, server.calls, "2 concurrent users" in result.out) == (0, [], True), result.err
-    assert llmbench(*flags, *attached(server), *SEARCH, "slo.ttft_ms=5", folder=folder).status == 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("part", "flags"), [("0", []), (".", ["-m"])], ids=["search", "sweep of searches"])
-def test_a_search_that_the_first_release_began_starts_again_and_keeps_its_probes(
-    serve, tmp_path, part, flags
-):
-    server = serve(lambda call: None)  # it drops every request, which ends a search at once
-    old = copy_for(server, "search-format-1", tmp_path / "old")
-    (old / "0/capacity.json").unlink()
-    result = llmbench(*flags, *attached(server), *SEARCH, folder=old / part)
-    assert json.loads((old / "0/capacity.json").read_text())["probes"][0]["fault"], result.err
-    assert len(list((old / part).glob(".*-unfinished-*/**/requests.jsonl"))) == 2
+def test_an_unfinished_sweep_of_the_first_release_opens_whole_and_is_not_continued(tmp_path):
+    folder = shutil.copytree(FIXTURES / "unfinished-format-1", tmp_path / "sweep")
+    sweep = open_sweep(folder)
+    assert (sweep.ok, [len(run.requests) for run in sweep.runs]) == (False, [2, 2])
+    assert llmbench("report", folder).status == 0
+    refused = llmbench("resume", folder)
+    assert (refused.status, "Give the command again" in refused.err) == (2, True)
 
 
 def test_a_sweep_of_searches_that_the_first_release_saved_opens_in_python():

@@ -10,27 +10,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmbench.capacity import probe_plan, search
-from llmbench.capacity import state as search_state
-from llmbench.engines.engine import Engine
 from tests.commands import Result, attached, llmbench, new_mlflow_store
 from tests.endpoints.replies import embeddings
 from tests.queueing import Model, Queueing
 from tests.scripted import steady
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_probes")]
 
 LOAD = ["workload=poisson", "workload.output_len=1", "slo.ttft_ms=60000"]
 USERS = ["search=concurrency", "search.start=2", "search.max=4", "search.max_probes=3"]
-
-
-@pytest.fixture(autouse=True)
-def short_probes(monkeypatch):
-    for module in (probe_plan, search, search_state):
-        monkeypatch.setattr(module, "MIN_SCOUT_S", 0.2)
-    monkeypatch.setattr(search, "MIN_PROBE_S", 0.3)
-    monkeypatch.setattr(search, "FIRST_SCOUT_S", 2)
-    monkeypatch.setattr(probe_plan, "GRACE_LATENCIES", 10_000)
 
 
 def test_a_sweep_of_searches_names_the_cheapest_and_reopens(serve, tmp_path):
@@ -57,7 +45,7 @@ def test_a_sweep_of_searches_names_the_cheapest_and_reopens(serve, tmp_path):
         ["0", "1"],
         ["1", "0"],
     )
-    assert llmbench("-m", *arguments, folder=folder).status == 0
+    assert llmbench("resume", folder).status == 0
     assert llmbench("log", folder, "--tracking-uri", new_mlflow_store(tmp_path)).status == 0
     assert len(server.calls) == sent
 
@@ -72,7 +60,7 @@ def test_a_search_in_which_every_request_fails_says_so_and_exits_with_1(serve, t
     assert "HTTP 500: out of memory" in result.out
 
 
-def test_no_probe_repeats_a_prompt_whatever_num_prompts_is_and_a_search_goes_on_in_its_folder(tmp_path):
+def test_no_probe_repeats_a_prompt_whatever_num_prompts_is_and_a_search_can_be_resumed(tmp_path):
     questions = [
         "workload=spec_bench",
         "workload.num_prompts=2",
@@ -82,13 +70,14 @@ def test_no_probe_repeats_a_prompt_whatever_num_prompts_is_and_a_search_goes_on_
     with Queueing(Model(slots=64, step_s=0.002, prefill_s=0)) as server:
         arguments = [*attached(server), *questions, "slo.e2el_ms=60000", "search=rate", "search.start=150"]
         first = llmbench(*arguments, "search.max_probes=1", folder=tmp_path).json("capacity.json")
-        second = llmbench(*arguments, "search.max_probes=2", folder=tmp_path).json("capacity.json")
+        assert llmbench("resume", tmp_path, "search.max_probes=2").status == 0
+    second = json.loads((tmp_path / "capacity.json").read_text())
     assert second["probes"][:-1] == first["probes"]
     prompts = [json.dumps(body["messages"]) for body in server.bodies]
     assert len(set(prompts)) == len(prompts) > 20
-    assert second["caveats"][0]["name"] == "unfinished"
-    other = llmbench(*arguments, "slo.e2el_ms=5", folder=tmp_path)
-    assert (other.status, "other slo settings" in other.err) == (2, True)
+    assert "unfinished" in {each["name"] for each in second["caveats"]}
+    other = llmbench("resume", tmp_path, "slo.e2el_ms=5")
+    assert (other.status, "other settings (slo.e2el_ms)" in other.err) == (2, True)
 
 
 TENANTS = "{chat:{workload:{name:poisson,rate:7},slo:{e2el_ms:60000}},batch:{workload:{name:poisson,rate:1}}}"
@@ -138,7 +127,8 @@ def test_ctrl_c_gives_the_answer_so_far(serve, tmp_path):
     found = result.json("capacity.json")
     assert (result.status, [each["partial"] for each in found["probes"]]) == (130, [False, True])
     assert (found["capacity_high"], found["lowest_missed"]) == (None, None)
-    assert "The search was stopped" in result.out
+    assert "(unfinished)" in result.out + result.err
+    assert f"To go on: llmbench resume {tmp_path}" in result.err
 
 
 def test_a_search_that_an_earlier_version_saved_reopens(tmp_path):
@@ -148,13 +138,17 @@ def test_a_search_that_an_earlier_version_saved_reopens(tmp_path):
     assert (result.status, "job 0: The SLO was met at 2 concurrent users" in result.out) == (0, True)
 
 
-def test_a_probe_after_one_that_may_have_left_a_backlog_waits_for_the_server(serve, tmp_path, monkeypatch):
+def test_a_probe_waits_until_the_server_has_worked_off_the_backlog_of_the_last_one(serve, tmp_path):
     """Twice over: until its queue is reported empty, and for a request that is not measured."""
-    server, waits = serve(lambda call: call.refuse(503, b"full")), []
-    monkeypatch.setattr(
-        Engine, "wait_until_drained", lambda _, timeout_s: waits.append((len(server.calls), timeout_s))
-    )
+    calls_at_busy_reports = []
+
+    def metrics():
+        has_first_probe_ended = (tmp_path / "0/summary.json").exists()
+        is_busy = has_first_probe_ended and len(calls_at_busy_reports) < 4
+        calls_at_busy_reports.extend([len(server.calls)] * is_busy)
+        return f"vllm:num_requests_running {int(is_busy)}\nvllm:num_requests_waiting 0\n"
+
+    server = serve(lambda call: call.refuse(503, b"full"), pages={"/metrics": metrics})
     result = llmbench(*attached(server), *LOAD, "search=rate", "search.max_probes=2", folder=tmp_path)
     first, second = (each["requests"] for each in result.json("capacity.json")["probes"])
-    half_the_time_left = pytest.approx(130, abs=15)
-    assert (waits, len(server.calls)) == ([(0, 10), (first, half_the_time_left)], first + 1 + second)
+    assert (calls_at_busy_reports, len(server.calls)) == ([first] * 4, first + 1 + second)

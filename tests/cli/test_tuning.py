@@ -4,10 +4,11 @@ import pytest
 import yaml
 
 from llmbench import open_sweep
+from llmbench.comparison.objectives import directions
 from llmbench.comparison.trials import Trial, Trials
 from llmbench.config.compose import CommandLine, compose
 from tests.commands import attached, llmbench, new_mlflow_store
-from tests.scripted import steady
+from tests.scripted import DONE, steady, usage
 
 pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
 
@@ -16,9 +17,9 @@ ONE_REQUEST = ["workload=poisson", "workload.rate=inf", "workload.num_prompts=1"
 
 
 def best_at_seven(call):
-    """The answer is longest at top_k=7, which makes a known best that no clock can blur."""
-    call.body["max_tokens"] = call.body["max_completion_tokens"] = 40 - 3 * abs(call.body["top_k"] - 7)
-    steady()(call)
+    """A free answer is longest at top_k=7, which makes a known best that no clock can blur."""
+    length = 40 - 3 * abs(call.body["top_k"] - 7)
+    call.send(call.token(" w") * length + call.token("", "stop") + usage(length) + DONE, last=True)
 
 
 @pytest.mark.slow
@@ -34,7 +35,8 @@ def test_optuna_finds_the_known_best_as_one_mlflow_parent_with_its_trials(serve,
     result = llmbench(
         *OPTUNA,
         *attached(serve(best_at_seven)),
-        *ONE_REQUEST,
+        *["workload=dataset", "workload.path=traces/prompts.jsonl", "workload.num_prompts=1"],
+        "workload.max_turns=1",
         *search,
         "objective=total_output_tokens",
         "hydra.sweeper.direction=maximize",
@@ -94,7 +96,8 @@ def test_a_trial_whose_requests_fail_gets_no_value(serve, tmp_path, allowed, sta
 )
 def test_the_direction_follows_the_metric_unless_it_is_given(settings, maximized):
     overrides = ["hydra/sweeper=optuna", "engine.max_batch=range(1,9)", *settings.split()]
-    assert compose(CommandLine(overrides, multirun=True)).tuning.maximized == maximized
+    asked = compose(CommandLine(overrides, multirun=True))
+    assert directions(asked.tuning, asked.jobs[0].config) == maximized
 
 
 @pytest.mark.slow
