@@ -49,9 +49,3 @@ def short_probes(monkeypatch):
         monkeypatch.setattr(module, "MIN_SCOUT_S", 0.2)
     monkeypatch.setattr(search, "MIN_PROBE_S", 0.3)
     monkeypatch.setattr(search, "FIRST_SCOUT_S", 2)
-
-
-@pytest.fixture
-def hunt_seed():
-    """Set LLMBENCH_HUNT_SEED to stage the faults at other strengths and moments."""
-    return os.environ.get("LLMBENCH_HUNT_SEED", "0")

@@ -32,6 +32,7 @@ class Case:
     search: str = "rate"
     burstiness: float | None = None
     failure_share: float = 0.0  # of requests, at any load
+    slowing_per_request: float = 0.0  # each request makes every later step longer by this share of the first
 
     def send(self, simulation, load, duration_s, seed):
         if self.search == "concurrency":
@@ -68,6 +69,10 @@ def run_search(case, seed=0, prices=None, **settings):
         for record in running:
             record.status = "error" if failures.random() < case.failure_share else "ok"
             records.append(record)
+            if case.slowing_per_request:
+                model = simulation.batcher.model
+                step_s = model.step_s + case.slowing_per_request * case.model.step_s
+                simulation.batcher.model = replace(model, step_s=step_s)
             watch.note(record)
             if watch.ending(record.ended_s) == "cancel":
                 records += _cancelled(simulation, began_s)

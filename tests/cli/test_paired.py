@@ -21,7 +21,8 @@ from tests.scripted import steady
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_collector_pauses", "short_blocks")]
 
 FAST = {"step_s": 0.01, "per_sequence_s": 0, "prefill_s": 0}
-CLOSED = ["workload=poisson", "workload.concurrency=2", "workload.output_len=4"]
+# These tests count requests and salts, so nothing is asked between the blocks.
+CLOSED = ["workload=poisson", "workload.concurrency=2", "workload.output_len=4", "answers.time_share=0"]
 PENALTY = ["-m", "verdict=paired", "sampling.frequency_penalty=0,0.5"]
 NEVER_DECIDED = "verdict.margin_pct=0.00001"
 
@@ -75,7 +76,7 @@ def test_an_open_loop_on_two_servers_that_cannot_clear_their_caches_never_repeat
             *attached(old, "openai"),
             f"engine.url={old.url},{new.url}",
             *["workload=dataset", f"workload.path={prompts}", "workload.rate=20", "workload.output_len=3"],
-            "verdict.budget_s=2",
+            *["verdict.budget_s=2", "answers.time_share=0"],
             folder=tmp_path / "sweep",
         )
     saved = result.json("comparison.json")

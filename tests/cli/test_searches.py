@@ -41,10 +41,8 @@ def test_a_sweep_of_searches_names_the_cheapest_and_reopens(serve, tmp_path):
     sent = len(server.calls)
     for again in (["report", folder], ["compare", folder]):
         assert table.strip() in llmbench(*again).out
-    assert re.findall(r'href="(\d)/report.html"', (folder / "report.html").read_text()) in (
-        ["0", "1"],
-        ["1", "0"],
-    )
+    assert result.json("choice.json")["best"] == "sampling.top_k=3"
+    assert re.findall(r'href="(\d)/report.html"', (folder / "report.html").read_text()) == ["1", "0"]
     assert llmbench("resume", folder).status == 0
     assert llmbench("log", folder, "--tracking-uri", new_mlflow_store(tmp_path)).status == 0
     assert len(server.calls) == sent

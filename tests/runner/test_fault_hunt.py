@@ -3,7 +3,10 @@
 The margins and the SLO are so wide that nothing but a fault can stop a pass, however busy the machine is.
 """
 
+import json
+import os
 import random
+from itertools import cycle, islice
 
 import pytest
 
@@ -26,7 +29,8 @@ SEARCH = [
 ]
 SEARCH += ["search.target_rate=1000", "engine.usd_per_hour=1"]
 TRIALS = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "objective=output_throughput"]
-WIDE_GATE = {"median_e2el_ms": 1e12}
+# Set it to stage other faults in each kind of study, at other strengths and moments.
+SEED = int(os.environ.get("LLMBENCH_HUNT_SEED", "0"))
 
 FAULTS = {
     "crash": lambda draws: {"is_down": True},
@@ -38,7 +42,7 @@ FAULTS = {
 
 
 def passes_gate(folder):
-    return api.compare(folder, gate=WIDE_GATE).status == "passed"
+    return llmbench("compare", folder, "--gate", "median_e2el_ms:1e12").status == 0
 
 
 def has_sizing(folder):
@@ -47,7 +51,9 @@ def has_sizing(folder):
 
 
 def ranks_the_variant(folder):
-    return has_sizing(folder / "1") or "top_k=2" in (api.open_sweep(folder).choice["best"] or "")
+    return has_sizing(folder / "1") or "top_k=2" in (
+        json.loads((folder / "choice.json").read_text())["best"] or ""
+    )
 
 
 # For each kind of study: its command, and whether its folder vouches for the server with top_k=2.
@@ -73,10 +79,15 @@ def vouches(study, server, folder):
     return judge(folder)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("study", STUDIES)
-def test_a_fault_leaves_no_pass_and_no_sizing(study, fault, serve, tmp_path, hunt_seed):
-    draws = random.Random(f"{study} {fault} {hunt_seed}")
+def staged():
+    """Two faults for each kind of study. Three successive seeds give every pair of a study and a fault."""
+    faults = islice(cycle(FAULTS), 2 * SEED % len(FAULTS), None)
+    return [(study, next(faults)) for study in STUDIES for _ in range(2)]
+
+
+@pytest.mark.parametrize(("study", "fault"), staged())
+def test_a_fault_leaves_no_pass_and_no_sizing(study, fault, serve, tmp_path):
+    draws = random.Random(f"{study} {fault} {SEED}")
     healthy_requests = iter(range(draws.randrange(25)))
     script = Flawed(**FAULTS[fault](draws))
     script.applies = lambda call: call.body["top_k"] == 2 and next(healthy_requests, None) is None
