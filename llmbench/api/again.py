@@ -8,6 +8,7 @@ from llmbench.config.job import Invocation
 from llmbench.core.errors import UserError
 from llmbench.report.progress import say
 from llmbench.results import Result, RunResult, SearchResult, StudyResult, TrialsResult, open_result, runs_in
+from llmbench.runner.folders import JUDGED_NAME
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.resuming import changed_keys, refuse_changed_data
 
@@ -20,6 +21,8 @@ def compose_resume(path: Path, overrides: list[str]) -> Invocation:
     if isinstance(saved, RunResult | TrialsResult):
         what = "a single run" if isinstance(saved, RunResult) else "a sweeper plugin's trials"
         raise UserError(f"{path} holds {what}, which can't be resumed. To measure again, use llmbench rerun")
+    if JUDGED_NAME in [each.name for each in path.resolve().parents][:2]:
+        raise UserError(f"{path} only judges another folder's records again, so resume that folder")
     line = replace(_line_of(saved, overrides), folder=path)
     return replace(compose(line), is_resumed=True)
 

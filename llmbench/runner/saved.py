@@ -15,6 +15,7 @@ from llmbench.capacity.probe_plan import ProbePlan
 from llmbench.capacity.probe_runs import judge_run
 from llmbench.capacity.result import Probe
 from llmbench.config.job import Job
+from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.run_folder import RunFolder, write_json
 from llmbench.core.sweep_folder import Recipe, SweepFolder
@@ -32,6 +33,11 @@ JUDGING_KEY = re.compile(
     r"|verdict\.(margin_pct|metrics)|client\.max_failure_rate|answers\.(expect|margin_pct|scorer(\.\w+)?)"
 )
 MAX_NAME_CHARS = 120
+PROBES_TOO_FAR = Check(
+    "unfinished",
+    "The saved probes are too few, or too far from this capacity, to reach search.precision. For a closer answer, "
+    "search afresh: give llmbench rerun the search's folder and the same overrides.",
+)
 
 Recompose = Callable[[Recipe, list[str]], Job]
 """Composes a saved config with these overrides."""
@@ -67,9 +73,10 @@ def _copy(result: Result, target: Path, overrides: list[str], recompose: Recompo
     elif isinstance(result, StudyResult):
         for child in result.children:
             _copy(child, target / child.path.name, overrides, recompose)
-        # The copy shares the records, so it must never be resumed. A sweeper's values were those of the old limits.
-        listing = structs.replace(result.listing, recipe=None)
-        if isinstance(result, TrialsResult):
+        listing = structs.replace(
+            result.listing, recipe=None, command=_joined(result.listing.command, overrides)
+        )
+        if isinstance(result, TrialsResult):  # a sweeper's values were those of the old limits
             listing.kind = "grid" if result.runs else "searches"
         SweepFolder(target).write_listing(listing)
     else:
@@ -79,16 +86,16 @@ def _copy(result: Result, target: Path, overrides: list[str], recompose: Recompo
 
 def _copy_run(run: RunResult, target: RunFolder, job: Job, overrides: list[str]) -> None:
     config, wanted = run.config, job.saved_config()
-    for key in map(_key, overrides):
-        if not key.startswith("search."):  # a probe is no search
-            config = _with_value(config, wanted, key.split("."))
+    own = [each for each in overrides if not _key(each).startswith("search.")]  # a probe is no search
+    for key in map(_key, own):
+        config = _with_value(config, wanted, key.split("."))
     target.path.mkdir(parents=True)
     saved = run.folder
     for path in (saved.requests_path, saved.questions_path, saved.samples_path, saved.plan_path):
         if path.is_file():
             (target.path / path.name).symlink_to(os.path.relpath(path.resolve(), target.path.resolve()))
     target.write_config(config)
-    target.write_provenance(run.provenance)
+    target.write_provenance(structs.replace(run.provenance, command=_joined(run.provenance.command, own)))
     if any(_key(each).startswith("answers.scorer") for each in overrides):
         score_run(target, job.config.answers)
 
@@ -113,9 +120,16 @@ def _copy_search(search: SearchResult, target: Path, overrides: list[str], recom
             probe = structs.replace(probe, partial=True, evidence=None)
         probes.append(probe)
     recipe = Recipe(saved_config=job.saved_config(), saved_command=job.command)
-    folder.write_listing(structs.replace(search.listing, recipe=recipe))
-    prices = Prices.of(asdict(job.config.engine))
-    write_json(folder.capacity_path, conclude(replace(state, probes=tuple(probes)), prices))
+    command = _joined(search.listing.command, overrides)
+    folder.write_listing(structs.replace(search.listing, recipe=recipe, command=command))
+    found = conclude(replace(state, probes=tuple(probes)), Prices.of(asdict(job.config.engine)))
+    found.caveats = [PROBES_TOO_FAR if each.name == "unfinished" else each for each in found.caveats]
+    write_json(folder.capacity_path, found)
+
+
+def _joined(command: list[str], overrides: list[str]) -> list[str]:
+    changed = set(map(_key, overrides))
+    return [each for each in command if _key(each) not in changed] + overrides
 
 
 def _key(override: str) -> str:

@@ -105,9 +105,7 @@ def test_a_search_that_was_served_less_says_so_in_its_headline(serve, tmp_path, 
 
 
 @pytest.mark.slow
-def test_searches_with_other_prompt_lengths_are_not_ranked_and_agree_with_their_probes(
-    serve, tmp_path, short_probes
-):
+def test_searches_with_other_prompt_lengths_are_not_ranked(serve, tmp_path, short_probes):
     server = serve(Flawed(step_s=0))
     for length in (64, 512):
         llmbench(*attached(server), *SEARCH, f"workload.input_len={length}", folder=tmp_path / str(length))
@@ -136,7 +134,14 @@ def test_report_judges_a_search_again_and_leaves_the_saved_answer(tmp_path):
     assert larger["replicas"] == pytest.approx(2000 / larger["request_rate"], abs=1)
     assert (larger["usd_per_hour"], larger["highest_met"]) == (3 * larger["replicas"], saved["highest_met"])
     stricter = llmbench("report", folder, "slo.e2el_ms=100")
-    assert (stricter.status, "No capacity was found" in stricter.out) == (0, True), stricter.out
+    judged = api.open_sweep(copy := folder / "judged/slo.e2el_ms=100").capacity
+    assert (stricter.status, judged["highest_met"], judged["lowest_missed"], judged["replicas"]) == (
+        0,
+        None,
+        2,
+        None,
+    )
+    assert ("slo.e2el_ms=1500" in stricter.out, llmbench("resume", copy).status) == (False, 2)
     assert json.loads((folder / "capacity.json").read_text()) == saved
 
 

@@ -44,9 +44,7 @@ def gate(runs, margins="median_e2el_ms:5"):
         (EXACT, {"prompt_tokens": 340}, "shorter_prompts", "prompts of 340 tokens on average, against 400"),
     ],
 )
-def test_a_variant_that_did_less_work_is_never_better_and_the_headline_says_why(
-    tmp_path, usual, flaw, check, words
-):
+def test_less_work_is_never_better_and_the_headline_says_why(tmp_path, usual, flaw, check, words):
     runs = sweep(
         tmp_path,
         lambda pace: requests(pace, **usual),

@@ -154,10 +154,12 @@ def test_a_lost_baseline_stops_a_paired_sweep_and_does_not_spoil_its_resumption(
     ("name", "more"),
     [("grid-interrupted", []), ("paired-interrupted", ["verdict.budget_s={}"]), ("search-interrupted", [])],
 )
-def test_what_the_release_left_unfinished_can_be_resumed(name, more, tmp_path):
+def test_what_the_release_left_unfinished_can_be_resumed(name, more, tmp_path, monkeypatch):
+    monkeypatch.undo()  # the saved probes had their full lengths
     with Queueing(MODEL) as server:
         folder = copy_of(name, tmp_path / name, server)
         before = api.open_sweep(folder)
+        assert not before.ok
         kept = {path: path.read_bytes() for path in folder.glob("0/requests.jsonl")}
         if more:
             more = [
@@ -166,7 +168,7 @@ def test_what_the_release_left_unfinished_can_be_resumed(name, more, tmp_path):
         elif name.startswith("search"):
             more = [f"search.max_probes={len(before.runs) + 1}"]
         result = llmbench("resume", folder, *more)
-    assert (before.ok, result.status, api.open_sweep(folder).ok) == (False, 0, True), result.err
+    assert (result.status, api.open_sweep(folder).ok) == (0, True), result.err
     assert server.bodies
     assert all(path.read_bytes().startswith(records) for path, records in kept.items())
 

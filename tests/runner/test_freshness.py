@@ -21,7 +21,7 @@ TEXT = "Tell me about " + "a very long river " * 40
 def text(tmp_path):
     path = tmp_path / "prompts.jsonl"
     path.write_text("".join(json.dumps({"prompt": f"{each} {TEXT}"}) + "\n" for each in "abc"))
-    return ["workload=dataset", f"workload.path={path}", "workload.output_len=2"]
+    return ["workload=dataset", f"workload.path={path}", "workload.output_len=2", "workload.concurrency=1"]
 
 
 def texts(calls):
@@ -36,9 +36,7 @@ def most_repeats(server):
     "study", [["-m", "repeat=0,1"], PAIRED, ["-m", *SEARCH]], ids=["grid", "paired", "searches"]
 )
 @pytest.mark.parametrize("is_text", [False, True], ids=["synthetic", "text"])
-def test_a_study_never_repeats_a_prompt_to_a_server_whose_salt_is_unproven(
-    serve, tmp_path, text, study, is_text
-):
+def test_no_prompt_is_repeated_to_a_server_whose_salt_is_unproven(serve, tmp_path, text, study, is_text):
     server = serve(Flawed(caches=True))
     result = llmbench(
         *study, *attached(server), *(text if is_text else FEW), "sampling.top_k=1,2", folder=tmp_path / "a"
@@ -93,7 +91,7 @@ def test_a_single_run_sends_text_unchanged_and_hits_that_it_cannot_explain_null_
 
 
 def test_each_run_draws_its_prompts_and_images_afresh_under_one_plan_hash(serve, tmp_path):
-    server, load = serve(), [*FEW, "workload.endpoint=chat", "workload.images=1", "workload.image_size=32x32"]
+    server, load = serve(), [*FEW, "workload.endpoint=chat", "workload.images=1", "workload.image_size=32"]
     first, second = (llmbench(*attached(server), *load, folder=tmp_path / name) for name in "ab")
     assert first.summary["plan_hash"] == second.summary["plan_hash"]
     parts = [json.dumps(part) for call in server.calls for part in call.body["messages"][0]["content"]]

@@ -77,9 +77,8 @@ class CommandLine:
         joined = {each.partition("=")[0].lstrip("+"): each for each in recipe.overrides}
         for each in overrides:
             key = each.partition("=")[0].lstrip("+")
-            joined[key] = (
-                f"++{each.lstrip('+')}" if joined.get(key, "").startswith("+") and "." in key else each
-            )
+            is_added = "." in key and (each.startswith("+") or joined.get(key, "").startswith("+"))
+            joined[key] = f"++{each.lstrip('+')}" if is_added else each  # whether or not the key was saved
         saved = SavedRun(recipe.saved_config, recipe.saved_command) if recipe.saved_config else None
         return cls(
             list(joined.values()), multirun, recipe.config_dir, recipe.config_name, saved, may_hold_masks=True

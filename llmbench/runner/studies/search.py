@@ -68,19 +68,26 @@ class Search(Study):
         if state.probes and search.choose() is None:
             say(f"The search in {folder.path} has nothing left to measure, so its answer is the saved one.")
 
+        def save() -> Capacity | None:
+            """Saved probes that are to be taken again stay in the answer until one has been."""
+            if not search.state.probes or folder.job(len(search.state.probes)) in folder.runs():
+                return None
+            write_json(folder.capacity_path, so_far := conclude(search.state, prices))
+            return so_far
+
         def take(plan: ProbePlan) -> Probe:
-            if search.state.probes and folder.job(len(search.state.probes)) not in folder.runs():
-                write_json(folder.capacity_path, so_far := conclude(search.state, prices))
+            if search.state is not state and (so_far := save()):
                 say(capacity_view.progress_line(so_far))
             return _take_probe(plan, search, job, session)
 
         with job.hooks():
             try:
                 conduct(search, take)
-            finally:
-                # Saved probes that are to be taken again stay in the answer until one has been.
-                if search.state.probes and folder.job(len(search.state.probes)) not in folder.runs():
-                    write_json(folder.capacity_path, conclude(search.state, prices))
+            except BaseException:
+                if search.state is not state:  # a resumption that was refused changes nothing
+                    save()
+                raise
+            save()
 
 
 class SearchSweep(Study):
