@@ -1,9 +1,9 @@
 """Finds broken answers, which needs neither the same prompts nor greedy decoding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
-from llmbench.comparison.answers.estimates import Finding, excess_z, means_by_question, percent
+from llmbench.comparison.answers.estimates import ByQuestion, Finding, excess_z, means_by_question, percent
 from llmbench.comparison.answers.pairs import question_of
 from llmbench.core.records import Record
 
@@ -13,6 +13,8 @@ LONG_LOOP_CHARS = 300
 # The test of all faults together gets most of the chance of a false alarm, and each kind alone gets a little.
 ANY_FAULT_Z = 2.0
 ONE_FAULT_Z = 2.6
+# However few the prompts are, this many broken answers, at this rate, are no chance if the baseline has none.
+PLAIN_COUNT, PLAIN_RATE = 4, 0.25
 
 
 def is_loop(text: str) -> bool:
@@ -39,26 +41,24 @@ def fault_of(record: Record) -> str | None:
 
 def find_broken(baseline: Sequence[Record], variant: Sequence[Record], margin: float) -> Finding | None:
     """None unless clearly more of the variant's answers are broken. Healthy models loop too, on random tokens."""
-    sides = [[(each, fault_of(each)) for each in side if each.status == "ok"] for side in (baseline, variant)]
+    sides = [[each for each in side if each.status == "ok"] for side in (baseline, variant)]
     if not all(sides):
         return None
-    tests: list[tuple[str, Callable[[Record, str | None], float], float]] = [
-        (kind, lambda _, fault, kind=kind: fault == kind, ONE_FAULT_Z)  # type: ignore[misc]
-        for kind in sorted({fault for _, fault in sides[1] if fault})
+    faults = [list(map(fault_of, side)) for side in sides]
+    kinds, count = sorted(set(filter(None, faults[1]))), sum(map(bool, faults[1]))
+    is_plain = not any(faults[0]) and count >= max(PLAIN_COUNT, PLAIN_RATE * len(faults[1]))
+    # Each test has its wording, a value for each answer of each side, and the z above which it is clear.
+    tests: list[tuple[str, list[list[float]], float]] = [
+        (kind, [[fault == kind for fault in side] for side in faults], ONE_FAULT_Z) for kind in kinds
     ]
-    tests.append(
-        (tests[0][0] if len(tests) == 1 else "are broken", lambda _, fault: bool(fault), ANY_FAULT_Z)
-    )
-    if all(any(record.score is not None for record, _ in side) for side in sides):
-        tests.append(
-            ("miss their reference", lambda it, _: 0 if it.score is None else 1 - it.score, ONE_FAULT_Z)
-        )
+    of_any = [[float(bool(fault)) for fault in side] for side in faults]
+    tests.append((kinds[0] if len(kinds) == 1 else "are broken", of_any, 0 if is_plain else ANY_FAULT_Z))
+    if all(any(each.score is not None for each in side) for side in sides):
+        misses = [[0 if each.score is None else 1 - each.score for each in side] for side in sides]
+        tests.append(("miss their reference", misses, ONE_FAULT_Z))
     found = []
-    for wording, count, clear_z in tests:
-        before, after = (
-            means_by_question([((question_of(it), it.prompt_digest), count(it, fault)) for it, fault in side])
-            for side in sides
-        )
+    for wording, values, clear_z in tests:
+        before, after = map(_by_prompt, sides, values)
         if excess_z(before, after) > clear_z:
             own, rate = fmean(before.values()), fmean(after.values())
             found.append(
@@ -75,3 +75,8 @@ def find_broken(baseline: Sequence[Record], variant: Sequence[Record], margin: f
     return Finding(
         "undecided", f"{evidence}, which is clearly more, but within the margin of {100 * margin:g}%"
     )
+
+
+def _by_prompt(records: Sequence[Record], values: Sequence[float]) -> ByQuestion:
+    prompts = ((question_of(each), each.prompt_digest) for each in records)
+    return means_by_question(list(zip(prompts, values, strict=True)))

@@ -20,6 +20,8 @@ class Finding:
     decision: Decision
     evidence: str
     """A clause that can follow "its answers changed:"."""
+    is_suspect: bool = False
+    """It is undecided, but would be `changed` if further answers were like these."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from statistics import fmean
 from llmbench.comparison.answers.estimates import (
     MIN_QUESTIONS,
     ByQuestion,
-    Decision,
     Finding,
     Interval,
     excess_z,
@@ -127,7 +126,9 @@ class Shift:
         size, floor = self.size, self.floor
         evidence = WORDING[self.distances].format(percent(size.value))
         if len(self.across) < MIN_QUESTIONS:
-            return Finding("undecided", f"{evidence}, but in fewer than {MIN_QUESTIONS} answers")
+            return Finding(
+                "undecided", f"{evidence}, but in fewer than {MIN_QUESTIONS} answers", size.value > margin
+            )
         evidence += f" ({percent(size.low)} to {percent(size.high)})"
         if floor is not None:
             evidence += f", against {percent(floor.value)} between two runs of the baseline"
@@ -137,15 +138,14 @@ class Shift:
         # An answer that is wholly replaced adds only one position to the mean, so upsets are also counted by answer.
         upsets, own_upsets = _upsets(self.across), _upsets(self.within) or dict.fromkeys(self.across, 0.0)
         if fmean(upsets.values()) - fmean(own_upsets.values()) > margin:
-            decision: Decision = "changed" if excess_z(own_upsets, upsets) > CLEAR_Z else "undecided"
-            return Finding(
-                decision, f"{evidence}, and {percent(fmean(upsets.values()))} of the answers moved sharply"
-            )
+            evidence += f", and {percent(fmean(upsets.values()))} of the answers moved sharply"
+            if excess_z(own_upsets, upsets) > CLEAR_Z:
+                return Finding("changed", evidence)
+            return Finding("undecided", evidence, is_suspect=True)
         if excess.high <= margin:
             return Finding("same", evidence)
-        return Finding(
-            "undecided", f"{evidence}, which may be more or less than the margin of {100 * margin:g}%"
-        )
+        evidence += f", which may be more or less than the margin of {100 * margin:g}%"
+        return Finding("undecided", evidence, is_suspect=excess.value > margin)
 
 
 def _mean(by_prompt: dict[int, list[list[float]]]) -> Interval:

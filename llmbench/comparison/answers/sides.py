@@ -17,7 +17,8 @@ from llmbench.config.answers import AnswersConfig
 from llmbench.core.checks import Check
 from llmbench.core.records import Record
 
-MAX_ANSWERS = 5000  # of a side; more are thinned out evenly
+# The sides share this many answers, but each keeps at least that many. More are thinned out evenly.
+MAX_ANSWERS, MIN_ANSWERS_OF_SIDE = 10_000, 500
 MEANT_TO_DIFFER = ("sampling.", "engine.lora.", "workload.", "seed")
 RANDOM_KEYS = tuple(f"sampling.{name}" for name in ("temperature", "top_p", "top_k", "min_p", "seed"))
 
@@ -28,7 +29,8 @@ def compare_answers(
     """One verdict for each matchup. A gate that names the answers may bring its own margin."""
     sides = {id(side): side for each in matchups for side in (each.baseline, each.variant)}
     most = max((int(sum(side.values("completed"))) for side in sides.values()), default=0)
-    stride = None if only_questions else 1 + most // MAX_ANSWERS
+    kept = max(MAX_ANSWERS // max(len(sides), 1), MIN_ANSWERS_OF_SIDE)
+    stride = None if only_questions else 1 + most // kept
     has_digests = all(_has_digests(run) for side in sides.values() for run in side.runs)
     answers = {key: _read_answers(side, stride, has_digests) for key, side in sides.items()}
     return [_judge(each, answers[id(each.baseline)], answers[id(each.variant)], gate) for each in matchups]

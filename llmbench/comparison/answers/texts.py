@@ -20,6 +20,7 @@ from llmbench.comparison.answers.pairs import Prompt, question_of
 from llmbench.core.records import Record, ToolCall
 
 MIN_OWN_AGREEMENT = 0.25  # a baseline that agrees with itself less than this would hide most changes
+SUSPECT_SHARE = 0.85  # of the baseline's agreement with itself
 SURPRISES = 3  # with no difference in N tokens, fewer than 3 in N would differ, at 95% confidence
 MAX_EXAMPLES = 5
 SHOWN_CHARS = 400
@@ -132,7 +133,8 @@ class Agreement:
         evidence += f", against {percent(_identical_share(self.within))} between two runs of the baseline"
         within = _means(self.within)
         least = {at: (1 - margin) * each for at, each in within.items()}
-        if difference(self._after_flips(least, flip_rate), across, unseen=0).high < 0:
+        excused = self._after_flips(least, flip_rate)
+        if difference(excused, across, unseen=0).high < 0:
             return Finding("changed", evidence)
         if fmean(within.values()) < MIN_OWN_AGREEMENT:
             return Finding(
@@ -140,7 +142,10 @@ class Agreement:
             )
         if difference(least, across).low > 0:
             return Finding("same", evidence)
-        return Finding("undecided", f"{evidence}, and more prompts are needed to tell these apart")
+        is_suspect = fmean(across.values()) < SUSPECT_SHARE * fmean(excused.values())
+        return Finding(
+            "undecided", f"{evidence}, and more prompts are needed to tell these apart", is_suspect
+        )
 
     def is_far_below(self, flip_rate: float) -> bool:
         """Whether the agreement is clearly under half of what a deterministic server would show."""

@@ -1,7 +1,7 @@
 """Joins what the probabilities, the texts and the broken answers show into one decision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
@@ -52,6 +52,8 @@ class AnswersVerdict(Struct, kw_only=True):
     baseline_token_shift_pct: float | None = None
     needs_questions: bool = False
     """More of a paired sweep's questions would make the decision surer."""
+    is_suspect: bool = False
+    """It is undecided, but would be `changed` if further answers were like these."""
     examples: list[Example] = []
     baseline_variant: str = ""
 
@@ -66,10 +68,8 @@ class AnswersVerdict(Struct, kw_only=True):
 
     @property
     def holds_up_decision(self) -> bool:
-        """Whether a pass hangs on more questions: the gate waits for them, or the shift so far would fail."""
-        excess_pct = (self.token_shift_pct or 0) - (self.baseline_token_shift_pct or 0)
-        leans_to_fail = self.expect == "same" and excess_pct > self.margin_pct
-        return self.decision == "undecided" and (self.is_gated or leans_to_fail)
+        """Whether a pass hangs on more questions: the gate waits for them, or the answers so far would fail."""
+        return self.decision == "undecided" and (self.is_gated or (self.is_suspect and self.expect == "same"))
 
     @property
     def clause(self) -> str:
@@ -132,8 +132,9 @@ def judge_answers(
     )
     of_numbers = [each.judge(margin) for each in shifts if each]
     broken = find_broken(baseline.timed, variant.timed, margin) if circumstances.have_one_workload else None
+    suspect = of_text[0] if of_questions and of_questions.is_suspect else None
     # The questions and the timed answers look at the same text, so one that finds it the same is enough.
-    findings = [_first(of_text, "changed", "same", "undecided"), *of_numbers, broken]
+    findings = [suspect, _first(of_text, "changed", "same", "undecided"), *of_numbers, broken]
     finding = _first(findings, "changed", "undecided", "same") or _no_evidence(baseline, variant)
 
     agreements = [each for each in (timed, asked) if each]
@@ -142,6 +143,7 @@ def judge_answers(
         decision=finding.decision,
         evidence=finding.evidence,
         margin_pct=margin_pct,
+        is_suspect=finding.is_suspect,
         needs_questions=finding.decision != "changed"
         and bool(questions)
         and (
@@ -168,16 +170,16 @@ def _judge_questions(
     """A server may give probabilities from before a penalty or a bias, and then only the text shows the change."""
     of_tokens = tokens.judge(margin) if tokens else None
     of_text = text.judge(margin, flip_rate) if text else None
-    return _first([of_tokens, of_text], "changed") or of_tokens or of_text
+    suspect = of_text if of_text and of_text.is_suspect else None
+    return _first([of_tokens, of_text], "changed") or suspect or of_tokens or of_text
 
 
 def _doubted(of_questions: Finding, doubts: Sequence[str]) -> Finding:
     if of_questions.decision == "same" and doubts:
         return Finding("undecided", f"{of_questions.evidence}, {doubts[0]}")
     if of_questions.decision == "undecided":
-        return Finding(
-            "undecided", f"{of_questions.evidence}. A higher answers.time_share asks more questions"
-        )
+        remedy = "A higher answers.time_share asks more questions"
+        return replace(of_questions, evidence=f"{of_questions.evidence}. {remedy}")
     return of_questions
 
 

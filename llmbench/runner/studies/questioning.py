@@ -31,7 +31,7 @@ from llmbench.engines.counters import acceptance_between
 from llmbench.report.progress import say
 from llmbench.runner.freshness import servers_of
 from llmbench.runner.measure import ReadyJob
-from llmbench.runner.studies.paired_variant import DRAIN_WAIT_S, PairedVariant, StoppedError
+from llmbench.runner.studies.paired_variant import PairedVariant, StoppedError
 from llmbench.workloads.variation import MARKS, marked
 
 FIRST_QUESTIONS = 6
@@ -176,7 +176,6 @@ class Questioning:
             advice = "To ask for no token probabilities, set answers.time_share=0"
             fault = f"in {ready.job.name}, {engine.exit_report() or reason}. {advice}"
             raise StoppedError(reason if ready.interrupts.reason else fault)
-        engine.wait_until_drained(DRAIN_WAIT_S)
         records = [
             structs.replace(each, chunk_ms=[])
             for each in records

@@ -201,6 +201,23 @@ def test_a_lower_limit_on_tokens_is_no_change_and_two_silent_answers_are_no_evid
     assert decide(limited(0), limited(0)) == "unknown"
 
 
+def test_a_third_of_a_dozen_answers_that_loop_is_enough_where_the_baseline_has_none():
+    before = STEADY.answers(range(12), Random(0))
+    assert decide(before, [answer(at, "! ! ! !") for at in range(4)] + before[4:]) == "changed"
+
+
+def test_one_wholly_different_answer_in_six_holds_up_the_decision_until_more_are_asked(asked):
+    wrong = structs.replace(asked[0], text="No", positions=[Position("No", {"No": 1.0})])
+    found = [
+        judge_answers(Answers(asked=asked[:6] * 2), Answers(asked=[first, *asked[1:6]]), 5.0)
+        for first in (wrong, asked[0])
+    ]
+    assert [(each.decision, each.holds_up_decision) for each in found] == [
+        ("undecided", True),
+        ("same", False),
+    ]
+
+
 def test_a_wider_margin_accepts_broken_answers_but_does_not_call_them_the_same():
     before, after = (
         each.answers(range(200), Random(0)) for each in (STEADY, replace(STEADY, broken_rate=0.2))
