@@ -137,22 +137,20 @@ def judge_answers(
     findings = [suspect, _first(of_text, "changed", "same", "undecided"), *of_numbers, broken]
     finding = _first(findings, "changed", "undecided", "same") or _no_evidence(baseline, variant)
 
-    agreements = [each for each in (timed, asked) if each]
     verdict = AnswersVerdict(
-        variant="",
-        decision=finding.decision,
-        evidence=finding.evidence,
-        margin_pct=margin_pct,
-        is_suspect=finding.is_suspect,
-        needs_questions=finding.decision != "changed"
-        and bool(questions)
-        and (
-            len(questions) < SURE_QUESTIONS
-            or circumstances.skipped_drafts
-            or _first([of_questions, *of_numbers], "undecided") is not None
-        ),
-        examples=most_changed(agreements),
+        variant="", decision=finding.decision, evidence=finding.evidence, margin_pct=margin_pct
     )
+    verdict.is_suspect = finding.is_suspect
+    if questions and finding.decision != "changed":
+        is_open = circumstances.skipped_drafts or _first([of_questions, *of_numbers], "undecided")
+        verdict.needs_questions = bool(is_open) or len(questions) < SURE_QUESTIONS
+    return _with_figures(verdict, [each for each in (timed, asked) if each], tokens)
+
+
+def _with_figures(
+    verdict: AnswersVerdict, agreements: Sequence[Agreement], tokens: Shift | None
+) -> AnswersVerdict:
+    verdict.examples = most_changed(agreements)
     if shown := max(agreements, key=lambda each: each.has_floor, default=None):
         verdict.identical_share = shown.identical_share
         verdict.baseline_identical_share = shown.baseline_identical_share
