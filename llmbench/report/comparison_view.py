@@ -12,6 +12,7 @@ from llmbench.comparison.variants import OPTION_KEYS
 from llmbench.core.sweep_folder import sweep_of
 from llmbench.measure.metrics import find_metric
 from llmbench.report import sweep_charts
+from llmbench.report.answers_view import answers_section, examples_section, with_answers
 from llmbench.report.grid import ABSENT, Grid, counted, listed, number
 from llmbench.report.page import Page, Section
 from llmbench.report.setup_view import command_of, page_about, read_runs
@@ -65,12 +66,14 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
         )
         lines.append(f"The {len(changes)} comparisons came out as follows: {counts}.")
         changes = [each for each in changes if each.decision in ("regression", "improvement")][:MAX_SENTENCES]
-    lines += [_sentence(change) for change in changes]
+    lines += with_answers(comparison, [(change.variant, _sentence(change)) for change in changes])
     failing = [] if any(change.fails_more for change in changes) else comparison.failing
+    remedies = tuple(each.remedy for each in comparison.answers)  # a warning gives these
     overruling = [
         text
         for text in (*comparison.lost_slos, *comparison.barred)
-        if not any(
+        if not text.endswith(remedies)
+        and not any(
             change.reason and text.endswith(change.reason.removeprefix("It can't pass."))
             for change in changes
         )
@@ -81,7 +84,9 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
 def method(comparison: Comparison) -> str:
     """What the answer rests on, how to read the table, and what would settle an undecided answer."""
     changes, rounds = comparison.comparisons, comparison.rounds
-    is_undecided = any(each.decision == "undecided" for each in gated_changes(comparison))
+    is_undecided = any(
+        each.decision == "undecided" and not each.stopped_by for each in gated_changes(comparison)
+    )
     has_intervals = any(change.verdict != "needs_repeats" for change in changes)
     if rounds:
         lines = [
@@ -122,7 +127,7 @@ def progress_line(comparison: Comparison) -> str:
     low_pct, high_pct = change.low_pct, change.high_pct
     if low_pct is None or high_pct is None or (undecided and high_pct - low_pct > MAX_PROGRESS_WIDTH_PCT):
         return f"{lead}: too early to tell {change.metric} at {change.variant}{others}"
-    return f"{lead}: {change.metric} {signed(change.change_pct)} ({_interval(change)}) at {change.variant}{others}"
+    return f"{lead}: {change.metric} {_amount(change)} ({_interval(change)}) at {change.variant}{others}"
 
 
 def _changes(comparison: Comparison) -> Section:
@@ -168,26 +173,37 @@ def _tradeoff(comparison: Comparison) -> Section:
     )
 
 
-SECTIONS = (_changes, _speedups, _variants, _tradeoff)
+SECTIONS = (_changes, _speedups, answers_section, examples_section, _variants, _tradeoff)
 
 
-def signed(pct: float | None) -> str:
-    return ABSENT if pct is None else f"{pct:+,.1f}%"
+def signed(pct: float | None, unit: str = "%") -> str:
+    return ABSENT if pct is None else f"{pct:+,.1f}{unit}"
+
+
+def _amount(change: Change) -> str:
+    return signed(change.change_pct, _unit(change))
+
+
+def _unit(change: Change) -> str:
+    return " points" if change.in_points else "%"
 
 
 def _sentence(change: Change) -> str:
-    variant, baseline, margin = change.variant, change.baseline_variant, f"{change.margin_pct:g}%"
+    variant, baseline = change.variant, change.baseline_variant
+    margin = f"{change.margin_pct:g}{'-point' if change.in_points else '%'}"
     if change.decision == "regression" and change.reason:
         return f"{variant} is a regression from {baseline}: {change.reason}"
     name = find_metric(change.metric).label_in_sentence
     if change.change_pct is None:
         figures = f"{name} goes from 0 to {number(change.value)}" if change.value else f"{name} stays at 0"
     else:
-        figures = f"{name} changes by {signed(change.change_pct)}"
+        figures = f"{name} changes by {_amount(change)}"
         if _is_unbounded(change):
             figures += ", but the runs vary too much to give an interval"
         elif change.low_pct is not None:
             figures += f" (95% interval: {_interval(change)})"
+    if change.decision == "undecided" and change.stopped_by == "answers_changed":
+        return f"{variant} is no improvement on {baseline}: {figures}."
     if change.decision == "undecided" and change.stopped_by and change.reason:
         return variant + change.reason.removeprefix("It")
     if change.decision == "equivalent":
@@ -197,6 +213,7 @@ def _sentence(change: Change) -> str:
         return f"{variant} is {kind} {baseline}: {figures}, which is beyond the {margin} margin."
     if change.no_worse:
         return f"{variant} is no worse than {baseline} by the {margin} margin, and may be better: {figures}."
+    margin = f"{change.margin_pct:g}{_unit(change)}"
     sentence = f"Can't tell whether {variant} differs from {baseline} by more than {margin}: {figures}."
     return f"{sentence} {_way_out(change)}".strip()
 
@@ -219,7 +236,7 @@ def _interval(change: Change) -> str:
         return "too noisy to tell" if _is_unbounded(change) else f"at least {signed(change.low_pct)}"
     if change.low_pct <= -100 < change.high_pct:  # no metric can fall further, so this is no bound
         return f"at most {signed(change.high_pct)}"
-    return f"{signed(change.low_pct)} to {signed(change.high_pct)}"
+    return f"{signed(change.low_pct, _unit(change))} to {signed(change.high_pct, _unit(change))}"
 
 
 def _is_unbounded(change: Change) -> bool:
@@ -241,7 +258,7 @@ def result_word(change: Change) -> str:
 
 def _row(change: Change) -> list[str]:
     label = find_metric(change.metric).label + "*" * bool(change.caveat)
-    return [label, result_word(change), signed(change.change_pct), _interval(change)]
+    return [label, result_word(change), _amount(change), _interval(change)]
 
 
 def _estimate(estimate: Estimate | None) -> str:

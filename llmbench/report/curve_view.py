@@ -11,6 +11,7 @@ from llmbench.measure.measurement import PERCENTILES
 from llmbench.measure.metrics import LIMITS, METRICS, SHARE
 from llmbench.measure.slo import JUDGED_LATENCY
 from llmbench.report import charts
+from llmbench.report.answers_view import answers_line, examples_section
 from llmbench.report.charts import Chart
 from llmbench.report.comparison_view import study_page
 from llmbench.report.grid import ABSENT, Grid, listed, number, percent
@@ -32,6 +33,7 @@ TRADEOFF_NOTE = (
 def curves_page(curves: Curves, comparison: Comparison) -> Page:
     page = study_page(comparison, f"Load curve over {curves.axis}")
     page.answer, page.checks = curves_answer(curves), _warnings(curves, comparison)
+    page.answer += answers_line(comparison)
     page.sections = [
         Section("Latency against load", charts=lambda: _load_charts(curves), note=KNEE_NOTE),
         Section(
@@ -40,6 +42,7 @@ def curves_page(curves: Curves, comparison: Comparison) -> Page:
             note=TRADEOFF_NOTE,
         ),
         Section("Load curve", [_grid(curves, each) for each in curves.lines]),
+        examples_section(comparison),
     ]
     return page
 

@@ -83,6 +83,12 @@ def _change_entries(comparison: Comparison) -> Entries:
         name = f"{_variant_name(change.variant)}/{safe_name(change.metric)}"[:235]
         metrics |= {f"{each}/{name}": getattr(change, each) for each in ("change_pct", "low_pct", "high_pct")}
         tags[f"decision/{name}"] = change.decision
+    for verdict in comparison.answers[:MAX_CHANGES]:
+        name = _variant_name(verdict.variant)[:200]
+        metrics |= {
+            f"{each}/{name}": getattr(verdict, each) for each in ("token_shift_pct", "identical_share")
+        }
+        tags[f"answers/{name}"] = verdict.decision
     return metrics, tags
 
 
