@@ -71,6 +71,17 @@ def test_a_server_without_a_list_of_models_needs_one_named(serve_toy, opened):
     assert opened("openai", url=toy.url, model="toy", max_model_len=99).max_model_len == 99
 
 
+def test_ollamas_default_tag_need_not_be_typed(serve_toy, opened):
+    toy = serve_toy(routes={"/v1/models": (200, {"data": [{"id": "smol:latest"}, {"id": "big:8b"}]})})
+    engine = opened("openai", url=toy.url, model="smol")
+    assert (engine.model, engine.checks) == ("smol:latest", [])
+
+
+def test_a_gateway_that_fails_without_a_key_is_said_to_need_one(serve_toy, opened):
+    with pytest.raises(UserError, match=r"engine\.api_key_env"):
+        opened("openai", url=serve_toy(routes={"/v1/models": (500, "Internal Server Error")}).url)
+
+
 def test_an_adapter_is_no_model_since_sglang_would_run_the_base(serve_toy, opened):
     with pytest.raises(UserError, match="adapter_mix"):
         opened("sglang", url=serve_toy(owner="sglang", adapters=("a",)).url, model="a")

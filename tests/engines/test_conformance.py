@@ -25,10 +25,12 @@ from tests import gguf_convert
 from tests.commands import llmbench, start
 from tests.endpoints.replies import GENERATING
 
-pytestmark = pytest.mark.slow
-
 NAMED = shlex.split(os.environ.get("LLMBENCH_CONFORMANCE", ""))
 NAMED_KEYS = dict(override.split("=", 1) for override in NAMED)
+pytestmark = [
+    pytest.mark.slow,
+    *[pytest.mark.timeout(1800)] * bool(NAMED),
+]  # vLLM and SGLang take minutes to start
 PROCESSORS = {
     "embedded": ["engine.logits_processors=llmbench.embedded.processors:NoRepeatNGram"],
     "vllm": [

@@ -190,6 +190,23 @@ def test_a_flag_that_would_override_a_key_is_refused(name, keys, args, key):
         check_support(EngineConfig(name, model="org/toy-GGUF", args=args, **keys), SamplingConfig())
 
 
+def test_torchs_ranks_meet_on_loopback_unless_they_span_machines(opened, tmp_path):
+    def environment(*args):
+        script = f"import os, pathlib; pathlib.Path({str(tmp_path / 'env')!r}).write_text(repr(os.environ))"
+        with pytest.raises(UserError):
+            opened("sglang", command=[sys.executable, "-c", script], args=list(args))
+        return (tmp_path / "env").read_text()
+
+    assert "'SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE': 'file://" in environment()
+    assert "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE" not in environment("--nnodes", "2")
+
+
+def test_a_port_that_other_machines_can_reach_is_reported(opened, toy_command, monkeypatch):
+    assert opened(command=toy_command).checks == []
+    monkeypatch.setattr("llmbench.engines.process._is_loopback", lambda _: False)
+    assert [each.name for each in opened(command=toy_command).checks] == ["open_port"]
+
+
 def test_a_flag_whose_key_is_not_set_is_taken_and_described(opened, toy_command):
     engine = opened(command=toy_command, args="-tp 4 --max-num-seqs 16", dtype="float16")
     assert engine.describe()["settings"].items() >= {"tensor_parallel": 4, "max_batch": 16}.items()

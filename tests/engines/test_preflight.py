@@ -9,6 +9,7 @@ import pytest
 from llmbench.config.client import ClientConfig
 from llmbench.config.engine import LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
+from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.engines import link
 from llmbench.engines.control import Response
@@ -255,6 +256,40 @@ def test_a_server_that_hangs_is_waited_for_once(serve_toy, opened):
 )
 def test_an_adapter_that_changes_nothing_stops_a_run_only_on_proof(serve_toy, opened, traits, outcome):
     assert outcomes(opened(url=serve_toy(**traits).url), {}, ["a"]) == {"adapter a": outcome}
+
+
+def test_an_adapter_that_changes_nothing_stops_a_run_on_a_server_that_is_not_known_to_apply_it(
+    serve_toy, opened
+):
+    toy = serve_toy(owner="acme", adapters=("a",), ignores=("model",))
+    (finding,) = findings(opened("openai", url=toy.url), {}, ["a"])
+    assert (finding.outcome, "not known to choose an adapter on the chat API" in finding.detail) == (
+        "ignored",
+        True,
+    )
+
+
+@pytest.mark.parametrize("name", ["sglang", "openai"])
+def test_sglang_is_never_asked_for_an_adapter_on_responses(serve_toy, opened, name):
+    engine = opened(name, url=serve_toy(owner="sglang", adapters=("a",)).url)
+    engine.require_adapters("responses", names_adapters=False)
+    with pytest.raises(UserError, match="would run the base model"):
+        engine.require_adapters("responses", names_adapters=True)
+
+
+def test_a_default_that_an_unknown_server_refuses_is_left_out_but_the_users_own_value_is_not(
+    serve_toy, opened
+):
+    def gateway(handler):
+        if "presence_penalty" in (body := json.loads(handler.sent)):
+            return 400, {"error": {"message": "ollama does not support parameters: ['presence_penalty']"}}
+        return toy.post(body)
+
+    toy = serve_toy(owner="openai", routes={"/v1/chat/completions": gateway})
+    engine = opened("openai", url=toy.url)
+    assert outcomes(engine, {}) == {"presence_penalty": "left_out"}
+    assert "presence_penalty" not in engine.request_format(SamplingConfig(), "chat").settings().fields
+    assert outcomes(engine, {"presence_penalty": 0.5}) == {"presence_penalty": "rejected"}
 
 
 def test_custom_arguments_that_change_nothing_are_a_warning(serve_toy, opened):

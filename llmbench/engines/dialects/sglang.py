@@ -192,7 +192,7 @@ DIALECT = Dialect(
     },
     keys_by_api={"responses": (*PENALTIES, "top_k", "min_p", "stop"), "messages": ()},
     endpoints_without_adapters=("responses", "rerank"),
-    adapter_endpoints=("chat", "completions", "messages", "embeddings"),
+    adapter_endpoints=("chat", "completions", "messages"),
     select_adapter=select_adapter,
     constants={"return_spec_tokens_details": True},
     top_k_off=-1,

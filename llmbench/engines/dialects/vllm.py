@@ -121,7 +121,7 @@ DIALECT = Dialect(
         ),
         "messages": ("min_tokens", "extra_args"),
     },
-    adapter_endpoints=("chat", "completions", "responses", "messages", "embeddings", "rerank"),
+    adapter_endpoints=("chat", "completions", "responses", "messages"),
     # Past 1,024 entries, a bias raises an exception inside the GPU worker.
     limits=LimitsConfig(logit_bias_entries=1024, stop_strings=4, temperature=2),
     metrics={
