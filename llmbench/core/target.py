@@ -11,6 +11,14 @@ from llmbench.core.redaction import mask_config
 if TYPE_CHECKING:
     from llmbench.endpoints.constraint import Constraint
 
+USUAL_REPLICA_HEADERS = (
+    # nginx and HAProxy, as they are usually configured
+    *("X-Upstream", "X-Upstream-Addr", "X-Upstream-Host", "X-Backend", "X-Backend-Server"),
+    # Kubernetes' inference gateway, llm-d and AIBrix
+    *("x-gateway-destination-endpoint", "x-inference-pod", "target-pod"),
+    # LiteLLM
+    *("x-litellm-model-api-base", "x-litellm-model-id"),
+)
 MAX_NAMED_REPLICAS = 256
 MAX_REPLICA_NAME_CHARS = 100
 OTHER_REPLICAS = "other"

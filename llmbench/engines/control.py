@@ -23,7 +23,7 @@ import msgspec
 from llmbench.config.client import ClientConfig
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import Secrets, echoes_of, mask_patterns, private_texts
-from llmbench.core.target import Target
+from llmbench.core.target import USUAL_REPLICA_HEADERS, Target
 
 if TYPE_CHECKING:
     import aiohttp
@@ -84,6 +84,8 @@ class Control:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.has_named_replica = False
+        """Whether a reply has named the replica that served it, which shows that the target is a router."""
         private = [*target.headers.values(), *private_texts(target.address(""), ("url",))]
         self.secrets = Secrets.of(part for text in private for part in echoes_of(text))
 
@@ -183,6 +185,7 @@ class Control:
                 data += piece
                 if len(data) > MAX_REPLY_BYTES:
                     raise NoReplyError(f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+        self.has_named_replica |= any(name in response.headers for name in USUAL_REPLICA_HEADERS)
         location = response.headers.get("Location") if response.status // 100 == 3 else None
         return Response(response.status, bytes(data), location and self._mask(urljoin(url, location)))
 

@@ -16,6 +16,7 @@ from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.records import Acceptance
 from llmbench.core.redaction import mask_config
+from llmbench.core.target import USUAL_REPLICA_HEADERS
 from llmbench.endpoints import Reply
 from llmbench.engines import counters, gpus
 from llmbench.engines.caches import clear_caches
@@ -30,18 +31,6 @@ from llmbench.engines.request_format import RequestFormat
 from llmbench.engines.support import check_support
 
 DRAIN_POLL_S = 0.02
-USUAL_REPLICA_HEADERS = (
-    *(
-        "X-Upstream",
-        "X-Upstream-Addr",
-        "X-Upstream-Host",
-        "X-Backend",
-        "X-Backend-Server",
-    ),  # nginx and HAProxy
-    *("x-gateway-destination-endpoint", "x-inference-pod"),  # Kubernetes' inference gateway, and llm-d
-    "target-pod",  # AIBrix
-    *("x-litellm-model-api-base", "x-litellm-model-id"),
-)
 
 
 @dataclass

@@ -73,6 +73,21 @@ def test_a_header_of_the_users_own_groups_the_requests_or_is_missed(serve, tmp_p
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sign", ["a key", "a header"])
+def test_two_routers_may_share_their_replicas_so_they_never_get_the_same_prompts(serve, tmp_path, sign):
+    pages = {"/version": (404, "", ("X-Upstream", "gpu-0"))} if sign == "a header" else {}
+    first, second = serve(pages=pages), serve(pages=pages)
+    routers = [
+        f"engine.url={first.url},{second.url}",
+        *["client.session_header=X-Session"] * (sign == "a key"),
+    ]
+    llmbench("-m", *attached(first, "openai"), *routers, *AGENTS, "workload.num_prompts=2", folder=tmp_path)
+    prompts = [{str(call.body["messages"][0]) for call in each.calls} for each in (first, second)]
+    assert all(prompts)
+    assert prompts[0].isdisjoint(prompts[1])
+
+
 def test_a_header_that_differs_for_every_request_gives_a_bounded_number_of_names_and_no_password():
     target = Target("http://router", replica_headers=("X-Upstream",))
     names = {target.replica_in({"X-Upstream": f"http://me:hunter2@gpu-{each}"}) for each in range(1000)}
