@@ -16,6 +16,7 @@ from llmbench.engines.preflight.forgetting import is_shown_to_forget
 from llmbench.workloads.synthesis import count_images
 from llmbench.workloads.variation import marked, redrawn, salt_of
 
+ROUTED = "the replicas behind any router"  # two routers may well share theirs
 MARK_NOTE = (
     "Each prompt starts with a mark of six digits, so that the server's cache does not know it from an earlier part "
     "of the study."
@@ -55,7 +56,7 @@ class Freshness:
 
     def for_next_load(self, job: Job, engine: Engine, plan: Plan, *, marks: bool, may_restart: bool) -> Fresh:
         """Clears the server's caches as far as it can, and says what must make up for the rest."""
-        servers = servers_of(job)
+        servers = servers_of(job) + [ROUTED] * engine.control.has_named_replica
         earlier = max(self._loads.get(each, 0) for each in servers)
         self._loads |= dict.fromkeys(servers, earlier + 1)
         number, has_text = self._first + earlier, has_real_text(plan)
@@ -92,7 +93,11 @@ def needs_marks(job: Job, engine: Engine, plan: Plan) -> bool:
 
 def servers_of(job: Job) -> list[str]:
     engine = job.config.engine
-    return [url.rstrip("/").removesuffix("/v1") for url in engine.urls] or [repr(engine)]
+    is_routed = engine.url and (
+        engine.replica_header or engine.metrics_urls or job.config.client.session_header
+    )
+    own = [url.rstrip("/").removesuffix("/v1") for url in engine.urls] or [repr(engine)]
+    return own + [ROUTED] * bool(is_routed)
 
 
 def has_real_text(plan: Plan) -> bool:

@@ -21,6 +21,10 @@ from llmbench.workloads.tokenizer import Tokenizer
 
 InputCounter = Callable[[Conversation, int], int]
 
+LONGER_CONTEXT = (
+    "give the server a longer context (for one that llmbench launches, raise engine.max_model_len)"
+)
+
 
 @dataclass(frozen=True)
 class ContextLimits:
@@ -82,13 +86,14 @@ def fit_context(
     if not over:
         return lane
     problem = f"{over:,} of {len(excesses):,} rows exceed the context of {limits.total:,} tokens"
+    longest = f"input and output together; the longest needs {limits.total + max(excesses):,}"
     if limits.input is not None and limits.input < limits.total:
+        longest = f"the longest has {max(excesses):,} too many"
         problem += f", of which at most {limits.input:,} may be input"
     if workload.overflow == "error":
         shrink = ", shrink them with workload.length_scale" if workload.name == "trace" else ""
         raise UserError(
-            f"{problem} (input and output together; the longest needs {limits.total + max(excesses):,}). "
-            f"Set workload.overflow to skip or truncate{shrink}, or raise engine.max_model_len"
+            f"{problem} ({longest}). Set workload.overflow to skip or truncate{shrink}, or {LONGER_CONTEXT}"
         )
     kept = []
     for each, tokens in zip(lane.conversations, excesses, strict=True):
@@ -97,7 +102,7 @@ def fit_context(
         elif workload.overflow == "truncate" and (cut := _truncate(each, limits, count_input, tokenizer)):
             kept.append(cut)
     if not kept:
-        raise UserError(f"The selection is empty: {problem}. Shorten them, or raise engine.max_model_len")
+        raise UserError(f"The selection is empty: {problem}. Shorten them, or {LONGER_CONTEXT}")
     source = replace(lane.source, ideal_prefix_reuse=planned_reuse(kept))
     fitted = replace(lane, conversations=tuple(kept), source=source)
     outcome = "truncated" if workload.overflow == "truncate" else "skipped"
