@@ -1,17 +1,15 @@
-"""The client at its extremes: many open streams, a huge trace, and its start-up.
+"""The client at its extremes: many open streams, and a huge trace.
 
-    python benchmarks/client_scale.py [streams] [start] [mooncake]
+    python benchmarks/client_scale.py [streams] [mooncake]
 
 `mooncake` replays the conversation trace from LLMBENCH_DATA_DIR, or downloads it.
 """
 
 import json
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from metronome import TOKENIZER, metronome, observe
 
 LLMBENCH = [sys.executable, "-m", "llmbench"]
@@ -50,18 +48,6 @@ def streams(folder: Path) -> None:
     judge("peak memory in MB, under 1,000", seen.peak_bytes / 1e6, seen.peak_bytes < 1e9)
 
 
-def start(folder: Path) -> None:
-    waits_s = []
-    with metronome(ttft_ms=50, itl_ms=10) as server:
-        for _ in range(3):
-            seen = observe(
-                attached(server.url, "workload=poisson", "workload.rate=100", "warmup=0"), server, folder
-            )
-            waits_s.append(seen.arrived_s[0] - seen.launched_s)
-            shutil.rmtree(folder / "run")
-    judge("seconds to the first measured request, at most 3", np.median(waits_s), np.median(waits_s) <= 3)
-
-
 def mooncake(folder: Path) -> None:
     """All 145 million prompt tokens, at 30 times the recorded pace."""
     trace = ["workload=trace", "workload.source=mooncake_conversation", "workload.speedup=30", "warmup=0"]
@@ -78,7 +64,7 @@ def mooncake(folder: Path) -> None:
     judge(f"median send lag in ms, in bursts of up to 28, at most 0.5 (p99 {p99:.1f})", median, median <= 0.5)
 
 
-PARTS = {part.__name__: part for part in (streams, start, mooncake)}
+PARTS = {part.__name__: part for part in (streams, mooncake)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

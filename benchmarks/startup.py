@@ -67,7 +67,7 @@ def main() -> None:
                 "-m",
                 "llmbench",
             ]
-            request = [*program, *ONE_REQUEST, f"engine.url={server.url}", f"engine.tokenizer={tokenizer}"]
+            request = [*program, *ONE_REQUEST, f"engine.url={server.url}", f"engine.tokenizer={TOKENIZER}"]
             commands |= {(case, name): ("The server", [*request, *more]) for case, more in CASES.items()}
             commands["`--help`", name] = ("llmbench", [*program, "--help"])
         if options.vllm_rs:

@@ -1,15 +1,38 @@
-"""Decrypts a TLS connection's bytes without going through asyncio, which costs more than the read itself."""
+"""Avoids two costs of TLS: decrypting through asyncio, and loading certificates that no connection needs."""
 
 import asyncio
 import ssl
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 MIN_READ_BYTES = 256
 
 _inputs: WeakKeyDictionary[ssl.SSLObject, ssl.MemoryBIO] = WeakKeyDictionary()
+
+
+@contextmanager
+def certificates_loaded_on_use() -> Iterator[None]:
+    """A context that is made in this block reads the system's certificates only for its first connection."""
+
+    def load_later(context: ssl.SSLContext) -> None:
+        load = cache(partial(load_now, context))
+
+        def load_and_wrap(wrap: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            load()
+            return wrap(*arguments, **options)
+
+        for name in ("wrap_bio", "wrap_socket"):
+            setattr(context, name, partial(load_and_wrap, getattr(context, name)))
+
+    load_now = ssl.SSLContext.set_default_verify_paths
+    ssl.SSLContext.set_default_verify_paths = load_later  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        ssl.SSLContext.set_default_verify_paths = load_now  # type: ignore[method-assign]
 
 
 def with_known_inputs(context: ssl.SSLContext) -> ssl.SSLContext:
