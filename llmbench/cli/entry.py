@@ -1,12 +1,10 @@
 """Picks the verb, and turns whatever ends a command into its exit status."""
 
-import gc
 import os
 import re
 import signal
 import sys
 from collections.abc import Callable
-from typing import NoReturn
 
 from llmbench.api.guest import as_guest
 from llmbench.cli import benchmark, compare, record, saved
@@ -14,7 +12,6 @@ from llmbench.cli.arguments import EXIT_MISTAKE
 from llmbench.config.rules import suggest
 from llmbench.core.errors import UserError
 
-GARBAGE_THRESHOLD = 50_000  # objects; at Python's 700, collecting takes a third of a short command's time
 VERBS: dict[str, Callable[[list[str]], int]] = {
     "plan": benchmark.plan,
     "serve": benchmark.serve,
@@ -26,13 +23,6 @@ VERBS: dict[str, Callable[[list[str]], int]] = {
     "ui": saved.ui,
     "record": record.record,
 }
-
-
-def main() -> NoReturn:
-    gc.set_threshold(GARBAGE_THRESHOLD)
-    status = execute(sys.argv[1:])
-    gc.freeze()  # or Python searches all of MLflow and matplotlib for garbage once more as it exits
-    sys.exit(status)
 
 
 def execute(arguments: list[str]) -> int:

@@ -143,15 +143,12 @@ def _find_folder(name_or_dir: str) -> Path:
     if local.exists():
         return local if local.is_dir() else local.parent
 
+    if cached := _cached_folder(name_or_dir):
+        return cached
+
     import huggingface_hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    main, last = (
-        huggingface_hub.try_to_load_from_cache(name_or_dir, name)
-        for name in ("tokenizer.json", OPTIONAL_FILES[-1])
-    )
-    if isinstance(main, str) and last is not None:
-        return Path(main).parent
     disable_progress_bars()  # the files are small, and this bar is drawn even into a pipe
     # Each file is fetched by name, because some mirrors serve a model's files but cannot list them.
     folder = Path(huggingface_hub.hf_hub_download(name_or_dir, "tokenizer.json")).parent
@@ -162,6 +159,18 @@ def _find_folder(name_or_dir: str) -> Path:
             if not _is_not_found(error):
                 raise
     return folder
+
+
+def _cached_folder(name: str) -> Path | None:
+    """Reads the hub's documented cache layout, since importing its client takes longer than loading a tokenizer."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    model = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    if not (model / "refs/main").is_file():
+        return None
+    folder, absent = (model / kind / (model / "refs/main").read_text() for kind in ("snapshots", ".no_exist"))
+    is_complete = any((each / OPTIONAL_FILES[-1]).is_file() for each in (folder, absent))
+    return folder if is_complete and (folder / "tokenizer.json").is_file() else None
 
 
 def _is_not_found(error: BaseException | None) -> bool:

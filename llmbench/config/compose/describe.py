@@ -18,8 +18,9 @@ from omegaconf import OmegaConf
 
 from llmbench.config.compose import compose, load_whole
 from llmbench.config.compose.callbacks import masked_copy
-from llmbench.config.compose.loader import SCHEMA_GROUP, CommandLine, as_current, load, open_loader
+from llmbench.config.compose.loader import CommandLine, as_current, load, open_loader
 from llmbench.config.compose.mistakes import parse_overrides
+from llmbench.config.compose.schemas import SCHEMA_GROUP
 from llmbench.config.job import environment
 from llmbench.config.rules import require_choice
 from llmbench.core.errors import UserError

@@ -13,9 +13,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from llmbench.config.compose.callbacks import Callbacks
-from llmbench.config.compose.loader import CommandLine, CommandSchema, as_current, load
+from llmbench.config.compose.loader import CommandLine, as_current, load
 from llmbench.config.compose.mistakes import explain, refuse_unknown_keys
 from llmbench.config.compose.rerun import ENV_PREFIX, primary_config_name
+from llmbench.config.compose.schemas import CommandSchema
 from llmbench.config.compose.secrets import mask_override
 from llmbench.config.job import Job
 from llmbench.config.masking import environment_part

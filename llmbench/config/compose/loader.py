@@ -1,9 +1,8 @@
 """Sets Hydra up to read llmbench's configs, and leaves a caller's own Hydra as it found it."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +10,6 @@ import yaml
 from hydra import initialize_config_dir
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
@@ -20,34 +18,17 @@ from hydra.errors import HydraException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from hydra.version import VersionBase
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from llmbench.config.compose.mistakes import explain
+from llmbench.config.compose.schemas import SchemaSource
 from llmbench.config.compose.secrets import mask_override
-from llmbench.config.run import RunConfig
-from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
 from llmbench.core.paths import CONF_DIR
 from llmbench.core.sweep_folder import Recipe
 
-SCHEMA_GROUP = "workload_schema"
 FOLDER_KEYS = ("hydra.sweep.dir=", "hydra.run.dir=")
-
-# RunConfig as Hydra sees it. The workload takes its type from the chosen option, so that a user's option can
-# be a bare `_target_`. The objective belongs to a sweep, and is no part of any run's config.
-CommandSchema = make_dataclass(
-    "CommandSchema",
-    [
-        ("workload", Any, field(default=MISSING))
-        if each.name == "workload"
-        else (each.name, each.type, copy.copy(each))
-        for each in fields(RunConfig)
-    ]
-    + [("objective", Any, field(default=None))],
-    kw_only=True,
-)
-CommandSchema.__module__ = __name__  # so that a callback can pickle a config
 
 
 @dataclass(frozen=True)
@@ -93,14 +74,14 @@ class CommandLine:
         return Recipe(overrides, config_dir, self.config_name, saved.config or None, saved.command)
 
 
-class UserFolder(SearchPathPlugin):
-    """Adds `--config-dir` to the search path. It does nothing while another program sets Hydra up."""
+class AddedSources(SearchPathPlugin):
+    """Adds `--config-dir` and the schemas to the search path. It does nothing while another program sets Hydra up."""
 
-    path: ClassVar[Path | None] = None
+    sources: ClassVar[dict[str, str]] = {}
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        if self.path is not None:
-            search_path.append("command-line", f"file://{self.path}")
+        for provider, path in self.sources.items():
+            search_path.append(provider, path)
 
 
 @contextmanager
@@ -108,19 +89,16 @@ def open_loader(line: CommandLine) -> Iterator[ConfigLoader]:
     """Whatever Hydra refuses inside the block becomes a UserError."""
     if line.config_dir is not None and not Path(line.config_dir).is_dir():
         raise UserError(f"--config-dir {line.config_dir} is not a folder")
-    store = ConfigStore.instance()
-    if "run_schema.yaml" not in store.list(""):
-        store.store("run_schema", CommandSchema)
-        for name, schema in WORKLOADS.items():
-            store.store(name, schema, group=SCHEMA_GROUP)
-    Plugins.instance().register(UserFolder)
+    Plugins.instance().register(SchemaSource)
+    Plugins.instance().register(AddedSources)
     hydra, version = GlobalHydra.instance(), VersionBase.instance()
     before = (hydra.hydra, version.version_base, JobRuntime().get("name"))
     try:
         hydra.clear()
-        UserFolder.path = Path(line.config_dir).resolve() if line.config_dir else None
+        folder = {"command-line": f"file://{Path(line.config_dir).resolve()}"} if line.config_dir else {}
+        AddedSources.sources = folder | {"llmbench": "llmbench://"}
         initialize_config_dir(str(CONF_DIR), "llmbench", version_base="1.3")
-        UserFolder.path = None
+        AddedSources.sources = {}
         yield hydra.config_loader()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as fault:
         raise explain(fault, line.overrides) from None

@@ -39,7 +39,7 @@ def parse_overrides(loader: ConfigLoader, texts: list[str]) -> list[Override]:
         key, equals, _ = text.lstrip("+~").partition("=")
         root = re.split(r"[./@]", key)[0]
         if root not in roots:
-            roots.update(loader.list_groups(""))  # only now, because Hydra copies every schema to list them
+            roots.update(loader.list_groups(""))
         is_known = root in roots and bool(re.fullmatch(r"[\w./@$-]+", key))
         if MAY_HOLD_SECRET.search(previous) and not is_known:
             raise _stray_word(previous, key, roots)
