@@ -65,9 +65,8 @@ def deployment(model: str, scratch: Path) -> Iterator[tuple[list[str], Servers]]
             flags = (
                 f"--alias smol --host 127.0.0.1 --port {port} -c 8192 -np 4 -t 1 --offline --no-ui --metrics"
             )
-            servers[f"127.0.0.1:{port}"] = stack.enter_context(
-                running(["llama-server", "-m", model, *flags.split()], port)
-            )
+            command = ["llama-server", "-m", model, *flags.split()]
+            servers[f"127.0.0.1:{port}"] = stack.enter_context(running(command, port))
         port, listed = free_port(), " ".join(f"server {each};" for each in servers)
         (scratch / "nginx.conf").write_text(NGINX.format(servers=listed, port=port))
         stack.enter_context(running(["nginx", "-p", str(scratch), "-c", "nginx.conf", "-e", "stderr"], port))
