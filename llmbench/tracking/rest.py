@@ -3,6 +3,7 @@
 Even mlflow-skinny would take `llmbench-client` from under 300 MB to 400 MB.
 """
 
+import configparser
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from llmbench.tracking.client import Dataset, Experiment, Point, StoredRun
 
 BATCH_LIMITS = {"metrics": 1000, "params": 100, "tags": 100}
 CHUNK_BYTES = 1 << 20
+PART_BYTES = 64 << 20
+CREDENTIALS_FILE = "~/.mlflow/credentials"
 NEEDS_LIBRARY = "needs MLflow's own client: run `pip install mlflow-skinny`"
 PLUGIN_VARIABLES = ("MLFLOW_TRACKING_AUTH", "MLFLOW_TRACKING_AWS_SIGV4", "MLFLOW_WORKSPACE")
 
@@ -31,9 +34,13 @@ class RestClient:
         self._session.cert = setting("MLFLOW_TRACKING_CLIENT_CERT_PATH")
         is_insecure = setting("MLFLOW_TRACKING_INSECURE_TLS", "").lower() in ("true", "1")
         self._verify: bool | str = not is_insecure and (setting("MLFLOW_TRACKING_SERVER_CERT_PATH") or True)
-        if (user := setting("MLFLOW_TRACKING_USERNAME")) and (
-            password := setting("MLFLOW_TRACKING_PASSWORD")
-        ):
+        saved = configparser.ConfigParser()
+        saved.read(Path(CREDENTIALS_FILE).expanduser())
+        user, password = (
+            setting(name) or saved.get("mlflow", name, fallback=None)
+            for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+        )
+        if user and password:
             self._session.auth = (user, password)
         elif token := setting("MLFLOW_TRACKING_TOKEN"):
             self._session.headers["Authorization"] = f"Bearer {token}"
@@ -93,18 +100,46 @@ class RestClient:
         self._post("runs/log-inputs", run_id=run_id, datasets=[{"dataset": dataset._asdict()}])
 
     def upload(self, run_id: str, file: Path) -> None:
-        route = f"mlflow-artifacts/artifacts/{self._artifact_path(run_id)}/{quote(file.name)}"
+        path = self._artifact_path(run_id)
         with file.open("rb") as content:
-            _checked(self._request("PUT", route, data=content if file.stat().st_size else b""))
+            route = f"mlflow-artifacts/artifacts/{path}/{quote(file.name)}"
+            reply = self._request("PUT", route, data=content if file.stat().st_size else b"")
+        if _wants_presigned(reply):
+            self._upload_to_storage(path, file)
+        else:
+            _checked(reply)
+
+    def _upload_to_storage(self, path: str, file: Path) -> None:
+        """The addresses are signed, so the storage gets none of the tracking server's credentials."""
+        asked = {"path": file.name, "num_parts": max(-(-file.stat().st_size // PART_BYTES), 1)}
+        upload = _checked(self._request("POST", f"mlflow-artifacts/mpu/create/{path}", json=asked)).json()
+        parts = []
+        with file.open("rb") as content:
+            for each in upload["credentials"]:
+                data, headers = content.read(PART_BYTES), each.get("headers")
+                reply = _checked(requests.put(each["url"], data, headers=headers, timeout=self._timeout_s))
+                parts.append(
+                    {
+                        "part_number": each["part_number"],
+                        "etag": reply.headers.get("ETag", ""),
+                        "url": each["url"],
+                    }
+                )
+        done = {"path": file.name, "upload_id": upload.get("upload_id"), "parts": parts}
+        _checked(self._request("POST", f"mlflow-artifacts/mpu/complete/{path}", json=done))
 
     def download(self, run_id: str, into: Path) -> None:
         path = self._artifact_path(run_id)
         listing = _checked(self._request("GET", "mlflow-artifacts/artifacts", params={"path": path})).json()
         for name in (Path(each["path"]).name for each in listing.get("files", []) if not each.get("is_dir")):
-            reply = _checked(
-                self._request("GET", f"mlflow-artifacts/artifacts/{path}/{quote(name)}", stream=True)
-            )
-            with reply, (into / name).open("wb") as file:
+            reply = self._request("GET", f"mlflow-artifacts/artifacts/{path}/{quote(name)}", stream=True)
+            if _wants_presigned(reply):
+                signed = _checked(
+                    self._request("GET", f"mlflow-artifacts/presigned/{path}/{quote(name)}")
+                ).json()
+                headers = signed.get("headers")
+                reply = requests.get(signed["url"], headers=headers, stream=True, timeout=self._timeout_s)
+            with _checked(reply), (into / name).open("wb") as file:
                 file.writelines(reply.iter_content(CHUNK_BYTES))
 
     def _artifact_path(self, run_id: str) -> str:
@@ -125,6 +160,11 @@ class RestClient:
     def _request(self, method: str, route: str, **options: Any) -> requests.Response:
         url = f"{self._api}/{route}"
         return self._session.request(method, url, timeout=self._timeout_s, verify=self._verify, **options)
+
+
+def _wants_presigned(reply: requests.Response) -> bool:
+    """This is how a server with `--artifacts-presigned-only` refuses to pass a file on."""
+    return reply.status_code == requests.codes.forbidden and "presigned" in reply.text
 
 
 def _checked(reply: requests.Response) -> requests.Response:

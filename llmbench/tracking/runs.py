@@ -1,6 +1,7 @@
 """Logs saved runs and sweeps, and fetches them back. If the store fails, the user gets a warning and keeps the run."""
 
 import json
+import re
 import shlex
 import tempfile
 import time
@@ -26,6 +27,8 @@ from llmbench.tracking.conclusions import conclusion, study_name
 from llmbench.tracking.store import Store
 from llmbench.tracking.withholding import files_to_upload, tags_to_upload
 
+RETRY_WAITS_S = (0.5, 1, 2)
+BUSY_STATUS = re.compile(r"(HTTP|too many|error code) (429|50[234])\b")  # as the two clients word it
 NOTE_NAME = "mlflow.json"  # in a logged folder: its run id in each store
 PARENT_TAG = "mlflow.parentRunId"
 JOB_TAG = "job"
@@ -167,9 +170,16 @@ def _attempt(path: Path, config: MlflowConfig, action: Callable[[Store, Client, 
     try:
         if store in _failed_stores:
             raise UserError(f"MLflow at {store.name} failed earlier")
-        with store.connect() as client:
-            experiment_id = store.experiment_id(client, config.experiment)
-            run_id = action(store, client, experiment_id)
+        for wait_s in (*RETRY_WAITS_S, None):  # every action can be repeated after it was cut off
+            try:
+                with store.connect() as client:
+                    experiment_id = store.experiment_id(client, config.experiment)
+                    run_id = action(store, client, experiment_id)
+                break
+            except UserError as fault:
+                if wait_s is None or not BUSY_STATUS.search(str(fault)):
+                    raise
+                time.sleep(wait_s)
     except UserError as fault:
         _failed_stores.add(store)
         later = f"python -m llmbench log {shlex.quote(str(path))}"
