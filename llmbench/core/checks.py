@@ -138,7 +138,8 @@ CHECKS: dict[str, Consequence] = {
 
     # The data
     "sample_data": Consequence("The model-written sample stood in for Spec-Bench"),
-    "repeated_prompts": Consequence("Prompts repeat to fill a duration"),
+    "repeated_prompts": Consequence(
+        "A single run repeated its prompts to fill a duration, so a cache may know them", stops_pass="either_side"),
     "fewer_prompts": Consequence("There are fewer prompts than `workload.num_prompts`"),
     "repeated_text": Consequence("A prompt is longer than the text that fills it"),
     "rows_left_out": Consequence("Many of a file's requests can't be replayed, so the load is lighter than it was"),

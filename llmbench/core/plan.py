@@ -179,6 +179,8 @@ class Source(Struct, frozen=True, omit_defaults=True):
     """A message for each check's name. These are facts that a reader of the results must not miss."""
     ideal_prefix_reuse: float | None = None
     """The share of input tokens, 0 to 1, that an unbounded prefix cache would serve."""
+    repeats_after: int | None = None
+    """How many conversations there are, if their prompts then repeat unchanged to fill the run."""
 
     def noting(self, *notes: str, **warnings: str) -> "Source":
         return replace(self, notes=(*self.notes, *notes), warnings=self.warnings | warnings)

@@ -21,8 +21,8 @@ from llmbench.runner.resuming import KnownServers
 class Bench:
     host: EngineHost
     interrupts: Interrupts
+    freshness: Freshness
     planner: JobPlanner = field(default_factory=JobPlanner)
-    freshness: Freshness = field(default_factory=Freshness)
     known_servers: KnownServers = field(default_factory=KnownServers)
     _known_endpoints: dict[str, list[str]] = field(default_factory=dict)
 

@@ -19,6 +19,7 @@ from llmbench.results import Result, holds_result, open_result
 from llmbench.runner.bench import Bench
 from llmbench.runner.engine_host import open_host
 from llmbench.runner.folders import locked, set_aside_earlier
+from llmbench.runner.freshness import Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.privacy import reads_private_file, restrict
 from llmbench.runner.resuming import ChangedError, refuse_changed_data, refuse_changed_settings
@@ -41,7 +42,7 @@ def execute(invocation: Invocation) -> Result:
         stack.enter_context(invocation.hooks())
         if all(job.env == invocation.jobs[0].env for job in invocation.jobs):
             stack.enter_context(invocation.jobs[0].environment())  # it may name the MLflow server
-        bench = Bench(stack.enter_context(open_host()), interrupts)
+        bench = Bench(stack.enter_context(open_host()), interrupts, Freshness(is_study=study.kind != "run"))
         study.validate(bench.planner)
         if any(reads_private_file(job.config) for job in invocation.jobs):
             restrict(path)

@@ -14,9 +14,10 @@ from llmbench.core.plan import Plan, Synthetic
 from llmbench.engines.engine import Engine
 from llmbench.engines.preflight.forgetting import is_shown_to_forget
 from llmbench.workloads.synthesis import count_images
-from llmbench.workloads.variation import marked, redrawn, salt_of
+from llmbench.workloads.variation import marked, redrawn, salt_of, with_distinct_repeats
 
 ROUTED = "the replicas behind any router"  # two routers may well share theirs
+REPEATS_NOTE = "Where a prompt comes again to fill the run, it starts with a mark of six digits."
 MARK_NOTE = (
     "Each prompt starts with a mark of six digits, so that the server's cache does not know it from an earlier part "
     "of the study."
@@ -41,8 +42,10 @@ class Fresh:
     mark: int | None
     checks: list[Check]
     replaces_marks: bool = False
+    varies_repeats: bool = False
 
     def applied_to(self, plan: Plan) -> Plan:
+        plan = with_distinct_repeats(plan) if self.varies_repeats else plan
         plan = plan if self.salt is None else redrawn(plan, self.salt)
         return plan if self.mark is None else marked(plan, self.mark, replaces=self.replaces_marks)
 
@@ -51,6 +54,8 @@ class Fresh:
 class Freshness:
     """Numbers the loads that each server gets, so that separate servers get the same prompts and one never does."""
 
+    is_study: bool = False
+    """A single run sends real text unchanged."""
     _first: int = field(default_factory=lambda: secrets.randbits(62))  # an earlier command had loads too
     _loads: dict[str, int] = field(default_factory=dict)
 
@@ -78,7 +83,12 @@ class Freshness:
             mark=number if marks and has_text else None,
             checks=checks,
             replaces_marks=job.config.workload.unique_prompts,
+            varies_repeats=self.is_study and not engine.has_no_cache,
         )
+
+    def may_cache_repeats(self, engine: Engine) -> bool:
+        """Whether prompts that repeat to fill a run reach a cache unchanged."""
+        return not (self.is_study or engine.has_no_cache)
 
 
 def needs_marks(job: Job, engine: Engine, plan: Plan) -> bool:

@@ -3,6 +3,7 @@
 import shlex
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -27,12 +28,14 @@ from llmbench.load.shard import Shard
 from llmbench.measure.scoring import score_run
 from llmbench.report.progress import show_progress
 from llmbench.runner.bodies import RequestBodies
-from llmbench.runner.freshness import MARK_NOTE, Fresh, Freshness
+from llmbench.runner.freshness import MARK_NOTE, REPEATS_NOTE, Fresh, Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.preparation import PreparedPlan
 from llmbench.runner.provenance import describe_run
 from llmbench.sources.saved import write_trace
+from llmbench.workloads.arrivals import repeats_warning
 from llmbench.workloads.build import warmup_plan
+from llmbench.workloads.variation import repeats_to_fill
 
 EXIT_NOTICE_S = 0.2  # a dying server's connections close a moment before its exit shows
 RESERVE_BYTES = 1 << 16
@@ -82,6 +85,10 @@ class ReadyJob:
         plan, secrets = self.prepared.plan, self.job.secrets()
         provenance = describe_run(self.job, plan, self.engine, self.prepared.sampling.logit_bias)
         provenance.checks = list(self.engine.checks)
+        if any(map(repeats_to_fill, plan.lanes)) and not self.freshness.may_cache_repeats(self.engine):
+            provenance.data.get("warnings", {}).pop("repeated_prompts", None)
+            if not self.engine.has_no_cache:
+                provenance.data["notes"] = [*provenance.data.get("notes", ()), REPEATS_NOTE]
         formats = (self.engine.request_format(self.prepared.sampling, each) for each in plan.endpoints)
         provenance.forces_length = (
             any(each.forces_length for each in formats) and not self.prepared.sampling.stop
@@ -186,6 +193,7 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
     folder.write_provenance(provenance)
     ready.warm_up()
     counters_before, request_bytes = engine.read_acceptance(), array("q")
+    begun = Counter[str | None]()
     with ready.interrupts.deferred(), _saved_if_the_disk_fills(folder, provenance):
         with (
             line_writer(folder.requests_path) as write_record,
@@ -196,6 +204,7 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
             def on_record(record: Record) -> None:
                 write_record(record)
                 progress.count(record)
+                begun[record.tenant] += record.turn == 0
                 request_bytes.append(record.request_bytes or 0)
 
             sent = ready.send(fresh.applied_to(plan), on_record, write_sample, watch)
@@ -208,6 +217,8 @@ def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> N
                 provenance.planned_requests = None
             else:
                 provenance.checks += _ran_out(plan, provenance)
+        if ready.freshness.may_cache_repeats(engine):
+            provenance.checks += _came_round(plan, begun)
         folder.write_provenance(provenance)
         if any(turn.reference is not None for turn in plan.turns()):
             score_run(folder, ready.job.config.answers)
@@ -256,3 +267,14 @@ def _ran_out(plan: Plan, provenance: Provenance) -> list[Check]:
         "Raise workload.num_prompts."
     )
     return [Check("plan_ran_out", message)]
+
+
+def _came_round(plan: Plan, begun: Counter[str | None]) -> list[Check]:
+    """Only a run shows whether a closed loop gets as far as its repeats. `begun` counts each lane's conversations."""
+    return [
+        Check("repeated_prompts", repeats_warning(available))
+        for lane in plan.lanes
+        if not lane.is_open_loop
+        and (available := lane.source.repeats_after)
+        and begun[lane.tenant] > available
+    ][:1]

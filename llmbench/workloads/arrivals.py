@@ -36,10 +36,11 @@ class Schedule:
     """Set when a row that is sent again must get new prompts. Rows with the same number still share prefixes."""
     pace: str | None = None
     """How rows that have times are paced."""
+    repeats_after: int | None = None
 
     def annotate(self, source: Source, span_s: float = 0.0) -> Source:
         paced = [_open_loop_note(f"{self.pace}, over {span_s:,.1f} s", self.concurrency)] if self.pace else []
-        return source.noting(*self.notes, *paced, **self.warnings)
+        return replace(source, repeats_after=self.repeats_after).noting(*self.notes, *paced, **self.warnings)
 
     def lane(self, conversations: Iterable[Conversation], source: Source, seed: int) -> Lane:
         lane = Lane(tuple(conversations), source, seed, self.concurrency, self.duration_s, self.stages)
@@ -104,22 +105,25 @@ def schedule_untimed(
 
     if available is not None and len(schedule.rows) > available:
         laps, schedule.rows = np.divmod(schedule.rows, available)
-        repeats = (
-            f"The {available:,} prompts repeat to fill the run, so cache hits may make the server look faster. "
-            "Set workload.unique_prompts=true to start each repeat differently."
-        )
         if workload.unique_prompts:
             schedule.repeats = laps
             schedule.notes.append(f"The {available:,} prompts repeat, and each repeat starts differently.")
-        elif schedule.at_s is None:  # whether a closed loop gets that far is not known yet
-            schedule.notes.append(repeats)
         else:
-            schedule.warnings["repeated_prompts"] = repeats
+            schedule.repeats_after = available
+            if schedule.at_s is not None:  # whether a closed loop gets that far is not known yet
+                schedule.warnings["repeated_prompts"] = repeats_warning(available)
     elif available is not None and wanted is not None and wanted > available:
         schedule.warnings["fewer_prompts"] = (
             f"workload.num_prompts is {wanted:,}, but there are only {available:,}. Each is sent once."
         )
     return schedule
+
+
+def repeats_warning(available: int) -> str:
+    return (
+        f"The {available:,} prompts repeat to fill the run, so cache hits may make the server look faster. "
+        "Set workload.unique_prompts=true to start each repeat differently."
+    )
 
 
 def _schedule_stages(workload: WorkloadConfig, seed: int, mean_output: float, turns_each: int) -> Schedule:

@@ -2,11 +2,13 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Callable
 
+import msgspec
 from msgspec.structs import replace
 
-from llmbench.core.plan import Conversation, Message, Plan, Synthetic, Turn
+from llmbench.core.plan import Conversation, Lane, Message, Plan, Synthetic, Turn
 
 MARKS = 10**6
 MARK = re.compile(r"\d{6} ", re.ASCII)
@@ -46,6 +48,30 @@ def marked(plan: Plan, number: int, *, replaces: bool = False) -> Plan:
         return f"{number % MARKS:06d} {text}"
 
     return plan.map_lanes(lambda lane: lane.map_conversations(lambda each: _with_marks(each, mark, False)))
+
+
+def with_distinct_repeats(plan: Plan) -> Plan:
+    """Where prompts repeat only to fill the run, each repeat starts differently. The first stays as it is."""
+
+    def vary(lane: Lane) -> Lane:
+        laps: Counter[bytes] = Counter()
+
+        def on_next_lap(conversation: Conversation) -> Conversation:
+            first = conversation.turns[0]
+            texts = first.inputs if isinstance(first.inputs, tuple) else [first.inputs or first.prompt]
+            keys = [hashlib.sha256(msgspec.msgpack.encode(each)).digest() for each in texts]
+            lap = max(laps[key] for key in keys)
+            for key in keys:
+                laps[key] = lap + 1
+            return on_lap(conversation, lap)
+
+        return lane.map_conversations(on_next_lap) if repeats_to_fill(lane) else lane
+
+    return plan.map_lanes(vary)
+
+
+def repeats_to_fill(lane: Lane) -> bool:
+    return lane.source.repeats_after is not None or "repeated_prompts" in lane.source.warnings
 
 
 def on_lap(conversation: Conversation, lap: int) -> Conversation:

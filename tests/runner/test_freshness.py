@@ -103,3 +103,20 @@ def test_prefixes_that_a_workload_shares_on_purpose_stay_shared_within_a_run(ser
     llmbench("-m", *attached(server), *FEW, "workload.prefix_len=32", "repeat=0,1", folder=tmp_path)
     prefixes = Counter(tuple(call.body["prompt"][:32]) for call in server.calls)
     assert list(prefixes.values()) == [6, 6]
+
+
+@pytest.mark.parametrize("load", [[], ["workload.rate=50"]], ids=["closed", "open"])
+def test_prompts_that_repeat_to_fill_a_run_are_marked_in_a_study_and_flagged_in_a_single_run(
+    serve, tmp_path, text, load
+):
+    one, other, filled = serve(), serve(), [*text, *load, "workload.duration_s=0.5"]
+    study = llmbench(
+        "-m", *attached(one), *filled, f"engine.url={one.url},{other.url}", folder=tmp_path / "a"
+    )
+    assert (most_repeats(one), len(one.calls) > 3, "repeated_prompts" in study.out + study.err) == (
+        1,
+        True,
+        False,
+    )
+    single = llmbench(*attached(server := serve()), *filled, folder=tmp_path / "b")
+    assert (len(set(texts(server.calls))), "repeated_prompts" in single.checks) == (3, True)
