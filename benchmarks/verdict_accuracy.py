@@ -18,6 +18,7 @@ from tests.simulated_pairing import QUICK, Scenario, compare_in_simulation, hold
 
 TRUTH_S = 8000
 SLOW = replace(QUICK, step_s=0.033)
+DRIFTING = replace(QUICK, wander=0.05)
 CAPACITY = 8 / (24 * (0.012 + 8 * 0.001) + 8 * 64 * 0.00005)  # of QUICK, in requests a second
 
 
@@ -48,6 +49,7 @@ SCENARIOS = {
     "two servers that drift apart over 2 minutes, 1 s requests": costing(
         0, replace(SLOW, wander=0.05, wander_s=120), servers="apart"
     ),
+    "two servers that each drift by 5%, for 600 s": costing(0, DRIFTING, servers="apart", budget_s=600),
     "two servers on one machine, 8% cost": costing(0.08, servers="together"),
     "open at 40%, no cost": open_loop(0, 0.4),
     "open at 40%, 8% cost": open_loop(0.08, 0.4),
@@ -56,7 +58,30 @@ SCENARIOS = {
     "open at 85%, 2% cost": open_loop(0.02, 0.85),
     "open at 85%, 8% cost": open_loop(0.08, 0.85),
     "open at 85%, 5% cost, p95 TTFT": open_loop(0.05, 0.85, metric="p95_ttft_ms"),
+    "gate, open at 40%, no cost": open_loop(0, 0.4, is_gate=True),
+    "gate, two servers that each drift by 5%, for 600 s": costing(
+        0, DRIFTING, servers="apart", budget_s=600, is_gate=True
+    ),
 }
+
+
+def truth_of(scenario: Scenario) -> float:
+    return scenario.true_change_pct(TRUTH_S if scenario.rate else TRUTH_S / 10)
+
+
+def row(name: str, truth_pct: float, results: list) -> str:
+    changes, right = [change for change, _ in results], SCENARIOS[name].true_decision(truth_pct)
+    shares = (
+        fmean(holds(each, truth_pct) for each in changes),
+        fmean(each.decision != "undecided" for each in changes),
+        fmean(each.decision not in (right, "undecided") for each in changes),
+        fmean(each.no_worse for each in changes),
+    )
+    widths = [
+        float("inf") if each.high_pct is None else (each.high_pct - each.low_pct) / 2 for each in changes
+    ]
+    cells = [f"{truth_pct:+.1f}%", *(f"{share:.0%}" for share in shares), f"±{median(widths):.1f}%"]
+    return f"| {name} | {' | '.join(cells)} | {median(load_s for _, load_s in results):.0f} s |"
 
 
 def main() -> None:
@@ -65,26 +90,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the first try")
     parser.add_argument("--only", default="", help="run the scenarios whose name starts with this")
     options = parser.parse_args()
-    print("| Scenario | Truth | Interval holds it | Decided | Wrong | Median half-width | Median load |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| Scenario | Truth | Interval holds it | Decided | Wrong | Passes | Median half-width | Median load |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for name, scenario in SCENARIOS.items():
-        if not name.startswith(options.only):
-            continue
-        truth_pct = scenario.true_change_pct(TRUTH_S if scenario.rate else TRUTH_S / 10)
-        results = [compare_in_simulation(scenario, options.seed + each) for each in range(options.tries)]
-        changes, right = [change for change, _ in results], scenario.true_decision(truth_pct)
-        shares = (
-            fmean(holds(each, truth_pct) for each in changes),
-            fmean(each.decision != "undecided" for each in changes),
-            fmean(each.decision not in (right, "undecided") for each in changes),
-        )
-        widths = [
-            float("inf") if each.high_pct is None else (each.high_pct - each.low_pct) / 2 for each in changes
-        ]
-        cells = [f"{truth_pct:+.1f}%", *(f"{share:.0%}" for share in shares), f"±{median(widths):.1f}%"]
-        print(
-            f"| {name} | {' | '.join(cells)} | {median(load_s for _, load_s in results):.0f} s |", flush=True
-        )
+        if name.startswith(options.only):
+            results = [compare_in_simulation(scenario, options.seed + each) for each in range(options.tries)]
+            print(row(name, truth_of(scenario), results), flush=True)
 
 
 if __name__ == "__main__":

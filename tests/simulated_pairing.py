@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from llmbench.comparison.blocks import cut_block
 from llmbench.comparison.changes import Evidence, Failures, judge
 from llmbench.comparison.intervals import ALPHA
+from llmbench.comparison.outlook import is_hopeless
 from llmbench.comparison.pairing import Pairing, Side
 from llmbench.comparison.schedule import Budget, PairedStudy
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Synthetic, Turn
@@ -32,6 +33,7 @@ class Scenario:
     variant: tuple = ()
     budget_s: float = 120
     margin_pct: float = 3
+    is_gate: bool = False  # it stops once the variant is shown to be no worse, or once nothing can be shown
 
     def models(self, seed):
         first = replace(self.model, seed=seed)
@@ -130,7 +132,13 @@ def compare_in_simulation(scenario, seed):
 
     def look():
         paired = pairing()  # an interval is slow to compute, and can decide nothing before this holds
-        return paired.is_long_enough and change(paired).decision != "undecided"
+        if not paired.may_show_harm:
+            return False
+        latest = change(paired)
+        if not scenario.is_gate or latest.decision != "undecided":
+            return latest.decision != "undecided"
+        outlook = paired.outlook(metric, ALPHA, scenario.margin_pct)
+        return latest.no_worse or is_hopeless([outlook], budget.spent_s / budget.total_s)
 
     budget = Budget(scenario.budget_s)
     conduct(PairedStudy({0: plan, 1: plan}, budget, look, random.Random(seed)), take)

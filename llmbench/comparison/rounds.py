@@ -8,7 +8,8 @@ much. If the change itself drifts, the slow splits differ more, and the interval
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import product
 from statistics import NormalDist
 
@@ -20,58 +21,84 @@ from llmbench.core.distributions import t_cdf, t_quantile
 Floats = NDArray[np.float64]
 
 MAX_GROUPS = 32  # neighbouring rounds are pooled into at most this many groups
-# The drifts that are considered. Each has a share of the variance, and lasts for a share of the comparison's length.
-# A share near 1 matters: without it, a smooth drift is taken for a short one, and the interval is far too narrow.
-# A drift that outlasts the comparison is considered only where it is plain to see, or it would widen every interval.
-DRIFTS = (*product((0.3, 0.7, 0.95, 0.995), (1 / 32, 1 / 12, 1 / 4, 1)), (0.995, 2))
-# To pay for looking repeatedly, the last look divides the error rate by this factor, and earlier looks by more.
-LAST_LOOK_COST = 3.0
-EARLY_LOOK_EXPONENT = 0.2
-MAX_EARLY_Z = 1.0
+# The drifts that are considered. Each has a share of the variance, and a correlation time in seconds. A slow drift is
+# considered only with a share near 1, where it is plain to see, or it would widen every interval.
+DRIFTS = (*product((0.5, 0.9, 0.99, 0.999), (8, 20, 50)), (0.99, 120), (0.999, 120), (0.99, 240))
+OUTLASTING_DRIFT = (0.9995, 2.5)  # one more, whose time is this multiple of the comparison's length
+# Outside this range of lengths, the drifts' times shrink or grow with the comparison.
+USUAL_LENGTHS_S = (120.0, 600.0)
+EARLY_LOOK_COST = 70.0  # no look divides the error rate by more than this
 BISECTIONS = 12
 
 
-def look_alpha(alpha: float, budget_share: float) -> float:
-    """The error rate for one look, such that all the looks within a budget together keep to `alpha`.
+@dataclass(frozen=True)
+class Caution:
+    """How an interval allows for drift, and for being looked at again and again."""
 
-    This is a Wang-Tsiatis boundary, with a cap so that an early look still gives a usable interval.
-    """
-    last_z = -NormalDist().inv_cdf(alpha / LAST_LOOK_COST / 2)
-    z = last_z * min(max(budget_share, 1e-9), 1) ** -EARLY_LOOK_EXPONENT
-    return 2 * NormalDist().cdf(-min(z, last_z + MAX_EARLY_Z))
+    drift_prior: float
+    """The chance, before the data is seen, that neighbouring rounds are correlated."""
+    last_look_cost: float
+    """The last look divides the error rate by this factor."""
+    early_look_exponent: float
+
+    def look_alpha(self, alpha: float, budget_share: float) -> float:
+        """The error rate for one look, such that all the looks within a budget together keep to `alpha`.
+
+        This is a Wang-Tsiatis boundary, with a cap so that an early look still gives a usable interval.
+        """
+        last_z = -NormalDist().inv_cdf(alpha / self.last_look_cost / 2)
+        z = last_z * min(max(budget_share, 1e-9), 1) ** -self.early_look_exponent
+        return 2 * NormalDist().cdf(-min(z, -NormalDist().inv_cdf(alpha / EARLY_LOOK_COST / 2)))
 
 
-def half_width(
-    estimate: Callable[[list[int]], float | None], rounds: Sequence[int], alpha: float, drift_prior: float
-) -> float | None:
-    """Half the width of the interval around `estimate(rounds)`. None if some half of the rounds gives no estimate.
+# On one server the random order nearly rules drift out, and early looks often decide.
+ONE_SERVER = Caution(drift_prior=0.01, last_look_cost=2.5, early_look_exponent=0.22)
+# Servers that drift apart show how they drift only late, so most of the error rate is kept for the last look.
+SEPARATE_SERVERS = Caution(drift_prior=0.5, last_look_cost=1.5, early_look_exponent=0.6)
 
-    `drift_prior` is the chance, before the data is seen, that neighbouring rounds are correlated.
-    """
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The distribution of an estimate's error: a mixture of Student's t, with one part for each model of drift."""
+
+    weights: Floats
+    errors: Floats
+    freedom: int
+
+    def half_width(self, alpha: float) -> float:
+        """The width that the error exceeds, on either side, with a chance of `alpha`."""
+        likely = self.weights > alpha / 1000
+        weights, errors = self.weights[likely], self.errors[likely]
+        if not errors.any():
+            return 0.0
+        low, high = t_quantile(self.freedom, 1 - alpha / 2) * np.array([errors.min(), errors.max()])
+        for _ in range(BISECTIONS):
+            middle = math.sqrt(low * high)
+            beyond = 2 * weights @ [t_cdf(self.freedom, -middle / error) for error in errors.tolist()]
+            low, high = (middle, high) if beyond > alpha else (low, middle)
+        return float(high)
+
+
+def uncertainty(
+    estimate: Callable[[list[int]], float | None], rounds: Sequence[int], drift_prior: float, load_s: float
+) -> Uncertainty | None:
+    """Of `estimate(rounds)`, which took `load_s`. None if some half of the rounds gives no estimate."""
     if (splits := _split_differences(estimate, rounds)) is None:
         return None
+    freedom = len(splits)
     if np.abs(splits).max() < 1e-12:
-        return 0.0
-    precisions, log_determinants, variances = _drift_models(len(splits) + 1)
+        return Uncertainty(np.ones(1), np.zeros(1), freedom)
+    precisions, log_determinants, variances = _drift_models(
+        freedom + 1, float(np.clip(load_s, *USUAL_LENGTHS_S))
+    )
     drifts = len(variances) - 1
     priors = np.array([1 - drift_prior, *[drift_prior / drifts] * drifts])
-    # Under each model the error follows Student's t. The models are weighed by how well they fit the splits.
-    freedom, misfits = len(splits), np.einsum("i,mij,j->m", splits, precisions, splits)
+    # The models are weighed by how well they fit the splits.
+    misfits = np.einsum("i,mij,j->m", splits, precisions, splits)
     fits = np.log(priors) - (log_determinants + freedom * np.log(misfits)) / 2
-    weights = np.exp(fits - np.logaddexp.reduce(fits))
-    return _mixture_quantile(weights, np.sqrt(variances * misfits / freedom), freedom, alpha)
-
-
-def _mixture_quantile(weights: Floats, errors: Floats, freedom: int, alpha: float) -> float:
-    """The width that a weighted mixture of t distributions exceeds, on either side, with a chance of `alpha`."""
-    likely = weights > alpha / 1000
-    weights, errors = weights[likely], errors[likely]
-    low, high = t_quantile(freedom, 1 - alpha / 2) * np.array([errors.min(), errors.max()])
-    for _ in range(BISECTIONS):
-        middle = math.sqrt(low * high)
-        beyond = 2 * weights @ [t_cdf(freedom, -middle / error) for error in errors.tolist()]
-        low, high = (middle, high) if beyond > alpha else (low, middle)
-    return float(high)
+    return Uncertainty(
+        np.exp(fits - np.logaddexp.reduce(fits)), np.sqrt(variances * misfits / freedom), freedom
+    )
 
 
 def _split_differences(estimate: Callable[[list[int]], float | None], rounds: Sequence[int]) -> Floats | None:
@@ -101,17 +128,28 @@ def _splits(groups: int) -> Floats:
     return np.asarray(np.kron([[1, 1], [1, -1]], _splits(groups // 2)), np.float64)
 
 
-@cache
-def _drift_models(groups: int) -> tuple[Floats, Floats, Floats]:
-    """Three arrays, with an entry for independent rounds and then one for each of `DRIFTS`.
+@lru_cache(maxsize=8)
+def _drift_models(groups: int, length_s: float) -> tuple[Floats, Floats, Floats]:
+    """Three arrays, with an entry for independent rounds and then one for each drift.
 
     They hold the splits' inverse covariance, the log determinant of that covariance, and the whole estimate's variance.
     """
-    apart = np.abs(np.subtract.outer(np.arange(groups), np.arange(groups))) / groups
+    drifts = [(0, 1), *((share, time_s / length_s) for share, time_s in DRIFTS), OUTLASTING_DRIFT]
     between_groups = [
-        (1 - share) * np.eye(groups) + share * np.exp(-apart / length) for share, length in [(0, 1), *DRIFTS]
+        (1 - share) * np.eye(groups) + share * _correlations(groups, length) for share, length in drifts
     ]
     covariances = _splits(groups) @ np.array(between_groups) @ _splits(groups).T
     of_splits = covariances[:, 1:, 1:]
     precisions = np.asarray(np.linalg.inv(of_splits), np.float64)
     return precisions, np.linalg.slogdet(of_splits)[1], covariances[:, 0, 0]
+
+
+def _correlations(groups: int, length: float) -> Floats:
+    """Between the groups' means of an Ornstein-Uhlenbeck process, whose time is `length` comparisons.
+
+    A mean is smoother than a sample. Without allowing for that, a short drift would be taken for a long one.
+    """
+    step = 1 / groups / length
+    apart = np.abs(np.subtract.outer(np.arange(groups), np.arange(groups)))
+    neighbours = math.expm1(-step) ** 2 / (2 * (step + math.expm1(-step)))
+    return np.where(apart, neighbours * np.exp(-step * (apart - 1)), 1.0)

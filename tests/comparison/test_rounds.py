@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from llmbench.comparison.comparison import compare
+from llmbench.comparison.outlook import is_hopeless
 from llmbench.comparison.pairing import Pairing, Side
-from llmbench.comparison.rounds import half_width, look_alpha
+from llmbench.comparison.rounds import ONE_SERVER, SEPARATE_SERVERS, uncertainty
 from llmbench.config.study import VerdictConfig
 from llmbench.core.records import Block, Provenance
 from llmbench.measure.measurement import measure_records
@@ -14,8 +15,9 @@ from llmbench.measure.metrics import find_metric
 from tests.report.saved_runs import record, save_run
 
 
-def width_of_mean(values, alpha=0.05, drift_prior=1e-9):
-    return half_width(lambda rounds: values[rounds].mean(), range(len(values)), alpha, drift_prior)
+def width_of_mean(values, alpha=0.05, drift_prior=1e-9, load_s=120):
+    found = uncertainty(lambda rounds: values[rounds].mean(), range(len(values)), drift_prior, load_s)
+    return found and found.half_width(alpha)
 
 
 @pytest.mark.parametrize("count", [2, 8, 32])
@@ -30,24 +32,39 @@ def test_the_same_values_get_a_wider_interval_when_neighbours_are_alike():
 
 
 def test_a_half_without_an_estimate_or_a_single_round_gives_no_interval():
-    assert half_width(lambda rounds: 1.0 if 0 in rounds else None, range(8), 0.05, 0.5) is None
+    assert uncertainty(lambda rounds: 1.0 if 0 in rounds else None, range(8), 0.5, 120) is None
     assert width_of_mean(np.ones(1)) is None
 
 
-def test_looking_whenever_the_load_has_grown_keeps_the_error_rate():
+@pytest.mark.parametrize("caution", [ONE_SERVER, SEPARATE_SERVERS])
+def test_looking_whenever_the_load_has_grown_keeps_the_error_rate(caution):
     shares = 1.15 ** -np.arange(28)[::-1]
     steps = np.random.default_rng(0).normal(size=(20_000, len(shares))) * np.sqrt(np.diff(shares, prepend=0))
     z = np.abs(steps.cumsum(axis=1)) / np.sqrt(shares)
-    limits = stats.norm.isf([look_alpha(0.05, share) / 2 for share in shares])
+    limits = stats.norm.isf([caution.look_alpha(0.05, share) / 2 for share in shares])
     assert 0.03 < (z > limits).any(axis=1).mean() <= 0.05
     assert (z > 1.96).any(axis=1).mean() > 0.25  # a plain 95% interval at every look
 
 
 def test_a_smooth_drift_that_lasts_half_the_comparison_stays_inside_the_interval():
-    apart = np.abs(np.subtract.outer(np.arange(16), np.arange(16))) / 16
-    drifts = np.random.default_rng(0).multivariate_normal(np.zeros(16), np.exp(-apart / 0.6), 300)
-    holds = [abs(each.mean()) <= width_of_mean(each, look_alpha(0.05, 1), 0.5) for each in drifts]
+    apart = np.abs(np.subtract.outer(np.arange(128), np.arange(128))) / 128
+    paths = np.random.default_rng(0).multivariate_normal(np.zeros(128), np.exp(-apart / 0.6), 300)
+    drifts = paths.reshape(300, 16, 8)[:, :, :4].mean(axis=2)  # a block averages half of its round
+    holds = [
+        abs(each.mean()) <= width_of_mean(each, SEPARATE_SERVERS.look_alpha(0.05, 1), 0.5) for each in drifts
+    ]
     assert np.mean(holds) >= 0.95
+
+
+def test_a_short_drift_gets_an_interval_near_the_narrowest_that_could_hold_it():
+    apart_s = np.abs(np.subtract.outer(np.arange(128), np.arange(128))) * 600 / 128
+    covariance = np.exp(-apart_s / 20)
+    drifts = np.random.default_rng(0).multivariate_normal(np.zeros(128), covariance, 60)
+    widths = np.array(
+        [width_of_mean(each, SEPARATE_SERVERS.look_alpha(0.05, 1), 0.5, 600) for each in drifts]
+    )
+    assert np.median(widths) < 1.8 * 1.96 * np.sqrt(covariance.mean())
+    assert np.mean(np.abs(drifts.mean(axis=1)) <= widths) >= 0.9
 
 
 def paired_changes(path, slownesses, *, block_s=1.0, two_servers=False, settings=None, **verdict):
@@ -73,10 +90,10 @@ def noisy(slowness, rounds):
         (8, {}, "regression"),
         (7, {"budget_s": 28}, "regression"),
         (8, {"two_servers": True}, "undecided"),
-        (8, {"two_servers": True, "block_s": 4}, "regression"),
+        (8, {"two_servers": True, "block_s": 2}, "regression"),
     ],
 )
-def test_an_early_decision_needs_eight_rounds_and_on_two_servers_a_minute(
+def test_an_early_decision_needs_eight_rounds_and_on_two_servers_half_a_minute(
     tmp_path, rounds, options, decision
 ):
     change = paired_changes(tmp_path, [noisy(2, rounds)], **options)["output_throughput"]
@@ -84,16 +101,52 @@ def test_an_early_decision_needs_eight_rounds_and_on_two_servers_a_minute(
     assert change.change_pct == pytest.approx(-50, abs=1)
 
 
+@pytest.mark.parametrize(("block_s", "passes"), [(1.5, False), (2, True)])
+def test_a_pass_on_two_servers_needs_a_minute(tmp_path, block_s, passes):
+    changes = paired_changes(tmp_path, [noisy(0.9, 16)], two_servers=True, block_s=block_s)
+    assert changes["output_throughput"].no_worse == passes
+
+
 @pytest.mark.parametrize(
     ("variants", "options"),
-    [(3, {"budget_s": 32}), (1, {"budget_s": 600}), (1, {"budget_s": 32, "two_servers": True})],
+    [(3, {"budget_s": 32}), (1, {"budget_s": 600})],
 )
-def test_more_variants_an_earlier_look_or_a_second_server_widen_the_interval(tmp_path, variants, options):
+def test_more_variants_or_an_earlier_look_widen_the_interval(tmp_path, variants, options):
     def width(name, variants, **options):
         change = paired_changes(tmp_path / name, [noisy(1, 16)] * variants, **options)["output_throughput"]
         return change.high_pct - change.low_pct
 
     assert width("wide", variants, **options) > 1.1 * width("plain", 1, budget_s=32)
+
+
+def pairing_of(before_ms, after_ms, load_s=120, budget_s=120):
+    """Each side has its TTFTs, with a row for each round."""
+    blocks = [Block(at, at, 1, 1) for at in range(len(before_ms))]
+    provenance, sides = Provenance(0, [], {}, {}, {}, {}, "", None, False, True, blocks=blocks), []
+    for times_ms in (before_ms, after_ms):
+        records = [record(at, each, round=at) for at, row in enumerate(times_ms.tolist()) for each in row]
+        sides.append(Side(measure_records(records, {}, provenance), blocks))
+    return Pairing(*sides, True, load_s, budget_s)
+
+
+def test_a_change_of_the_median_alone_is_not_diluted_by_its_unchanged_neighbours():
+    before_ms = np.tile([100.0] * 15 + [200.0] * 2 + [300.0] * 15, (8, 1))
+    after_ms = np.where(before_ms == 200, 220, before_ms)
+    evidence = pairing_of(before_ms, after_ms).evidence(find_metric("median_ttft_ms"), 0.05)
+    assert evidence.interval == pytest.approx((1.1, 1.1))
+
+
+@pytest.mark.parametrize(
+    ("slowness", "margin_pct", "may_pass", "may_fail"),
+    [(1, 10, True, False), (1.2, 10, False, True), (1, 0.1, False, False)],
+)
+def test_the_outlook_says_what_the_rest_of_the_budget_can_show(slowness, margin_pct, may_pass, may_fail):
+    noise = np.random.default_rng(0).normal(0, 0.1, (32, 1))
+    pairing = pairing_of(np.full((32, 1), 100.0), 100 * slowness * (1 + noise - noise.mean()), load_s=60)
+    outlook = pairing.outlook(find_metric("mean_ttft_ms"), 0.05, margin_pct)
+    assert (outlook.pass_chance > 0.9, outlook.fail_chance > 0.9) == (may_pass, may_fail)
+    assert is_hopeless([outlook], 0.5) == (not may_pass and not may_fail)
+    assert outlook.resolvable_pct == pytest.approx(100 * 3.3 * noise.std() / 64**0.5, rel=0.15)
 
 
 def test_a_queue_in_an_open_loop_stretches_the_interval_away_from_no_change():

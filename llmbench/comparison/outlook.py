@@ -1,0 +1,63 @@
+"""What the rest of a paired comparison's budget can still show, so that a hopeless one can stop early."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+from msgspec import Struct
+
+from llmbench.comparison.rounds import Uncertainty
+
+MIN_SHARE_TO_GIVE_UP = 0.2  # of the budget; before that, too little is known of the noise
+HOPELESS_CHANCE = 0.15
+RESOLVING_CHANCE = 0.8
+MAX_LOG_RATIO = math.log(100)
+NORMAL = NormalDist()
+
+
+class Outlook(Struct):
+    """Of one metric of one variant, if the whole budget is spent."""
+
+    pass_chance: float
+    fail_chance: float
+    resolvable_pct: float
+    """The margin that an unchanged variant would pass in about four of five tries."""
+
+
+def foresee(
+    log_change: float,
+    uncertainty: Uncertainty,
+    *,
+    sign: int,
+    margin_pct: float,
+    spent_share: float,
+    last_alpha: float,
+    understatement: float,
+) -> Outlook:
+    """`sign` is 1 if a rise is a harm, and -1 if a fall is.
+
+    The error is taken to shrink with the square root of the load. The last look's estimate then differs from this
+    one's by a normal error, whose variance is the part of today's that the rest of the budget removes.
+    """
+    share = min(spent_share, 1 - 1e-6)
+    error = max(uncertainty.half_width(2 * NORMAL.cdf(-1)), 1e-9)
+    last_error, last_z = error * math.sqrt(share), -NORMAL.inv_cdf(last_alpha / 2)
+    last_harm = NormalDist(sign * log_change, error * math.sqrt(1 - share))
+    limit = sign * math.log(1 + sign * margin_pct / 100) if sign * margin_pct > -100 else math.inf
+    # Early on, the error has heavy tails, which the rounds to come will trim. At the end, it keeps those that it has.
+    untrimmed_width = uncertainty.half_width(last_alpha) * math.sqrt(share)
+    last_width = share * untrimmed_width + (1 - share) * last_z * last_error
+    needed = understatement * (last_width + NORMAL.inv_cdf(RESOLVING_CHANCE) * last_error)
+    return Outlook(
+        pass_chance=last_harm.cdf(limit / understatement - last_z * last_error),
+        fail_chance=1 - last_harm.cdf(limit + last_z * last_error),
+        resolvable_pct=100 * abs(math.expm1(sign * min(needed, MAX_LOG_RATIO))),
+    )
+
+
+def is_hopeless(outlooks: Sequence[Outlook | None], spent_share: float) -> bool:
+    """Whether the undecided metrics are unlikely all to pass, and unlikely to show a regression either."""
+    known = [each for each in outlooks if each is not None]
+    if spent_share < MIN_SHARE_TO_GIVE_UP or not known or len(known) < len(outlooks):
+        return False
+    return min(each.pass_chance for each in known) + sum(each.fail_chance for each in known) < HOPELESS_CHANCE
