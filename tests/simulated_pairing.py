@@ -137,8 +137,8 @@ def compare_in_simulation(scenario, seed):
         latest = change(paired)
         if not scenario.is_gate or latest.decision != "undecided":
             return latest.decision != "undecided"
-        outlook = paired.outlook(metric, ALPHA, scenario.margin_pct)
-        return latest.no_worse or is_hopeless([outlook], budget.spent_s / budget.total_s)
+        paired.add_outlook(latest, metric, ALPHA)
+        return latest.no_worse or is_hopeless([latest], budget.spent_s / budget.total_s)
 
     budget = Budget(scenario.budget_s)
     conduct(PairedStudy({0: plan, 1: plan}, budget, look, random.Random(seed)), take)

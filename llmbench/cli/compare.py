@@ -2,47 +2,46 @@
 
 from pathlib import Path
 
-import msgspec
-
 from llmbench.api import commands
 from llmbench.cli.arguments import EXIT_OK, RUN_HELP, Parser
+from llmbench.cli.outputs import add_output_arguments, comma_list, print_json, read_with_outputs
+from llmbench.core.errors import UserError
 
 
 def compare(arguments: list[str]) -> int:
     """Compare saved runs or sweeps. The first is the baseline, and runs with equal configs count as repeats."""
-    options = _parser().read(arguments)
+    options, outputs = read_with_outputs(_parser(), arguments, "compare")
     asked = commands.CompareArguments(
         options.runs,
         options.baseline,
         options.gate,
-        [each.strip() for each in options.metrics.split(",")] if options.metrics is not None else [],
+        comma_list(options.metrics),
         options.drift_pct,
         options.tracking_uri,
+        comma_list(options.labels),
     )
-    compared = commands.compare(asked)
 
-    from llmbench.capacity.choice import Choice
+    from llmbench.comparison.comparison import Comparison
     from llmbench.comparison.gate import gate_status
-    from llmbench.report.html import write_html
-    from llmbench.report.markdown import write_markdown
+    from llmbench.report.gate_view import gate_cases
     from llmbench.report.spreadsheet import write_csv
     from llmbench.report.terminal import print_page
     from llmbench.report.views import page_of
 
-    page = page_of(compared, as_gate=options.gate is not None)
+    with outputs.answering():
+        if options.junit and options.gate is None:
+            raise UserError("A JUnit file holds a gate's outcome, so --junit needs --gate")
+        compared = commands.compare(asked)
+        gated = compared if options.gate is not None and isinstance(compared, Comparison) else None
+        page = page_of(compared, as_gate=gated is not None)
+        if options.csv:
+            write_csv(compared, options.csv)
+        outputs.write(page, gate_cases(gated) if gated else ())
     if options.json:
-        print(msgspec.json.format(msgspec.json.encode(compared)).decode())
+        print_json(compared)
     else:
         print_page(page)
-    if options.markdown:
-        write_markdown(page, options.markdown)
-    if options.csv:
-        write_csv(compared, options.csv)
-    if options.html:
-        write_html(page, options.html)
-    if isinstance(compared, Choice):
-        return EXIT_OK
-    return EXIT_OK if options.gate is None else int(gate_status(compared))
+    return int(gate_status(gated)) if gated else EXIT_OK
 
 
 def _parser() -> Parser:
@@ -74,9 +73,8 @@ def _parser() -> Parser:
         metavar="PCT",
         help="how far the machine may have drifted between runs that were made at different times",
     )
-    add("--json", action="store_true", help="print the comparison as JSON")
-    add("--markdown", type=Path, metavar="FILE", help="also write it as Markdown")
+    add("--labels", metavar="NAME,...", help="a name for each variant, the baseline's first")
     add("--csv", type=Path, metavar="FILE", help="also write it as CSV")
-    add("--html", type=Path, metavar="FILE", help="also write it as a report")
+    add_output_arguments(parser)
     parser.add_mlflow_arguments()
     return parser

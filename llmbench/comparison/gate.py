@@ -1,39 +1,24 @@
 """A comparison as a check for continuous integration: it passes only what is shown to be no worse."""
 
-import math
 from collections.abc import Sequence
 from enum import IntEnum
 
-from llmbench.comparison.answers.verdict import GATE_KEY
 from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import Comparison
-from llmbench.core.errors import UserError
-from llmbench.measure.metrics import find_metric
+from llmbench.comparison.outlook import is_hopeless
+
+# A variant that a check keeps from passing gets this many rounds, in which it may yet show a regression.
+BARRED_ROUNDS = 16
+VALUELESS_ROUNDS = 4
 
 
 class GateStatus(IntEnum):
-    """The values are the exit statuses of `compare --gate`."""
+    """The values are the exit statuses of every gate."""
 
     PASSED = 0
     REGRESSION = 1
     NOTHING_TO_COMPARE = 2
     CANNOT_TELL = 3
-
-
-def parse_gate(text: str) -> dict[str, float | None]:
-    """Reads each metric's margin from a text such as `p95_ttft_ms:10,output_throughput:3`.
-
-    A metric without a margin gets None, which stands for the runs' own `verdict.margin_pct`.
-    """
-    margins_pct: dict[str, float | None] = {}
-    for item in text.split(","):
-        key, colon, margin = (part.strip() for part in item.partition(":"))
-        if key != GATE_KEY and find_metric(key).better is None:
-            raise UserError(f"--gate can't use {key}, since neither more nor less of it is better in itself")
-        if key in margins_pct:
-            raise UserError(f"--gate names {key} twice")
-        margins_pct[key] = _margin_pct(key, margin) if colon else None
-    return margins_pct
 
 
 def gate_status(comparison: Comparison) -> GateStatus:
@@ -57,11 +42,36 @@ def gated_changes(comparison: Comparison) -> Sequence[Change]:
     return [change for change in comparison.comparisons if change.metric in comparison.deciding]
 
 
-def _margin_pct(key: str, text: str) -> float:
-    try:
-        margin = float(text.removesuffix("%"))
-    except ValueError:
-        margin = math.nan
-    if not 0 <= margin < math.inf:
-        raise UserError(f"--gate needs a margin in percent after the colon, as in {key}:5, and got {text!r}")
-    return margin
+def can_stop(comparison: Comparison) -> bool:
+    """Whether a paired sweep has its answer. A gate needs to know less than a full comparison does."""
+    if comparison.is_gate and gate_status(comparison) == GateStatus.REGRESSION:
+        return True
+    if not comparison.comparisons:
+        return (
+            _rounds(comparison) >= VALUELESS_ROUNDS
+        )  # no deciding metric has a value, and the answer says why
+    return not _open_changes(comparison)
+
+
+def is_out_of_reach(comparison: Comparison) -> bool:
+    """Whether the rest of a paired sweep's budget is unlikely to decide what is still open."""
+    if (rounds := comparison.rounds) is None:
+        return False
+    share, changes = rounds.load_s / rounds.budget_s, _open_changes(comparison)
+    if comparison.is_gate:
+        return is_hopeless(changes, share)
+    return bool(changes) and all(is_hopeless([each], share) for each in changes)
+
+
+def _open_changes(comparison: Comparison) -> list[Change]:
+    return [
+        each
+        for each in gated_changes(comparison)
+        if each.decision == "undecided"
+        and not (comparison.is_gate and each.no_worse)
+        and not (each.stopped_by and _rounds(comparison) >= BARRED_ROUNDS)
+    ]
+
+
+def _rounds(comparison: Comparison) -> int:
+    return comparison.rounds.count if comparison.rounds else 0

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
-from msgspec import Struct
-
+from llmbench.comparison.changes import Change
 from llmbench.comparison.rounds import Uncertainty
 
 MIN_SHARE_TO_GIVE_UP = 0.2  # of the budget; before that, too little is known of the noise
@@ -15,13 +15,12 @@ MAX_LOG_RATIO = math.log(100)
 NORMAL = NormalDist()
 
 
-class Outlook(Struct):
+class Outlook(NamedTuple):
     """Of one metric of one variant, if the whole budget is spent."""
 
     pass_chance: float
     fail_chance: float
     resolvable_pct: float
-    """The margin that an unchanged variant would pass in about four of five tries."""
 
 
 def foresee(
@@ -55,9 +54,9 @@ def foresee(
     )
 
 
-def is_hopeless(outlooks: Sequence[Outlook | None], spent_share: float) -> bool:
-    """Whether the undecided metrics are unlikely all to pass, and unlikely to show a regression either."""
-    known = [each for each in outlooks if each is not None]
-    if spent_share < MIN_SHARE_TO_GIVE_UP or not known or len(known) < len(outlooks):
+def is_hopeless(changes: Sequence[Change], spent_share: float) -> bool:
+    """Whether these undecided changes are unlikely all to pass, and unlikely to show a regression either."""
+    to_pass = [each.pass_chance for each in changes if each.pass_chance is not None]
+    if spent_share < MIN_SHARE_TO_GIVE_UP or not changes or len(to_pass) < len(changes):
         return False
-    return min(each.pass_chance for each in known) + sum(each.fail_chance for each in known) < HOPELESS_CHANCE
+    return min(to_pass) + sum(each.fail_chance or 0 for each in changes) < HOPELESS_CHANCE

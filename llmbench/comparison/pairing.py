@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from llmbench.comparison.changes import Evidence
-from llmbench.comparison.outlook import Outlook, foresee
+from llmbench.comparison.changes import Change, Evidence
+from llmbench.comparison.outlook import foresee
 from llmbench.comparison.rounds import ONE_SERVER, SEPARATE_SERVERS, Caution, Uncertainty, uncertainty
 from llmbench.comparison.settling import congestion, settling_s
 from llmbench.core.records import Block
@@ -104,14 +104,15 @@ class Pairing:
             return max(1 + ends[0] / before, 0), max(1 + ends[1] / before, 0)
         return (1, 1) if ends == (0, 0) else (math.inf, math.inf) if ends[0] > 0 else None
 
-    def outlook(self, metric: Metric, alpha: float, margin_pct: float) -> Outlook | None:
-        """What the rest of the budget can still show. None while it is too early to say."""
-        if not self.is_long_enough or metric.better is None or not (found := self._log_change(metric)):
-            return None
-        return foresee(
+    def add_outlook(self, change: Change, metric: Metric, alpha: float) -> None:
+        """Notes on a change that only more load could decide what the rest of the budget can still show."""
+        is_open = change.decision == "undecided" and not change.reason and metric.own_key != "score"
+        if not (is_open and change.margin_pct is not None and (found := self._log_change(metric))):
+            return
+        change.pass_chance, change.fail_chance, change.resolvable_pct = foresee(
             *found,
             sign=-1 if metric.better == "higher" else 1,
-            margin_pct=margin_pct,
+            margin_pct=change.margin_pct,
             spent_share=self.load_s / self.budget_s,
             last_alpha=self._caution.look_alpha(alpha, 1),
             understatement=self.understatement,

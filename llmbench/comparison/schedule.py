@@ -26,6 +26,9 @@ MIN_ARRIVALS = 4  # an open loop's window is long enough for this many arrivals,
 MIN_BUSY_SHARE = 0.9
 MIN_ROUNDS = 8  # blocks are kept short enough for the budget to hold this many rounds
 LEAD_IN_MARGIN = 1.2
+LONG_ROUND_FACTOR = (
+    1.25  # before a deadline, a round begins only if it could take this much longer than the last
+)
 # A look analyses all the rounds so far. The next one comes when the load has grown by this factor, so all looks
 # together cost about eight times the last one, however many rounds there are.
 LOOK_GROWTH = 1.15
@@ -48,13 +51,32 @@ class Round:
 class Budget:
     """In seconds of load, for all variants together."""
 
-    total_s: float
+    asked_s: float
     spent_s: float = 0.0
     last_round_s: float = 0.0
+    time_left_s: Callable[[], float] | None = None
+    """By the clock, if the command has a deadline."""
+    total_s: float = field(init=False)
+    """The load that was asked for, or as much of it as fits before the deadline."""
+
+    def __post_init__(self) -> None:
+        self._first_spent_s = self.spent_s
+        self._first_left_s = self.time_left_s() if self.time_left_s else 0.0
+        self.fit_to_clock()
 
     @property
     def fits_another_round(self) -> bool:
-        return self.spent_s + self.last_round_s <= self.total_s
+        room = 1 if self.time_left_s is None else LONG_ROUND_FACTOR
+        return self.spent_s + room * self.last_round_s < self.total_s + 1e-9 and self.spent_s < self.total_s
+
+    def fit_to_clock(self) -> None:
+        """The time that is left is taken to hold as large a share of load as the time so far did."""
+        self.total_s = self.asked_s
+        if self.time_left_s is not None:
+            left_s = self.time_left_s()
+            sent_s, taken_s = self.spent_s - self._first_spent_s, self._first_left_s - left_s
+            share = min(sent_s / taken_s, 1) if sent_s and taken_s > 0 else 1
+            self.total_s = min(self.asked_s, self.spent_s + share * max(left_s, 0))
 
 
 @dataclass
@@ -81,6 +103,7 @@ class PairedStudy:
             )
 
     def choose(self) -> Round | None:
+        self.budget.fit_to_clock()
         if self._is_decided or not self.budget.fits_another_round:
             return None
         order = self.random.sample(list(self.plans), len(self.plans))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import compare
 from llmbench.comparison.outlook import is_hopeless
 from llmbench.comparison.pairing import Pairing, Side
@@ -143,7 +144,8 @@ def test_a_change_of_the_median_alone_is_not_diluted_by_its_unchanged_neighbours
 def test_the_outlook_says_what_the_rest_of_the_budget_can_show(slowness, margin_pct, may_pass, may_fail):
     noise = np.random.default_rng(0).normal(0, 0.1, (32, 1))
     pairing = pairing_of(np.full((32, 1), 100.0), 100 * slowness * (1 + noise - noise.mean()), load_s=60)
-    outlook = pairing.outlook(find_metric("mean_ttft_ms"), 0.05, margin_pct)
+    outlook = Change(variant="", metric="", baseline=1, value=1, change_pct=0, margin_pct=margin_pct)
+    pairing.add_outlook(outlook, find_metric("mean_ttft_ms"), 0.05)
     assert (outlook.pass_chance > 0.9, outlook.fail_chance > 0.9) == (may_pass, may_fail)
     assert is_hopeless([outlook], 0.5) == (not may_pass and not may_fail)
     assert outlook.resolvable_pct == pytest.approx(100 * 3.3 * noise.std() / 64**0.5, rel=0.15)
