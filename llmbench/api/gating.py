@@ -10,10 +10,10 @@ from llmbench.api import commands
 from llmbench.api.outputs import Outputs
 from llmbench.comparison.comparison import Comparison
 from llmbench.comparison.margins import parse_margins
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.run import RunConfig
 from llmbench.config.study import require_labels
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override
 from llmbench.report import terminal
 from llmbench.report.gate_view import gate_cases
 from llmbench.report.progress import is_quiet

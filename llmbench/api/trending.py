@@ -15,9 +15,9 @@ from llmbench.comparison.trend import Trend, find_trend
 from llmbench.comparison.trend.series import Night
 from llmbench.comparison.trend.standing import Standing
 from llmbench.comparison.variants import SavedRun, by_config, sort_into_variants
+from llmbench.config.compose.secrets import mask_override
 from llmbench.config.run import MlflowConfig
 from llmbench.core.errors import UserError
-from llmbench.core.redaction import mask_override
 from llmbench.core.run_folder import RunFolder
 from llmbench.core.sweep_folder import SweepFolder
 from llmbench.measure.metrics import find_metric

@@ -12,8 +12,8 @@ from llmbench.comparison.outlook import foresee
 from llmbench.comparison.rounds import ONE_SERVER, SEPARATE_SERVERS, Caution, Uncertainty, uncertainty
 from llmbench.comparison.settling import congestion, settling_s
 from llmbench.core.records import Block
-from llmbench.measure.measurement import Measurement
-from llmbench.measure.metrics import PERCENTILES, Metric
+from llmbench.measure.measurement import PERCENTILES, Measurement
+from llmbench.measure.metrics import Metric
 
 # Before half of the budget is spent, a decision needs this many rounds and, on separate engines, this much load.
 # With less, a slow drift could be taken for a change. A variant that is clearly worse needs half the load, because

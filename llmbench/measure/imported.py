@@ -6,8 +6,9 @@ import numpy as np
 
 from llmbench.core.checks import STATISTIC, Check
 from llmbench.core.records import Imported, Metrics
-from llmbench.measure.measurement import Measurement, ratio
+from llmbench.measure.measurement import Measurement
 from llmbench.measure.metrics import METRICS
+from llmbench.measure.table import ratio
 
 COSTS = r"cost_usd|usd_per_\w+"
 # The metrics that records give, if every completed one has these columns.
