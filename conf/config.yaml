@@ -47,6 +47,7 @@ mlflow:
   enabled: true
   tracking_uri: null   # null: MLFLOW_TRACKING_URI, or else outputs/mlflow.db
   experiment: llmbench
+  tags: {}             # record anything with the run, as in mlflow.tags.commit=1a2b3c4
 
 hydra:
   run:

@@ -13,14 +13,18 @@ if TYPE_CHECKING:
         Conversation,
         Run,
         Sweep,
+        Trend,
         Turn,
         compare,
+        gate,
+        import_result,
         open_run,
         open_sweep,
         rerun,
         resume,
         run,
         sweep,
+        trend,
     )
 
 __all__ = [
@@ -28,15 +32,19 @@ __all__ = [
     "Conversation",
     "Run",
     "Sweep",
+    "Trend",
     "Turn",
     "UserError",
     "compare",
+    "gate",
+    "import_result",
     "open_run",
     "open_sweep",
     "rerun",
     "resume",
     "run",
     "sweep",
+    "trend",
 ]
 
 if not TYPE_CHECKING:

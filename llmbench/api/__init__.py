@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmbench.api import commands
+from llmbench.api.continuous import gate, import_result, trend
 from llmbench.api.guest import as_guest
-from llmbench.api.results import Comparison, Run, Sweep, wrapped
+from llmbench.api.results import Comparison, Run, Sweep, Trend, wrapped
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Turn
 
@@ -20,14 +21,18 @@ __all__ = [
     "Conversation",
     "Run",
     "Sweep",
+    "Trend",
     "Turn",
     "compare",
+    "gate",
+    "import_result",
     "open_run",
     "open_sweep",
     "rerun",
     "resume",
     "run",
     "sweep",
+    "trend",
 ]
 
 Location = Run | Sweep | str | os.PathLike[str]

@@ -75,6 +75,10 @@ def _line_of(study: StudyResult, overrides: list[str]) -> CommandLine:
 def _rerun_run(
     run: RunResult, name: str, overrides: list[str], multirun: bool, config_dir: str | None
 ) -> Invocation:
+    if imported := run.provenance.imported:
+        raise UserError(
+            f"{imported.tool} measured {run.path}, and its file does not hold the requests to send again"
+        )
     saved = SavedRun(run.folder.read_config(), run.provenance.command)
     chooses_data = any(_key(each) in ("workload", "workload.path", "workload.source") for each in overrides)
     if not chooses_data and (missing := _missing_file(run)):

@@ -1,6 +1,7 @@
 """The commands that the Python API and the command line share. Imports are late, so that errors come quickly."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,11 +66,12 @@ class CompareArguments:
     metrics: list[str]
     drift_pct: float | None
     tracking_uri: str | None
+    labels: Sequence[str] = ()
 
 
 def compare(asked: CompareArguments) -> "Comparison | Choice":
     from llmbench.comparison import comparison
-    from llmbench.comparison.gate import parse_gate
+    from llmbench.comparison.margins import parse_margins
     from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT
     from llmbench.measure.metrics import find_metric
     from llmbench.results import runs_in
@@ -82,7 +84,7 @@ def compare(asked: CompareArguments) -> "Comparison | Choice":
     require_range("The drift in percent", asked.drift_pct, 0)
     margins_pct = dict.fromkeys(find_metric(each).key for each in asked.metrics)
     if asked.gate is not None:
-        margins_pct = parse_gate(asked.gate)
+        margins_pct = parse_margins(asked.gate)
     results, earlier = (
         [open_saved(each, asked.tracking_uri) for each in names] for names in (asked.runs, asked.baseline)
     )
@@ -98,7 +100,9 @@ def compare(asked: CompareArguments) -> "Comparison | Choice":
         return choice
     runs, nights = ([run.folder for each in side for run in runs_in(each)] for side in (results, earlier))
     drift_pct = DEFAULT_DRIFT_PCT if asked.drift_pct is None else asked.drift_pct
-    return comparison.compare(runs, margins_pct=margins_pct or None, nights=nights, drift_pct=drift_pct)
+    return comparison.compare(
+        runs, margins_pct=margins_pct or None, nights=nights, drift_pct=drift_pct, labels=asked.labels
+    )
 
 
 def report(name: str, overrides: list[str], tracking_uri: str | None, print_output: bool = False) -> "Result":

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from llmbench.capacity.choice import Choice
-    from llmbench.comparison import comparison
+    from llmbench.comparison import comparison, trend
+    from llmbench.report.page import Page
     from llmbench.results import Result, RunResult, StudyResult
 
 Json = dict[str, Any]
 REPORT_HEIGHT_PX = 720
 DERIVED_LATENCIES = ("tpot", "scheduled_ttft", "scheduled_e2el")
+TREND_COLUMNS = ("series", "metric", "kind", "first_run", "change_pct", "low_pct", "high_pct")
 CHANGE_COLUMNS = ("variant", "metric", "baseline", "value", "change_pct", "low_pct", "high_pct", "decision")
 ANSWER_COLUMNS = ("variant", "decision", "token_shift_pct", "identical_share", "baseline_identical_share")
 
@@ -184,8 +186,10 @@ class Sweep:
 class Comparison:
     """Runs compared with a baseline, or searches ranked by cost. In a notebook it shows as its report."""
 
-    def __init__(self, compared: "comparison.Comparison | Choice") -> None:
+    def __init__(self, compared: "comparison.Comparison | Choice", folder: Path | None = None) -> None:
         self._compared = compared
+        self.folder = folder and folder.absolute()
+        """Where a gate saved what it measured. None if saved results were compared."""
 
     @cached_property
     def comparisons(self) -> "DataFrame":
@@ -226,6 +230,38 @@ class Comparison:
         from llmbench.report.views import page_of
 
         return _framed(html_of(page_of(self._compared)))
+
+
+class Trend:
+    """Where the metrics of nightly results stepped or crept. In a notebook it shows as its report."""
+
+    def __init__(self, found: "trend.Trend", page: "Page") -> None:
+        self._found, self._page = found, page
+
+    @cached_property
+    def changes(self) -> "DataFrame":
+        """One row for each step or creep of each metric."""
+        return _frame(self.to_dict()["changes"], TREND_COLUMNS)
+
+    @property
+    def status(self) -> str | None:
+        """As `Comparison.status`. None if no gate was given."""
+        from llmbench.comparison.trend.standing import trend_status
+
+        return None if self._found.gate is None else trend_status(self._found.gate).name.lower()
+
+    def to_dict(self) -> Json:
+        """What `llmbench trend --json` prints."""
+        plain: Json = msgspec.json.decode(msgspec.json.encode(self._found))
+        return plain
+
+    def __repr__(self) -> str:
+        return f"Trend({len(self._found.changes)} changes, status={self.status!r})"
+
+    def _repr_html_(self) -> str:
+        from llmbench.report.html import html_of
+
+        return _framed(html_of(self._page))
 
 
 def wrapped(result: "Result") -> Run | Sweep:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from llmbench.api.guest import as_guest
-from llmbench.cli import benchmark, compare, record, saved
+from llmbench.cli import benchmark, compare, gate, record, saved, trend
 from llmbench.cli.arguments import EXIT_MISTAKE
 from llmbench.config.rules import suggest
 from llmbench.core.errors import UserError
@@ -19,6 +19,9 @@ VERBS: dict[str, Callable[[list[str]], int]] = {
     "resume": benchmark.resume,
     "report": saved.report,
     "compare": compare.compare,
+    "gate": gate.gate,
+    "trend": trend.trend,
+    "import": trend.import_results,
     "log": saved.log,
     "ui": saved.ui,
     "record": record.record,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from llmbench.comparison.changes import Bar
+from llmbench.comparison.imports import unlike_imports
 from llmbench.comparison.likeness import unequal_conditions
 from llmbench.comparison.matchups import Matchup
 from llmbench.comparison.work import unequal_work
@@ -18,7 +19,12 @@ def find_bars(
     """The most telling comes first."""
     baseline, variant = matchup.baseline, matchup.variant
     of_runs = [each for each in _of_runs(matchup) if not (is_running and each.check.name == "partial")]
-    bars = [*unequal_work(baseline, variant), *of_runs, *_lost_repeats(matchup, lost_jobs)]
+    bars = [
+        *unlike_imports(matchup),
+        *unequal_work(baseline, variant),
+        *of_runs,
+        *_lost_repeats(matchup, lost_jobs),
+    ]
     bars += [Bar(check, is_baselines=True) for check in unequal_conditions([baseline, variant], swept)]
     if matchup.has_more_give_ups:
         message = f"More users of {variant.label} gave up, and the latencies leave their requests out."

@@ -52,6 +52,11 @@ class Change(Struct, kw_only=True):
     """The name of a check that keeps the variant from passing, whatever the metric shows."""
     in_points: bool = False
     """The change, its interval and the margin are percentage points, as they are for a score."""
+    pass_chance: float | None = None
+    """Of an undecided paired comparison that spends its whole budget. So are the next two."""
+    fail_chance: float | None = None
+    resolvable_pct: float | None = None
+    """The margin that an unchanged variant would pass in about four of five tries."""
 
 
 @dataclass(frozen=True)

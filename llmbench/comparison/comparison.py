@@ -13,6 +13,7 @@ from llmbench.comparison.bars import find_bars
 from llmbench.comparison.changes import Bar, Change, judge
 from llmbench.comparison.deciding import deciding_metrics, length_obstacle, lost_slos, throughput_keys
 from llmbench.comparison.intervals import ALPHA, mean_half_width
+from llmbench.comparison.labels import relabelled
 from llmbench.comparison.likeness import find_unlikeness
 from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT, Lineup, Matchup, line_up
 from llmbench.comparison.speedup import Speedup, find_speedups
@@ -75,6 +76,8 @@ class Comparison(Struct, kw_only=True):
     """For each SLO that a baseline meets and its variant clearly misses, a sentence with the shares."""
     barred: list[str] = []
     """For each variant that a check keeps from passing, a sentence that says why."""
+    is_gate: bool = False
+    """It was measured as a gate, so it stopped once it knew whether the variants are no worse."""
 
 
 def compare(
@@ -84,6 +87,7 @@ def compare(
     margins_pct: Mapping[str, float | None] | None = None,
     nights: Sequence[RunFolder] = (),
     drift_pct: float = DEFAULT_DRIFT_PCT,
+    labels: Sequence[str] = (),
     is_running: bool = False,
 ) -> Comparison:
     """Compares each variant among `runs` with its baseline.
@@ -103,7 +107,7 @@ def compare(
     latest, earlier = (
         [run for run in saved if (id(run.folder) in is_compared) == side] for side in (True, False)
     )
-    lineup = line_up(latest, earlier, swept, drift_pct)
+    lineup = relabelled(line_up(latest, earlier, swept, drift_pct), labels)
     first = lineup.variants[0].runs[0]
     margins = deciding_metrics(latest[0], lineup.matchups, margins_pct or {})
     answers = compare_answers(lineup.matchups, margins, only_questions=is_running)
@@ -131,6 +135,7 @@ def compare(
         speedups=[] if is_running else find_speedups(lineup.matchups),
         warnings=[*warnings, *unequal, *unlikeness],
         deciding=deciding,
+        is_gate=all(run.verdict.gate for run in latest),
         rounds=_rounds(lineup.matchups),
         failing=[
             f"{each.variant.label}: {each.failures}."
@@ -190,6 +195,8 @@ def _find_changes(
                 )
                 if matchup.has_partial_side:
                     change.caveat = "one side has only partial runs"
+                if matchup.pairing and key in deciding:
+                    matchup.pairing.add_outlook(change, metric, ALPHA / max(family, 1))
                 changes.append(change)
     return changes
 

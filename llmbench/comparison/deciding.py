@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from llmbench.comparison.intervals import ALPHA
+from llmbench.comparison.margins import parse_margins
 from llmbench.comparison.matchups import Matchup
 from llmbench.comparison.variants import SavedRun
 from llmbench.config.slo import Slos
@@ -35,7 +36,12 @@ def deciding_metrics(
     sides = [side.runs[0] for each in matchups for side in (each.baseline, each.variant)]
     tenants = [name for name in run.summary.tenants if all(name in each.summary.tenants for each in sides)]
     prefixes = [f"groups.tenant.{name}." for name in tenants]
-    if margins := dict(asked) or dict.fromkeys(run.verdict.metrics or ()):
+    own = (
+        parse_margins(run.verdict.margins)
+        if run.verdict.margins
+        else dict.fromkeys(run.verdict.metrics or ())
+    )
+    if margins := dict(asked) or own:
         of_tenants = {
             prefix + key: margin
             for key, margin in margins.items()

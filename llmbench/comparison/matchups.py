@@ -47,7 +47,8 @@ class Matchup:
         # A gateway may route by a header, and twins may differ in one that holds a key.
         server_keys = ("engine.", "client.headers.", *["variant"] * bool(first.config["client"]["headers"]))
         is_one_server = not any(key.startswith(server_keys) for key in differing_settings([first, second]))
-        return Pairing(baseline, variant, is_one_server, first.sweep_load_s, first.verdict.budget_s)
+        budget_s = first.provenance.budget_s or first.verdict.budget_s
+        return Pairing(baseline, variant, is_one_server, first.sweep_load_s, budget_s)
 
     @cached_property
     def design(self) -> Design:
@@ -73,7 +74,11 @@ class Matchup:
             counted, completed = (int(sum(side.values(each))) for each in (key, "completed"))
             return counted, counted + completed
 
-        return Failures(counts(self.baseline), counts(self.variant))
+        return Failures(counts(self.baseline), counts(self.variant)) if self.has_one_tool else Failures()
+
+    @property
+    def has_one_tool(self) -> bool:
+        return self.baseline.runs[0].tool == self.variant.runs[0].tool
 
     @property
     def has_partial_side(self) -> bool:
@@ -105,7 +110,9 @@ class Matchup:
         if not (before and after):
             return None
         interval, obstacle = None, None
-        if self.has_partial_side:
+        if not self.has_one_tool:
+            obstacle = "Different tools measured the two sides."
+        elif self.has_partial_side:
             obstacle = "One side has only runs that did not finish."
         elif (interval := self._interval(read, before, after, alpha)) is None:
             obstacle = "An interval needs two whole runs on each side, or verdict=paired."

@@ -50,6 +50,11 @@ class SavedRun(RunResult):
         return self.verdict.is_paired
 
     @property
+    def tool(self) -> str:
+        """The program that measured it."""
+        return self.provenance.imported.tool if self.provenance.imported else "llmbench"
+
+    @property
     def is_partial(self) -> bool:
         return bool(self.summary["partial"])
 
@@ -79,7 +84,7 @@ class SavedRun(RunResult):
         for key in ("json_schema", "tools"):
             if isinstance(sampling.get(key), dict | list):
                 sampling[key] = f"set ({sha256(repr(sampling[key]).encode()).hexdigest()[:8]})"
-        config |= {"sampling": sampling}
+        config |= {"sampling": sampling, "measured_by": self.tool}
         twin = {} if self.twin is None else {"variant": str(self.twin)}
         return twin | {key: _text(value) for key, value in flatten(config) if not _is_ignored(key)}
 
@@ -208,7 +213,7 @@ def find_axes(runs: Sequence[SavedRun], swept: Collection[str]) -> list[str]:
 
     typed = dict.fromkeys([*swept, *(key for run in runs for key in run.overrides)])
     axes = [axis for axis in typed if count_apart([axis]) > 1]
-    for axis in (*OPTION_KEYS, *differing_settings(runs)):
+    for axis in ("measured_by", *OPTION_KEYS, *differing_settings(runs)):
         if count_apart([*axes, axis]) > count_apart(axes):
             axes.append(axis)
     return axes

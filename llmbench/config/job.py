@@ -1,6 +1,7 @@
 """What a command asks for, once its config is composed and validated."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
@@ -82,6 +83,8 @@ class Invocation:
     """The arguments after `llmbench` that repeat it, with secrets masked."""
     recipe: Recipe | None = None
     is_resumed: bool = False
+    started_s: float = field(default_factory=time.monotonic, compare=False)
+    """When the command began, which is where `verdict.deadline_s` counts from."""
 
 
 @contextmanager

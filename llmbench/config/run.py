@@ -36,6 +36,8 @@ class MlflowConfig(Section):
     """The experiment that the runs are logged under."""
     upload_text: bool = False
     """Whether prompts and answers are uploaded even if they come from a recording or from a file that is private."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """Anything to record with the run, as in `mlflow.tags.commit=1a2b3c4`. Reports and trends show it too."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The groups that steer a study: `verdict` for a comparison, and `search` for a capacity."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from llmbench.config.rules import Between, Needs, OneOf, Positive, Section, requ
 from llmbench.core.errors import UserError
 
 MAX_BUDGET_S = 7 * 24 * 3600
+MAX_LABEL_CHARS = 200
 PAIRED_ONLY = Needs("verdict=paired", lambda it: it.is_paired)
 SEARCH_ONLY = Needs("search=rate or another search", lambda it: it.name != "none")
 
@@ -22,15 +24,32 @@ class VerdictConfig(Section):
     """The most seconds of load, for all the variants together."""
     metrics: list[str] | None = None
     """The metrics that decide. By default they follow from the workload."""
+    margins: str | None = None
+    """Metrics that decide, each with a margin of its own, as in `output_throughput:3,p95_e2el_ms:10`. They take the
+    place of `metrics`."""
+    gate: bool = False
+    """Asks only whether each variant is no worse than its margins, and stops once that is known."""
+    labels: list[str] | None = None
+    """A name for each variant, which every output shows."""
+    deadline_s: Annotated[float | None, Positive(MAX_BUDGET_S)] = None
+    """The most seconds that the whole command may take, by the clock."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.metrics == []:
             raise UserError("verdict.metrics is empty: name at least one metric, as in [p95_ttft_ms]")
+        require_labels(self.labels or ())
 
     @property
     def is_paired(self) -> bool:
         return self.name == "paired"
+
+
+def require_labels(labels: Sequence[str]) -> None:
+    if len(set(labels)) < len(labels) or not all(0 < len(each.strip()) <= MAX_LABEL_CHARS for each in labels):
+        raise UserError(
+            f"The labels must differ from each other, and have 1 to {MAX_LABEL_CHARS} characters each"
+        )
 
 
 @dataclass

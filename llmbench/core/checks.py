@@ -156,6 +156,10 @@ CHECKS: dict[str, Consequence] = {
         "A shared server stayed busy between blocks, which can hide a difference", stops_pass="either_side"),
     "data": Consequence("The runs read different data, and no swept key explains it", stops_pass="either_side"),
     "plan": Consequence("The runs had different plans, and no swept key explains it", stops_pass="either_side"),
+    "different_tools": Consequence(
+        "Different tools measured the two sides, so no difference is put down to the server", stops_pass="either_side"),
+    "different_work": Consequence(
+        "Imported runs differ in their mean lengths or their completed requests", stops_pass="either_side"),
     "logit_bias": Consequence("The runs had different logit biases, and no swept key explains it"),
     "hardware": Consequence("The runs had different hardware, and no swept key explains it"),
     "server": Consequence("The runs had different servers or models, and no swept key explains it"),

@@ -232,6 +232,14 @@ class Block(Struct):
     """Its prompts were made unique, because the server's cache could not be cleared."""
 
 
+class Imported(Struct):
+    """The tool that measured an imported run, and that tool's own figures under llmbench's names."""
+
+    tool: str
+    version: str | None
+    figures: dict[str, int | float]
+
+
 class Provenance(Struct):
     """All that is known of a run besides its config and records. Written at the start, and again at the end."""
 
@@ -277,3 +285,6 @@ class Provenance(Struct):
     """Its prompts came from a recording or a private file, so its text is not uploaded unless the user asks."""
     judged_s: tuple[float, float] | None = None
     """In a search's probe, the scheduled times of the requests that count. The others filled or drained the server."""
+    budget_s: float | None = None
+    """In a paired sweep with a deadline, the load of all its variants that fits before it."""
+    imported: Imported | None = None

@@ -98,9 +98,8 @@ class Measurement:
         return [number for number in self.windows if number is not None]
 
     def of_rounds(self, rounds: Collection[int]) -> "Measurement":
-        requests, traffic = (
-            each.select(np.isin(each["round"], [*rounds])) for each in (self.requests, self.traffic)
-        )
+        is_chosen = np.isin(self.run.round_numbers, np.fromiter(rounds, np.int64), kind="table")
+        requests, traffic = (each.select(is_chosen[each.rows]) for each in (self.requests, self.traffic))
         windows: dict[int | None, Window] = {
             each: self.windows[each] for each in rounds if each in self.windows
         }
@@ -134,7 +133,7 @@ class Measurement:
         shares = share_within(self.run.table, window)
         return Measurement(self.run, own, self.traffic, shares, {None: window}, self.prices, ("stage", index))
 
-    @property
+    @cached_property
     def duration_s(self) -> float | None:
         return sum(window.length_s for window in self.windows.values()) if self.windows else None
 

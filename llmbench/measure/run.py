@@ -1,6 +1,7 @@
 """All that is known of each request of a run, before any of them is selected or summed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from llmbench.core.records import Block, Provenance, Stage, WorkerStats
 from llmbench.measure.latencies import Delivery
 from llmbench.measure.slo import Judgement
 from llmbench.measure.table import Floats, Mask, RequestTable
+from llmbench.measure.tally import Integers
 from llmbench.measure.telemetry import Series
 
 
@@ -26,6 +28,11 @@ class Run:
     latencies_ms: dict[str, Floats]
     judgement: Judgement
     max_failure_rate: float
+
+    @cached_property
+    def round_numbers(self) -> Integers:
+        """-1 for a request of no round. An interval selects hundreds of sets of rounds, which integers make quick."""
+        return np.nan_to_num(self.table["round"], nan=-1).astype(np.int64)
 
     @property
     def stages(self) -> list[Stage]:

@@ -10,6 +10,7 @@ from llmbench.core.records import Metrics, Outcome, Provenance, Sample
 from llmbench.core.run_folder import RunFolder
 from llmbench.measure.checks import raise_checks, spoiling_checks
 from llmbench.measure.diagnosis import explain_miss
+from llmbench.measure.imported import imported_checks, imported_summary
 from llmbench.measure.measurement import Measurement, measure_records
 from llmbench.measure.metrics import GROUP_KINDS, METRICS
 from llmbench.measure.replicas import find_uneven_replica
@@ -65,6 +66,8 @@ def analyse(folder: RunFolder) -> Analysis:
 def summarise(measurement: Measurement, provenance: Provenance) -> Summary:
     table, planned = measurement.run.table, provenance.planned_requests
     checks = raise_checks(measurement, provenance)
+    if provenance.imported:
+        checks = imported_checks(provenance.imported, measurement.run.max_failure_rate, checks)
 
     def metrics_of(part: Measurement) -> Metrics:
         return _all_metrics(part, spoiling_checks(part, provenance, checks))
@@ -94,7 +97,9 @@ def summarise(measurement: Measurement, provenance: Provenance) -> Summary:
         "errors": [{"message": text, "count": count} for text, count in errors],
         "checks": msgspec.to_builtins(checks),
     }
-    return Summary(summary)
+    return Summary(
+        imported_summary(summary, measurement, provenance.imported) if provenance.imported else summary
+    )
 
 
 def _status(provenance: Provenance, checks: list[Check]) -> Outcome:

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import Comparison, Estimate
-from llmbench.comparison.gate import GateStatus, gate_status, gated_changes
+from llmbench.comparison.gate import GateStatus, can_stop, gate_status, gated_changes, is_out_of_reach
 from llmbench.comparison.speedup import Speedup
 from llmbench.comparison.variants import OPTION_KEYS
 from llmbench.core.sweep_folder import sweep_of
@@ -27,6 +29,8 @@ SEPARATE_SERVERS = (
     "change. To rule that out, swap the servers' roles."
 )
 MAX_PROGRESS_WIDTH_PCT = 100  # a wider interval says nothing yet
+EARLY_SHARE = 0.9  # of the budget
+STOPPED_EARLY = "The gate stopped early, because the time that was left was unlikely to decide it."
 GATE_WORDS = {
     GateStatus.PASSED: "The gate passed: every metric is shown to be no worse than its margin.",
     GateStatus.REGRESSION: "The gate failed: there is a regression.",
@@ -66,7 +70,8 @@ def answer(comparison: Comparison, *, as_gate: bool = False) -> list[str]:
         )
         lines.append(f"The {len(changes)} comparisons came out as follows: {counts}.")
         changes = [each for each in changes if each.decision in ("regression", "improvement")][:MAX_SENTENCES]
-    lines += with_answers(comparison, [(change.variant, _sentence(change)) for change in changes])
+    lines += with_answers(comparison, [(change.variant, sentence(change)) for change in changes])
+    lines += [STOPPED_EARLY] * _has_given_up(comparison)
     failing = [] if any(change.fails_more for change in changes) else comparison.failing
     remedies = tuple(each.remedy for each in comparison.answers)  # a warning gives these
     overruling = [
@@ -101,7 +106,7 @@ def method(comparison: Comparison) -> str:
             lines.append(f"It used {rounds.launches} launches of each engine.")
         advice = (
             "To measure more, use llmbench resume with this folder and, if the budget is spent, with "
-            f"verdict.budget_s above {rounds.budget_s:g}."
+            f"verdict.budget_s above {rounds.budget_s:.0f}, and a verdict.deadline_s that leaves time for it."
         )
     else:
         lines = [METHODS[each] for each in dict.fromkeys(each.design for each in changes) if each in METHODS]
@@ -188,7 +193,7 @@ def _unit(change: Change) -> str:
     return " points" if change.in_points else "%"
 
 
-def _sentence(change: Change) -> str:
+def sentence(change: Change) -> str:
     variant, baseline = change.variant, change.baseline_variant
     margin = f"{change.margin_pct:g}{'-point' if change.in_points else '%'}"
     if change.decision == "regression" and change.reason:
@@ -214,18 +219,27 @@ def _sentence(change: Change) -> str:
     if change.no_worse:
         return f"{variant} is no worse than {baseline} by the {margin} margin, and may be better: {figures}."
     margin = f"{change.margin_pct:g}{_unit(change)}"
-    sentence = f"Can't tell whether {variant} differs from {baseline} by more than {margin}: {figures}."
-    return f"{sentence} {_way_out(change)}".strip()
+    doubt = f"Can't tell whether {variant} differs from {baseline} by more than {margin}: {figures}."
+    return f"{doubt} {_way_out(change)}".strip()
+
+
+def _has_given_up(comparison: Comparison) -> bool:
+    rounds = comparison.rounds
+    is_early = rounds is not None and rounds.load_s < EARLY_SHARE * rounds.budget_s
+    return is_early and comparison.is_gate and is_out_of_reach(comparison) and not can_stop(comparison)
 
 
 def _way_out(change: Change) -> str:
     if change.reason:
         return change.reason
+    if change.resolvable_pct is not None:
+        reach = f"In the time that it has, this set-up can resolve a margin of about {change.resolvable_pct:.1f}%."
+        return f"{reach} {_way_out(replace(change, resolvable_pct=None))}"
     if change.more_s is not None:
         amount = f"{change.more_s:.0f} s" if change.more_s < 120 else f"{change.more_s / 60:,.0f} minutes"
         return f"Roughly {amount} more of load would decide it."
     if change.design == "paired":
-        return "More load is unlikely to decide it soon. A different verdict.margin_pct may."
+        return "More load is unlikely to decide it soon. A different margin may."
     return "The two sides ran at different times, and may have drifted apart." * (change.design == "apart")
 
 

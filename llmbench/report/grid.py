@@ -79,7 +79,7 @@ def marked_figure(metric: Metric, summary: Mapping[str, Any]) -> str:
     statistic, _, name = metric.key.removesuffix("_ms").partition("_")
     if statistic not in PERCENTILES or metric.read(summary) is None:
         return figure(metric, summary)
-    samples = summary.get(f"num_{name.rpartition('_')[2]}_samples", summary["completed"])
+    samples = summary.get(f"num_{name.rpartition('_')[2]}_samples") or summary["completed"]
     return figure(metric, summary) + (
         "" if has_enough_samples(PERCENTILES[statistic], samples) else FEW_SAMPLES
     )

@@ -20,6 +20,8 @@ def answer(analysis: Analysis) -> list[str]:
         paragraphs[0] += f" Replica {uneven['name']} {uneven['finding']}. {uneven['evidence']}"
     if summary["partial"]:
         paragraphs[0] = f"The run ended early. {paragraphs[0]}"
+    if tool := summary.get("measured_by"):
+        paragraphs.append(f"{tool} measured this run, and llmbench imported its result.")
     return paragraphs
 
 
@@ -37,7 +39,7 @@ def _limits_in_words(slo: SloConfig) -> str:
 
 def _slo(analysis: Analysis) -> list[str]:
     summary, whole = analysis.summary, analysis.measurement
-    if not whole.has_slo or not len(whole.requests):
+    if not whole.has_slo or not (len(whole.requests) or analysis.provenance.imported):
         return []
     if (is_met := summary["slo_met"]) is None:
         return [f"The SLO cannot be judged. {summary['unknown']['slo_met']}"]

@@ -70,6 +70,8 @@ def distribution_charts(analysis: Analysis) -> list[Chart]:
 
 
 def _curve_ms(analysis: Analysis, name: str) -> Floats | None:
+    if not analysis.measurement.statistics_ms(name)["samples"]:  # as where only a summary was imported
+        return None
     if analysis.summary.get(f"mean_{name}_ms") is None:
         return None
     if name == "itl":

@@ -1,7 +1,7 @@
 """The page of one run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,9 @@ def run_page(analysis: Analysis) -> Page:
     page = page_about([analysis], title, commands=[provenance.command])
     page.answer, page.checks, page.headlines = answer(analysis), summary.checks, _headlines(summary)
     page.setup += [*_stated(("Preflight", joined(*findings))), *notes]
-    page.sections = [section(analysis) for section in SECTIONS]
+    page.sections = [
+        section(analysis) for section in (_imported_sections(analysis) if provenance.imported else SECTIONS)
+    ]
     return page
 
 
@@ -248,6 +250,12 @@ SECTIONS = (
     _requests,
     _settings,
 )
+
+
+def _imported_sections(analysis: Analysis) -> list[Callable[[Analysis], Section]]:
+    """Another tool's file has no prompts and no server state, and may not say when each request was sent."""
+    has_times = np.isfinite(analysis.table["sent_s"]).any()
+    return [_totals, _errors, _latencies, *([_timeline] if has_times else []), _settings]
 
 
 def request_name(record: Record) -> str:

@@ -92,6 +92,7 @@ def setup_facts(runs: Sequence[Ran], load: str = "") -> list[Fact]:
         return []
     started = datetime.fromtimestamp(min(run.provenance.started_unix_s for run in runs), UTC)
     values = {
+        "Measured by": (run.summary.get("measured_by", "") for run in runs),
         "Model": map(model_of, runs),
         "Server": map(_server, runs),
         "Hardware": map(_hardware, runs),
@@ -99,6 +100,7 @@ def setup_facts(runs: Sequence[Ran], load: str = "") -> list[Fact]:
         "Load": [load] if load else map(load_of, runs),
         "Lengths": [_lengths(runs)],
         "Prices": map(_prices, runs),
+        "Tags": map(_tags, runs),
     }
     facts = [(label, text) for label, each in values.items() if (text := _distinct(each))]
     return [("Date", f"{started:%Y-%m-%d %H:%M} UTC"), *facts]
@@ -129,7 +131,7 @@ def command_line(words: Iterable[str]) -> str:
 
 
 def model_of(run: Ran) -> str:
-    return str(run.provenance.engine.get("model") or run.provenance.engine.get("name"))
+    return str(run.provenance.engine.get("model") or run.provenance.engine.get("name") or "an unnamed model")
 
 
 def _server(run: Ran) -> str:
@@ -151,7 +153,11 @@ def _hardware(run: Ran) -> str:
         return joined(gpus, machine)
     count = engine.get("gpus")
     server = f"{count:g} GPU{'s' * (count != 1)} for each replica" if count else "the server's is not known"
-    return f"{server} (the client ran on {machine})"
+    return f"{server} (the client ran on {machine})" if machine else ""
+
+
+def _tags(run: Ran) -> str:
+    return ", ".join(f"{name}={value}" for name, value in run.config["mlflow"].get("tags", {}).items())
 
 
 def _data(run: Ran) -> str:
@@ -174,7 +180,7 @@ def load_of(run: Ran) -> str:
         return (
             f"{'an open' if run.provenance.open_loop else 'a closed'} loop in {counted(len(stages), 'stage')}"
         )
-    if run.provenance.open_loop:
+    if run.provenance.open_loop or (run.provenance.imported and workload["rate"]):
         return _open_loop(workload, summary)
     users = workload.get("concurrency")
     users = users if isinstance(users, int) else summary.get("max_concurrent_requests")

@@ -35,10 +35,10 @@ def page_of(result: Result | Comparison | Choice, *, as_gate: bool = False) -> P
             return run_page(result.analysis)
         case Choice():
             return choice_page(result)
-        case Comparison() if not as_gate and (curves := find_curves(result)):
+        case Comparison() if not (as_gate or result.is_gate) and (curves := find_curves(result)):
             return curves_page(curves, result)
         case Comparison():
-            return comparison_page(result, as_gate=as_gate)
+            return comparison_page(result, as_gate=as_gate or result.is_gate)
         case SearchResult():
             page = search_page(result.capacity, result.path)
         case TrialsResult():

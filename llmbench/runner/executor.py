@@ -17,6 +17,7 @@ from llmbench.report.progress import print_whereabouts, say
 from llmbench.report.views import show, write_report
 from llmbench.results import Result, holds_result, open_result
 from llmbench.runner.bench import Bench
+from llmbench.runner.deadline import Deadline
 from llmbench.runner.engine_host import open_host
 from llmbench.runner.folders import locked, set_aside_earlier
 from llmbench.runner.freshness import Freshness
@@ -26,10 +27,25 @@ from llmbench.runner.resuming import ChangedError, refuse_changed_data, refuse_c
 from llmbench.runner.studies import study_of
 from llmbench.runner.study import Session, Study
 
+LATE = "The command was stopped, because verdict.deadline_s ran out."
+
 
 def execute(invocation: Invocation) -> Result:
     """Measures what the command asks for. A mistake raises UserError, and a signal KeyboardInterrupt."""
-    study, path, interrupts = study_of(invocation), invocation.folder, Interrupts()
+    interrupts, limit_s = Interrupts(), invocation.jobs[0].config.verdict.deadline_s
+    try:
+        return _execute(invocation, interrupts, Deadline(limit_s, invocation.started_s) if limit_s else None)
+    except KeyboardInterrupt:
+        if not interrupts.is_late:
+            raise
+    result = open_result(invocation.folder) if holds_result(invocation.folder) else None
+    if result and result.has_answer and result.status == "interrupted":
+        return result
+    raise UserError("verdict.deadline_s ran out before anything was measured")
+
+
+def _execute(invocation: Invocation, interrupts: Interrupts, deadline: Deadline | None) -> Result:
+    study, path = study_of(invocation), invocation.folder
     tracking.forget_failed_stores()
     with locked(path), interrupts.caught(), ExitStack() as stack:
         if study.kind == "run" and holds_result(path):
@@ -39,6 +55,7 @@ def execute(invocation: Invocation) -> Result:
             )
         if not invocation.is_resumed:
             set_aside_earlier(path)  # first, so that no failure below can leave an old answer in place
+        stack.enter_context(interrupts.until(deadline))
         stack.enter_context(invocation.hooks())
         if all(job.env == invocation.jobs[0].env for job in invocation.jobs):
             stack.enter_context(invocation.jobs[0].environment())  # it may name the MLflow server
@@ -90,11 +107,13 @@ def _conduct(study: Study, bench: Bench, *, is_outermost: bool = False) -> Resul
 
     def note(state: State) -> None:
         if listing is not None:
+            listing.failures += [LATE] * (bench.interrupts.is_late and state == "killed")
             listing.kind, listing.state = study.kind, state
             folder.write_listing(listing)
 
     def end(state: State) -> Result:
         if is_outermost:
+            bench.interrupts.deadline = None  # the answer is given in any case
             bench.host.close()
         note(state)
         return _publish(open_result(folder.path), session, is_job=not is_outermost)

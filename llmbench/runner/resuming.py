@@ -16,6 +16,7 @@ from llmbench.engines.engine import Engine
 
 UNMEASURED_KEYS = (
     *("mlflow.", "print_output", "verdict.margin_pct", "verdict.budget_s", "verdict.metrics"),
+    *("verdict.margins", "verdict.gate", "verdict.deadline_s"),
     *("answers.expect", "answers.margin_pct", "answers.time_share"),
 )
 SERVER_FACTS = ("model", "version", "max_model_len", "adapters", "speculates", "settings")

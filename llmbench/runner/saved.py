@@ -30,7 +30,7 @@ from llmbench.runner.studies.search import empty_state
 # The keys that change how records are judged, and not what was measured.
 JUDGING_KEY = re.compile(
     r"(workload\.tenants\.[\w-]+\.)?slo\.\w+|engine\.(usd_\w+|long_prompt_\w+|gpus)|search\.target_rate"
-    r"|verdict\.(margin_pct|metrics)|client\.max_failure_rate|answers\.(expect|margin_pct|scorer(\.\w+)?)"
+    r"|verdict\.(margin_pct|margins|metrics)|client\.max_failure_rate|answers\.(expect|margin_pct|scorer(\.\w+)?)"
 )
 MAX_NAME_CHARS = 120
 PROBES_TOO_FAR = Check(
@@ -81,6 +81,10 @@ def _copy(result: Result, target: Path, overrides: list[str], recompose: Recompo
         SweepFolder(target).write_listing(listing)
     else:
         recipe = Recipe(saved_config=result.folder.read_config(), saved_command=result.provenance.command)
+        if (
+            result.provenance.imported
+        ):  # its config is not a whole one, and only the overridden keys are taken
+            recipe = Recipe()
         _copy_run(result, RunFolder(target), recompose(recipe, overrides), overrides)
 
 

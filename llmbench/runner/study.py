@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from llmbench import tracking
 from llmbench.comparison.answers.verdict import GATE_KEY
+from llmbench.comparison.margins import parse_margins
 from llmbench.config.job import Invocation, Job
 from llmbench.config.study import VerdictConfig
 from llmbench.core.errors import UserError
@@ -110,6 +111,8 @@ class Session:
 
 
 def _validate_metrics(verdict: VerdictConfig) -> None:
+    if verdict.margins is not None:
+        parse_margins(verdict.margins)
     for key in verdict.metrics or []:
         if key != GATE_KEY and find_metric(key).better is None:
             raise UserError(

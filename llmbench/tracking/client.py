@@ -1,6 +1,6 @@
 """The few operations that llmbench needs of an MLflow store, and their implementation by MLflow's own client."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -51,7 +51,8 @@ class Client(Protocol):
     ) -> None: ...
     def log_dataset(self, run_id: str, dataset: Dataset) -> None: ...
     def upload(self, run_id: str, file: Path) -> None: ...
-    def download(self, run_id: str, into: Path) -> None: ...
+    def download(self, run_id: str, into: Path, only: Collection[str] | None = None) -> None:
+        """With `only`, just those of these files that the run has."""
 
 
 class LibraryClient:
@@ -109,8 +110,14 @@ class LibraryClient:
     def upload(self, run_id: str, file: Path) -> None:
         self._client.log_artifact(run_id, str(file))
 
-    def download(self, run_id: str, into: Path) -> None:
-        self._client.download_artifacts(run_id, "", str(into))
+    def download(self, run_id: str, into: Path, only: Collection[str] | None = None) -> None:
+        paths = (
+            [""]
+            if only is None
+            else [it.path for it in self._client.list_artifacts(run_id) if it.path in only]
+        )
+        for path in paths:
+            self._client.download_artifacts(run_id, path, str(into))
 
 
 def _stored(run: "Run") -> StoredRun:

@@ -54,15 +54,24 @@ def tags(analysis: Analysis) -> dict[str, str]:
         **{key: summary[key] for key in ("data", "data_digest", "plan_hash")},
         "checks": ",".join(check["name"] for check in summary["checks"]) or "none",
         "check": {check["name"]: check["message"] for check in summary["checks"]},
+        "measured_by": summary.get("measured_by"),
         "slo_miss": summary["slo_miss"],
         "preflight": {each.setting: each.outcome for each in provenance.preflight},
         "engine": {key: provenance.engine.get(key) for key in ("name", "model", "version")},
         "version": provenance.versions,
         "hardware": provenance.hardware,
     }
-    named = {safe_name(key): str(value) for key, value in flatten(found) if value}
+    named = users_tags(analysis.config) | {
+        safe_name(key): str(value) for key, value in flatten(found) if value
+    }
     named[DESCRIPTION_TAG] = description(run_page(analysis))
     return {name: text[:MAX_VALUE_CHARS] for name, text in named.items()}
+
+
+def users_tags(config: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        safe_name(name): value[:MAX_VALUE_CHARS] for name, value in config["mlflow"].get("tags", {}).items()
+    }
 
 
 def description(page: Page) -> str:

@@ -5,7 +5,7 @@ Even mlflow-skinny would take `llmbench-client` from under 300 MB to 400 MB.
 
 import configparser
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -128,10 +128,12 @@ class RestClient:
         done = {"path": file.name, "upload_id": upload.get("upload_id"), "parts": parts}
         _checked(self._request("POST", f"mlflow-artifacts/mpu/complete/{path}", json=done))
 
-    def download(self, run_id: str, into: Path) -> None:
+    def download(self, run_id: str, into: Path, only: Collection[str] | None = None) -> None:
         path = self._artifact_path(run_id)
         listing = _checked(self._request("GET", "mlflow-artifacts/artifacts", params={"path": path})).json()
         for name in (Path(each["path"]).name for each in listing.get("files", []) if not each.get("is_dir")):
+            if only is not None and name not in only:
+                continue
             reply = self._request("GET", f"mlflow-artifacts/artifacts/{path}/{quote(name)}", stream=True)
             if _wants_presigned(reply):
                 signed = _checked(

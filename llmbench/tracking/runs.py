@@ -20,7 +20,7 @@ from llmbench.report.html import without_links
 from llmbench.report.progress import say
 from llmbench.report.setup_view import job_label
 from llmbench.report.views import page_of
-from llmbench.results import Result, RunResult
+from llmbench.results import Result, RunResult, runs_in
 from llmbench.tracking import entries
 from llmbench.tracking.client import Client, Dataset, Point, StoredRun
 from llmbench.tracking.conclusions import conclusion, study_name
@@ -124,6 +124,7 @@ def log_result(
     def close(_: Store, client: Client, __: str) -> str:
         now_ms, (metrics, tags) = round(1000 * time.time()), conclusion(result)
         if result.has_answer:
+            tags = entries.users_tags(runs_in(result)[0].config) | tags
             tags[entries.DESCRIPTION_TAG] = entries.description(page_of(result))
         tags = tags_to_upload(result.path, tags)
         client.log(parent.run_id, [Point(key, value, now_ms) for key, value in metrics.items()], {}, tags)

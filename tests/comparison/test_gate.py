@@ -5,8 +5,9 @@ import pytest
 
 from llmbench.comparison.changes import Evidence, Failures, judge
 from llmbench.comparison.comparison import compare
-from llmbench.comparison.gate import GateStatus, gate_status, parse_gate
+from llmbench.comparison.gate import GateStatus, gate_status
 from llmbench.comparison.intervals import prediction_interval, ratio_interval
+from llmbench.comparison.margins import parse_margins
 from llmbench.core.errors import UserError
 from llmbench.measure.metrics import find_metric
 from llmbench.report.comparison_view import answer
@@ -19,7 +20,7 @@ JITTER = (1.0, 1.002, 0.999, 1.001)
 
 
 def gate(runs, text="p95_ttft_ms:10,output_throughput:3", **options):
-    comparison = compare(runs, margins_pct=parse_gate(text), **options)
+    comparison = compare(runs, margins_pct=parse_margins(text), **options)
     return gate_status(comparison), comparison
 
 
@@ -213,7 +214,7 @@ def test_a_candidate_whose_requests_mostly_fail_is_a_regression_however_fast_the
 )
 def test_a_bad_gate_names_its_fault(text, message):
     with pytest.raises(UserError, match=message):
-        parse_gate(text)
+        parse_margins(text)
 
 
 def test_jobs_that_differ_only_in_a_secret_are_variants(tmp_path):

@@ -36,6 +36,9 @@ template: |
     record                 run a proxy that writes live traffic to a trace
     report RUN             print a saved run or sweep, and rebuild its summary and report
     compare RUN ...        compare saved runs or sweeps, or gate a change on them
+    gate KEY=A,B ...       measure two builds until the second is shown to be no worse, or worse
+    trend RUN ...          find where a metric of nightly runs stepped or crept
+    import FILE ...        turn the results of other benchmarks into run folders
     rerun RUN              measure a saved run, sweep or search afresh
     resume FOLDER          go on with a sweep or a search
     log RUN                log a saved run or sweep to MLflow

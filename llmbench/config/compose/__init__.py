@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from llmbench.config.compose.callbacks import Callbacks
 from llmbench.config.compose.jobs import WHOLE_RUNS, JobFactory
+from llmbench.config.compose.labels import labelled, with_tag_as_text
 from llmbench.config.compose.loader import CommandLine, SavedRun, as_current, load, open_loader
 from llmbench.config.compose.mistakes import parse_overrides
 from llmbench.config.compose.overrides import grid, latest_by_key, text_of
@@ -41,7 +42,7 @@ __all__ = ["CommandLine", "SavedRun", "compose"]
 
 def compose(line: CommandLine) -> Invocation:
     with open_loader(line) as loader:
-        typed = parse_overrides(loader, line.overrides)
+        typed = parse_overrides(loader, list(map(with_tag_as_text, line.overrides)))
         if line.saved is not None:
             typed_keys = {each.key_or_group for each in typed}
             variables = parse_overrides(loader, saved_environment(line.saved))
@@ -65,6 +66,7 @@ def compose(line: CommandLine) -> Invocation:
         else:
             jobs = [factory.convert(whole, [text_of(each) for each in overrides], folder)]
         _refuse_unpairable(jobs, is_tuned)
+        jobs = labelled(jobs, "repeat" in axes)
         refuse_unused_keys(jobs, [each.key_or_group for each in overrides], is_saved=line.saved is not None)
         for job in jobs if line.sends_load and (line.saved or line.may_hold_masks) else ():
             refuse_masked_values(job)

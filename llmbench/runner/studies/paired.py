@@ -1,5 +1,6 @@
 """A sweep whose variants take turns on short blocks, until their comparison is decided."""
 
+import math
 import time
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from random import Random
 
 from llmbench.comparison.blocks import OpenBlock, refuse_uncuttable
 from llmbench.comparison.comparison import compare
+from llmbench.comparison.gate import can_stop, is_out_of_reach
 from llmbench.comparison.schedule import Budget, PairedStudy, Round
 from llmbench.config.job import Job
 from llmbench.core.errors import UserError
@@ -17,6 +19,7 @@ from llmbench.engines.sharing import launch_conflict
 from llmbench.measure.result import RunResult
 from llmbench.report.comparison_view import progress_line
 from llmbench.report.progress import say
+from llmbench.runner.deadline import Deadline
 from llmbench.runner.engine_host import EngineHost, engine_identity, open_host
 from llmbench.runner.freshness import MARK_NOTE, servers_of
 from llmbench.runner.preparation import JobPlanner
@@ -24,10 +27,6 @@ from llmbench.runner.resuming import ChangedError
 from llmbench.runner.studies.paired_variant import PairedVariant, StoppedError
 from llmbench.runner.studies.questioning import Questioning
 from llmbench.runner.study import Session, Study
-
-# A variant that a check keeps from passing gets this many rounds, in which it may yet show a regression.
-BARRED_ROUNDS = 16
-VALUELESS_ROUNDS = 4
 
 
 class PairedSweep(Study):
@@ -59,12 +58,13 @@ class PairedSweep(Study):
                     session.keep(RunResult(variant.folder), variant.job)
 
 
-def _budget(variants: Collection[PairedVariant]) -> Budget:
+def _budget(variants: Collection[PairedVariant], deadline: Deadline | None = None) -> Budget:
     """The sweep's budget, with what earlier commands on the same folder have spent of it."""
     return Budget(
         next(iter(variants)).job.config.verdict.budget_s,
         spent_s=sum(each.load_s for each in variants),
         last_round_s=sum(each.blocks[-1].load_s for each in variants if each.blocks),
+        time_left_s=deadline.load_left_s if deadline else None,
     )
 
 
@@ -126,10 +126,12 @@ def _begin(variants: list[PairedVariant]) -> None:
 
 def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunches: bool) -> None:
     verdict, interrupts = variants[0].job.config.verdict, session.bench.interrupts
+    if interrupts.deadline:
+        session.open_parent()  # MLflow takes seconds to start, which must not come after the last round
     study = PairedStudy(
         {number: variant.plan for number, variant in variants.items()},
-        _budget(variants.values()),
-        lambda: _look(session.folder),
+        _budget(variants.values(), interrupts.deadline),
+        lambda: _look(session.folder, may_give_up=verdict.gate or interrupts.deadline is not None),
         Random(),
         shares_prefixes=any(each.shares_prefixes for each in variants.values()),
         relaunches=relaunches,
@@ -141,7 +143,7 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
 
     def save_rounds() -> None:
         for variant in variants.values():
-            variant.save_blocks()
+            variant.save_blocks(study.budget.total_s if interrupts.deadline else None)
 
     def take(chosen: Round) -> dict[int, OpenBlock]:
         blocks = questioning.around(lambda number: variants[number].send_block(chosen), chosen.order)
@@ -153,9 +155,10 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
             save_rounds()
         return blocks
 
+    margins = f"the margins {verdict.margins}" if verdict.margins else f"a margin of {verdict.margin_pct:g}%"
     say(
-        f"\nComparing {len(variants)} variants in paired rounds, to a margin of {verdict.margin_pct:g}%, "
-        f"for at most {verdict.budget_s:g} s of load. Ctrl-C gives the answer so far."
+        f"\nComparing {len(variants)} variants in paired rounds, to {margins}, for at most "
+        f"{study.budget.total_s:.0f} s of load. Ctrl-C gives the answer so far."
     )
     stop_reason = None
     with interrupts.deferred():
@@ -163,12 +166,16 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
             conduct(study, take)
             save_rounds()
             if not variants[0].blocks:
+                is_by_clock = study.budget.total_s < verdict.budget_s
+                limit = "verdict.deadline_s" if is_by_clock else f"verdict.budget_s={verdict.budget_s:g}"
                 stop_reason = (
                     f"its unmeasured first round took {study.budget.spent_s:.3g} s of load, which is more than "
-                    f"verdict.budget_s={verdict.budget_s:g}. Raise the budget to at least ten times that"
+                    f"{limit} allows. Raise the budget to at least ten times that"
                 )
             else:
-                questioning.finish()
+                questioning.finish(
+                    interrupts.deadline.load_left_s if interrupts.deadline else lambda: math.inf
+                )
         except (StoppedError, UserError) as fault:
             stop_reason = str(fault)
         for variant in variants.values():
@@ -178,15 +185,10 @@ def _take_rounds(variants: dict[int, PairedVariant], session: Session, relaunche
         say(session.listing.failures[-1], is_warning=True)
 
 
-def _look(folder: SweepFolder) -> bool:
+def _look(folder: SweepFolder, *, may_give_up: bool = False) -> bool:
     """Prints the comparison so far, and returns whether the sweep can stop."""
     if not (runs := folder.runs()):
         return False
     comparison = compare(runs, is_running=True)
     say(progress_line(comparison))
-    changes, rounds = comparison.comparisons, comparison.rounds.count if comparison.rounds else 0
-    if not changes:
-        return rounds >= VALUELESS_ROUNDS  # no deciding metric has a value, and the answer says why
-    return all(
-        each.decision != "undecided" or (each.stopped_by and rounds >= BARRED_ROUNDS) for each in changes
-    )
+    return can_stop(comparison) or (may_give_up and is_out_of_reach(comparison))

@@ -174,8 +174,9 @@ class PairedVariant:
         self._unsaved.append(_SentBlock(chosen, block, samples, workers, counted, is_varied, is_new_launch))
         return block
 
-    def save_blocks(self) -> None:
+    def save_blocks(self, budget_s: float | None) -> None:
         """A pilot is not saved, but its load counts against the budget with the next block's."""
+        self._started[0].budget_s = budget_s
         waiting: list[_SentBlock] = []
         for sent in self._unsaved:
             waiting.append(sent)

@@ -73,12 +73,14 @@ class Questioning:
                 self._ask(number)
         return blocks
 
-    def finish(self) -> None:
+    def finish(self, time_left_s: Callable[[], float]) -> None:
         """Uses the time that is left of the share. Where a pass hangs on the answers, the share is of the budget."""
         while self._open and self._left and self._timed_questions:
             is_urgent = any(each.holds_up_decision for each in self._close_decided())
             allowed_s = max(self._allowed_s, is_urgent * (self._share * self._budget_s - self._spent_s))
-            size = self._in_waves(min(self._affordable(allowed_s), self._asked), math.floor)
+            size = self._in_waves(
+                min(self._affordable(min(allowed_s, time_left_s())), self._asked), math.floor
+            )
             if not self._open or size < FIRST_QUESTIONS / 2:
                 return
             say(f"Asking {min(size, len(self._left))} more questions, to tell whether the answers changed.")
