@@ -142,7 +142,10 @@ def _changes(comparison: Comparison) -> Section:
     ):
         changes = [change for change in comparison.comparisons if change.variant == variant]
         changes.sort(key=lambda each: each.metric not in comparison.deciding)
-        caveats = [f"* {text[0].upper()}{text[1:]}." for text in {each.caveat: 0 for each in changes} if text]
+        caveats = [f"* {text[0].upper()}{text[1:].rstrip('.')}." for text in {each.caveat: 0 for each in changes} if text]
+        if 0 < len(deciding := [each for each in changes if each.metric in comparison.deciding]) < len(changes):
+            rows_named = "first row decides" if len(deciding) == 1 else f"first {len(deciding)} rows decide"
+            caveats.insert(0, f"The {rows_named} the answer, and the others are for context.")
         header, rows = ["", "result", "change", "95% interval"], [_row(each) for each in changes]
         grids.append(Grid(f"{variant} against {baseline}", header, rows, " ".join(caveats)))
     return Section("Changes from the baseline", grids, charts=lambda: sweep_charts.change_charts(comparison))
