@@ -136,19 +136,22 @@ def progress_line(comparison: Comparison) -> str:
 
 
 def _changes(comparison: Comparison) -> Section:
-    grids = []
-    for baseline, variant in dict.fromkeys(
-        (each.baseline_variant, each.variant) for each in comparison.comparisons
-    ):
-        changes = [change for change in comparison.comparisons if change.variant == variant]
-        changes.sort(key=lambda each: each.metric not in comparison.deciding)
-        caveats = [f"* {text[0].upper()}{text[1:].rstrip('.')}." for text in {each.caveat: 0 for each in changes} if text]
-        if 0 < len(deciding := [each for each in changes if each.metric in comparison.deciding]) < len(changes):
-            rows_named = "first row decides" if len(deciding) == 1 else f"first {len(deciding)} rows decide"
-            caveats.insert(0, f"The {rows_named} the answer, and the others are for context.")
-        header, rows = ["", "result", "change", "95% interval"], [_row(each) for each in changes]
-        grids.append(Grid(f"{variant} against {baseline}", header, rows, " ".join(caveats)))
+    variants = dict.fromkeys(each.variant for each in comparison.comparisons)
+    grids = [_change_grid(variant, comparison) for variant in variants]
     return Section("Changes from the baseline", grids, charts=lambda: sweep_charts.change_charts(comparison))
+
+
+def _change_grid(variant: str, comparison: Comparison) -> Grid:
+    changes = [each for each in comparison.comparisons if each.variant == variant]
+    changes.sort(key=lambda each: each.metric not in comparison.deciding)
+    notes, deciding = [], sum(each.metric in comparison.deciding for each in changes)
+    if 0 < deciding < len(changes):
+        first = "first row decides" if deciding == 1 else f"first {deciding} rows decide"
+        notes.append(f"The {first} the answer, and the others are for context.")
+    for caveat in filter(None, dict.fromkeys(each.caveat for each in changes)):
+        notes.append(f"* {caveat[0].upper()}{caveat[1:].rstrip('.')}.")
+    header, rows = ["", "result", "change", "95% interval"], [_row(each) for each in changes]
+    return Grid(f"{variant} against {changes[0].baseline_variant}", header, rows, " ".join(notes))
 
 
 def _speedups(comparison: Comparison) -> Section:

@@ -64,9 +64,10 @@ class _Writer:
         return markdown_text(self._public(text))
 
     def _public(self, text: str) -> str:
+        text = without_quotes(text)
         for number, prompt in enumerate(self._prompts, start=1):
             text = prompt.sub(f"(text {number})", text)
-        return without_quotes(text)
+        return text
 
 
 def _rows(rows: Sequence[Sequence[str]]) -> str:

@@ -1,7 +1,6 @@
-"""A study as its MLflow parent: a name that shows what was swept, and the answer as metrics and tags."""
+"""The answer of a study, as the metrics and tags of its MLflow parent."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,29 +8,12 @@ from msgspec import structs
 
 from llmbench.comparison.comparison import Comparison
 from llmbench.comparison.curves import Curves
-from llmbench.comparison.variants import short_name
-from llmbench.core.sweep_folder import Listing
 from llmbench.results import ChoiceResult, SearchResult, StudyResult, SweepResult, TrialsResult
 from llmbench.tracking.entries import MAX_VALUE_CHARS, safe_name
 
 MAX_CHANGES = 500
 Entries = tuple[dict[str, Any], dict[str, str]]
 """Metrics and tags."""
-
-
-def study_name(listing: Listing, given: str) -> str:
-    """MLflow's list of runs shows only the start of a name, so the swept keys come first, with their values."""
-    if listing.kind == "search":
-        search = f"search={listing.swept[0].removeprefix('workload.')}"
-        return f"{search}: {' '.join(word for word in given.split() if word != search)}"
-    keys = sorted((key.lstrip("+~") for key in listing.swept), key=lambda key: key == "repeat")
-    swept = []
-    for key in keys:
-        setting = re.compile(rf"(?:^| )[+~]*{re.escape(key)}=((?:\\.|[^ ])*)")
-        values = ",".join(dict.fromkeys(found[1] for job in listing.jobs if (found := setting.search(job))))
-        swept.append(short_name(key, keys) + f"={values}" * bool(values))
-        given = setting.sub("", given)
-    return ": ".join(filter(None, [" ".join(swept), given.strip()]))
 
 
 def conclusion(study: StudyResult) -> Entries:

@@ -76,7 +76,10 @@ def users_tags(config: Mapping[str, Any]) -> dict[str, str]:
 
 def description(page: Page) -> str:
     """MLflow shows the run's name above it, and its metrics and report beside it, so the page's tables are left out."""
-    return markdown_of(replace(page, title="", sections=[]), MAX_VALUE_CHARS)
+    # MLflow wraps no block of code, and knows only some of Markdown's escapes with a backslash.
+    setup = [*page.setup, *(("Command", each) for each in page.command.splitlines())]
+    text = markdown_of(replace(page, title="", sections=[], setup=setup, command=""), MAX_VALUE_CHARS)
+    return re.sub(r"\\(.)", lambda escaped: f"&#{ord(escaped[1])};", text)
 
 
 def _numbers(summary: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -18,12 +18,12 @@ from llmbench.core.sweep_folder import SweepFolder, sweep_of
 from llmbench.measure.summary import Analysis
 from llmbench.report.html import without_links
 from llmbench.report.progress import say
-from llmbench.report.setup_view import job_label
 from llmbench.report.views import page_of
 from llmbench.results import Result, RunResult, runs_in
 from llmbench.tracking import entries
 from llmbench.tracking.client import Client, Dataset, Point, StoredRun
-from llmbench.tracking.conclusions import conclusion, study_name
+from llmbench.tracking.conclusions import conclusion
+from llmbench.tracking.names import job_name, run_name, study_name
 from llmbench.tracking.store import Store
 from llmbench.tracking.withholding import files_to_upload, tags_to_upload
 
@@ -74,7 +74,7 @@ def log_run(
             run_id = run.id
         else:
             tags = tags_to_upload(path, entries.tags(analysis)) | {RECORDS_TAG: records_bytes}
-            shown = (job_label(path, name) if parent_id else name) or name or _name(analysis)
+            shown = (job_name(path, name) if parent_id else None) or name or run_name(analysis)
             run_id = client.create_run(experiment_id, shown[:MAX_NAME_CHARS], started_ms, tags)
             _note(store, path, run_id)
             _fill(client, run_id, analysis, started_ms)
@@ -93,7 +93,7 @@ def open_parent(sweep_path: Path, config: MlflowConfig, name: str) -> Logged | N
             client.set_status(run_id := run.id, "RUNNING", None)
         else:
             tags = {"folder": str(sweep_path.resolve())}
-            shown = job_label(sweep_path, name) or study_name(SweepFolder(sweep_path).read_listing(), name)
+            shown = job_name(sweep_path, name) or study_name(SweepFolder(sweep_path).read_listing(), name)
             run_id = client.create_run(experiment_id, shown[:MAX_NAME_CHARS], _started_ms(sweep_path), tags)
             _note(store, sweep_path, run_id)
         if (sweep := sweep_of(sweep_path)) and (
@@ -191,13 +191,6 @@ def _attempt(path: Path, config: MlflowConfig, action: Callable[[Store, Client, 
     else:
         link = f"run {run_id} of the experiment {config.experiment} in {store.name}"
     return Logged(run_id, experiment_id, link, store.ui_command())
-
-
-def _name(analysis: Analysis) -> str:
-    settings = [
-        each for each in analysis.provenance.command if not each.lstrip("+").startswith(("hydra.", "mlflow."))
-    ]
-    return " ".join(settings) or f"{analysis.provenance.engine.get('name')} {analysis.summary['data']}"
 
 
 def _started_ms(sweep_path: Path) -> int:

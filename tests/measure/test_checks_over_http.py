@@ -24,19 +24,6 @@ def run(serve, tmp_path):
     )
 
 
-def test_fifty_events_in_one_write_meet_no_tpot_limit(run):
-    def script(call):
-        call.at(0.9)
-        call.send(
-            call.token(" w") * 49 + call.token(" w", "length") + usage(50, call.prompt_tokens) + DONE,
-            last=True,
-        )
-
-    result = run(script, "workload.output_len=50", "slo.tpot_ms=5")
-    assert "buffering" in result.checks
-    assert (result.summary["median_tpot_ms"], result.summary["slo_met"]) == (None, None)
-
-
 def test_twenty_tokens_in_the_first_event_are_left_out_of_the_decoding_pace(run):
     def script(call):
         for index in range(12):

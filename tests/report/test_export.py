@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 from markdown_it import MarkdownIt
@@ -6,9 +7,10 @@ from markdown_it import MarkdownIt
 from llmbench.comparison.comparison import compare
 from llmbench.report.comparison_view import comparison_page
 from llmbench.report.grid import plain
-from llmbench.report.markdown import write_markdown
+from llmbench.report.markdown import markdown_of, write_markdown
+from llmbench.report.run_view import run_page
 from llmbench.report.spreadsheet import write_csv
-from tests.report.saved_runs import HOSTILE, at_pace, save_run, save_sweep
+from tests.report.saved_runs import HOSTILE, at_pace, failure, save_run, save_sweep
 
 
 def test_markdown_renders_foreign_text_as_text(tmp_path):
@@ -32,3 +34,27 @@ def test_csv_keeps_numbers_as_numbers_and_formulas_as_text(tmp_path):
         first = next(csv.DictReader(file))
     assert (first["variant"], first["metric"], first["low_pct"]) == ("'=1+1,\\x1b", "output_throughput", "")
     assert float(first["change_pct"]) == pytest.approx(-50)
+
+
+@pytest.mark.parametrize("prompt", ["You work for Acme's\nbilling team.", "你是一个机密的助手"])
+def test_markdown_holds_no_prompt_and_none_of_a_servers_words(tmp_path, prompt):
+    runs = []
+    for job, system in enumerate(["Be as brief as you can", prompt]):
+        records = [
+            *at_pace(1, prompt=prompt, text="the reply"),
+            failure(4, f"HTTP 500: cannot serve {prompt}"),
+        ]
+        settings = {"sampling.extra_body": {"system": system}, "slo.ttft_ms": 1000}
+        command = ["+sampling.extra_body.system=" + system.replace(" ", "\\ ")]
+        runs.append(save_run(tmp_path / str(job), records, settings, command=command))
+    for page in (comparison_page(compare([run.folder for run in runs])), run_page(runs[1])):
+        text = markdown_of(page)
+        assert ("(failures)" in text, "extra_body.system=(text" in text) == (True, True)
+        assert not re.search("Acme|billing|机密|brief|the reply|cannot serve", text)
+
+
+def test_markdown_that_would_be_too_long_for_a_comment_ends_between_two_blocks(tmp_path):
+    page = run_page(save_run(tmp_path, at_pace(1)))
+    short = markdown_of(page, max_chars=700)
+    assert len(short) <= 700 < len(markdown_of(page))
+    assert markdown_of(page).startswith(short.removesuffix("report.html has the rest.\n"))

@@ -16,7 +16,7 @@ from llmbench.core.sweep_folder import Listing, SweepFolder
 from llmbench.results import open_result
 from llmbench.tracking import fetch_runs, log_result, log_run, open_parent, serve_ui
 from llmbench.tracking.client import LibraryClient
-from llmbench.tracking.conclusions import study_name
+from llmbench.tracking.names import job_name, study_name
 from llmbench.tracking.store import Store
 from tests.commands import new_mlflow_store
 from tests.released.folders import copy_of
@@ -185,16 +185,32 @@ def test_a_studys_name_starts_with_what_was_swept(listing, given, name):
     assert study_name(listing, given) == name
 
 
+@pytest.mark.parametrize(
+    ("key", "values", "name"),
+    [
+        ("workload.rate", ["2", "4"], "rate=4"),
+        ("sampling.frequency_penalty", ["0", "0.5"], "0.5: frequency_penalty=0.5"),
+        ("engine.url", [r"http\://gpu\:8000", r"http\://gpu\:8001"], "8001: url=http://gpu:8001"),
+        ("engine.model", ["org/model-8b", "org/model-70b"], "model-70b: model=org/model-70b"),
+    ],
+)
+def test_a_jobs_value_is_at_the_start_of_its_name_where_the_list_shows_it(tmp_path, key, values, name):
+    SweepFolder(tmp_path).write_listing(Listing([key], [f"{key}={each}" for each in values]))
+    assert job_name(tmp_path / "1", None) == name
+
+
 def test_a_sweep_of_searches_is_logged_and_fetched_as_a_tree(tmp_path, config, client):
     sweep = SweepFolder(copy_of("searches", tmp_path / "sweep"))
     candidates = open_result(sweep.path).choice.candidates
-    found = {each.label.removeprefix("sampling."): each.result.capacity for each in candidates}
+    found = {each.label.rpartition("=")[2]: each.result.capacity for each in candidates}
     logged = log_result(open_result(sweep.path), config, "study")
     parent = client.get_run(logged.run_id).data
     assert (parent.metrics["best/capacity"], parent.tags["best_is_clear"]) == (max(found.values()), "true")
     assert log_result(open_result(sweep.path), config, "study") == logged
     searches = client.search_runs([logged.experiment_id], f"tags.`mlflow.parentRunId` = '{logged.run_id}'")
-    assert {run.info.run_name: run.data.metrics["capacity"] for run in searches} == found
+    assert {run.info.run_name: run.data.metrics["capacity"] for run in searches} == {
+        f"{value}: frequency_penalty={value}": capacity for value, capacity in found.items()
+    }
     fetched = fetch_runs(logged.run_id, config, tmp_path)
     saved = sorted(each.parent.relative_to(sweep.path) for each in sweep.path.glob("*/*/config.yaml"))
     assert [run.path for run in fetched] == [tmp_path / logged.run_id / each for each in saved]

@@ -55,13 +55,16 @@ def ui(tmp_path_factory):
 def sweep(tmp_path):
     folder = SweepFolder(tmp_path / "sweep")
     folder.write_listing(Listing(["seed"], ["seed=0", "seed=1"]))
-    jobs = [save_run(folder.job(seed).path, at_pace(1 + seed), {"seed": seed}) for seed in (0, 1)]
+    jobs = [
+        save_run(folder.job(seed).path, at_pace(1 + seed), {"seed": seed, "engine.usd_per_hour": 2.5})
+        for seed in (0, 1)
+    ]
     write_report(comparison_page(compare([job.folder for job in jobs])), folder.path)
     return folder
 
 
 @needs_chromium
-def test_the_printed_link_leads_to_a_sweeps_runs_and_report(ui, sweep):
+def test_the_printed_link_leads_to_a_sweeps_answer_its_report_and_its_runs(ui, sweep):
     config, link = ui
     log_result(open_result(sweep.path), config, "my study")
     with browser_page() as page:
@@ -69,15 +72,25 @@ def test_the_printed_link_leads_to_a_sweeps_runs_and_report(ui, sweep):
         # MLflow's assistant would look for model servers on this machine.
         page.route("**/mlflow/assistant/**", lambda route: route.abort())
         page.goto(link)
-        page.get_by_role("link", name="my study").wait_for()
-        page.locator('[col-id*="Run Name"] button:has(svg)').last.click()  # unfolds the children
-        page.get_by_role("link", name="seed=1").wait_for()
-        page.get_by_role("link", name="my study").click()
+        page.get_by_role("link", name="seed=0,1: my study").click()
+        expect(page.get_by_text("Can't tell whether seed=1 differs")).to_be_visible(timeout=PATIENCE_MS)
+        expect(page.get_by_role("cell", name="$2.50 an hour for each replica", exact=True)).to_be_attached()
+
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("report.html").first.click()
         report = page.frame_locator("iframe")
-        expect(report.locator("h1")).to_contain_text("Comparison", timeout=PATIENCE_MS)
-        expect(report.locator("svg").first).to_be_visible()
+        expect(report.locator("svg").first).to_be_visible(timeout=PATIENCE_MS)
+        for text in (
+            "seed=1",
+            "What was run",
+        ):  # on disk these are links, and here a link would blank the frame
+            report.locator("a").get_by_text(text, exact=True).click()
+        assert report.locator("a[href]").count() == 0
+        expect(report.locator("h1")).to_contain_text("Comparison over seed")
+
+        page.get_by_role("tab", name="Overview").click()
+        page.get_by_role("link", name="seed=1", exact=True).click()
+        expect(page.get_by_text("The server delivered")).to_be_visible(timeout=PATIENCE_MS)
 
 
 def test_the_light_client_logs_what_mlflows_own_does_and_fetches_it_back(ui, sweep, tmp_path, monkeypatch):
