@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 
 from llmbench.config.slo import SloConfig
-from llmbench.core.records import Provenance, Record
+from llmbench.core.records import Provenance, Record, WorkerStats
 from llmbench.measure.measurement import measure_records
 from llmbench.measure.summary import summarise
 
@@ -49,3 +49,11 @@ def measurement_of(records, slo=None, samples=(), config=None, **facts):
 
 def assert_metrics(summary, **expected):
     assert {key: summary[key] for key in expected} == pytest.approx(expected)
+
+
+def worker(clock="kernel", cpu_s=1.0, delay_ms=0.5, **fields):
+    return [WorkerStats("host", clock, cpu_s, 10.0, delay_ms, delay_ms, **fields)]
+
+
+def bursts(first_ms, gap_ms, *sizes):
+    return [first_ms + gap_ms * burst for burst, size in enumerate(sizes) for _ in range(size)]

@@ -1,17 +1,8 @@
 import pytest
-from msgspec.structs import replace
 
 from llmbench.config.slo import SloConfig
-from llmbench.core.records import Acceptance, PreflightFinding, Record, Sample, WorkerStats
-from tests.measure.made_records import assert_metrics, checks_of, served, summary_of
-
-
-def worker(clock="kernel", cpu_s=1.0, delay_ms=0.5, **fields):
-    return [WorkerStats("host", clock, cpu_s, 10.0, delay_ms, delay_ms, **fields)]
-
-
-def bursts(first_ms, gap_ms, *sizes):
-    return [first_ms + gap_ms * burst for burst, size in enumerate(sizes) for _ in range(size)]
+from llmbench.core.records import Acceptance, PreflightFinding, Record, Sample
+from tests.measure.made_records import assert_metrics, bursts, checks_of, served, summary_of, worker
 
 
 def raised(record=None, **facts):
@@ -34,16 +25,11 @@ def raised(record=None, **facts):
         ("prompt_length", {"asked_prompt_tokens": 999}, {}),
         ("prompt_length", {"asked_prompt_tokens": 1150}, {}),  # another tokenizer's count, and not a cut
         ("unplanned_cache_hits", {"cached_tokens": 900}, {}),
-        ("buffering", {"chunk_ms": bursts(500, 0, 50)}, {}),
-        ("buffering", {"chunk_ms": [500 + 0.05 * each for each in range(50)]}, {}),
-        ("buffering", {"chunk_ms": bursts(440, 400, 20, 20, 20, 4)}, {}),
-        ("buffering", {"chunk_ms": [500], "output_tokens": 50, "first_chunk_tokens": 50}, {}),
         (
             "client_limit",
             {"chunk_ms": bursts(90, 90, 9, 9), "merged_chunks": 16},
             {"workers": worker(delay_ms=90)},
         ),
-        ("buffering", {"chunk_ms": bursts(440, 100, 9, 3)}, {}),
         ("large_first_chunk", {"chunk_ms": bursts(440, 20, 20, *[1] * 11)}, {}),
         ("large_first_chunk", {"output_tokens": 22, "first_chunk_tokens": 20}, {}),
         ("large_first_chunk", {"chunk_ms": [900, 1500], "output_tokens": 70, "first_chunk_tokens": 40}, {}),
@@ -125,35 +111,6 @@ HEALTHY = {
 def test_what_is_no_fault_raises_nothing(case):
     record, facts = HEALTHY[case]
     assert raised(record, **facts) == set()
-
-
-def test_a_buffered_stream_has_no_tpot_and_neither_meets_nor_misses_a_limit_on_it():
-    records = [served(at, bursts(500, 0, 50)) for at in range(5)]
-    summary = summary_of(records, SloConfig(tpot_ms=5), config={"engine": {"usd_per_hour": 1}})
-    unknown = ["median_tpot_ms", "p99_itl_ms", "output_throughput_per_user", "slo_met", "slo_attainment"]
-    unknown += ["request_goodput", "slo_missed_tpot", "usd_per_1000_good_requests"]
-    assert_metrics(summary, **dict.fromkeys(unknown), median_e2el_ms=500)
-    assert all("buffering" in summary["unknown"][key] for key in unknown)
-    assert summary_of(records, SloConfig(ttft_ms=100, tpot_ms=5))["slo_met"] is False
-    assert summary_of(records, SloConfig(e2el_ms=600))["slo_met"] is True
-
-
-def test_one_replica_behind_a_buffering_proxy_loses_its_tpot_and_the_other_keeps_it():
-    chunks = [range(50, 550, 10), bursts(540, 0, 50)]
-    groups = summary_of([served(at, chunks[at % 2], replica=at % 2) for at in range(8)])["groups"]["replica"]
-    assert [group["median_tpot_ms"] for group in groups.values()] == [10, None]
-
-
-def test_one_reply_in_a_hundred_that_comes_at_once_is_no_buffering():
-    records = [served(at, range(50, 250, 10) if at else bursts(240, 0, 20)) for at in range(100)]
-    assert checks_of(summary_of(records)) == {}
-
-
-def test_a_stall_of_the_client_is_not_taken_for_buffering():
-    records = [served(at, bursts(300, 0, 20) if at < 3 else range(50, 250, 10)) for at in range(10)]
-    assert "buffering" in checks_of(summary_of(records, workers=worker()))
-    stalled = [replace(worker()[0], max_loop_delay_ms=320)]
-    assert "buffering" not in checks_of(summary_of(records, workers=stalled))
 
 
 @pytest.mark.parametrize("early", [{"first_chunk_tokens": 20}, {"hidden_reasoning_tokens": 19}])
