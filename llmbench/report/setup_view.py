@@ -22,7 +22,8 @@ Ran = Analysis | RunResult
 
 MAX_VALUES = 8  # of one fact, where the runs differ in it
 SENT_KEYS = ("extra_body", "tools", "json_schema")
-SETTING_WORD = re.compile(r"[\w./:-]{0,60}|.{0,5}", re.ASCII | re.DOTALL)
+SETTING_WORD = re.compile(r"[\w./:-]{0,60}", re.ASCII)
+MIN_PROSE_BYTES = 8
 LOAD_UNITS = {
     "rate": "req/s",
     "concurrency": "concurrent users",
@@ -78,12 +79,18 @@ def job_label(path: Path, name: str | None = None) -> str:
 def _request_texts(value: Any, is_sent: bool = False) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, each in value.items():
-            yield from _request_texts(each, is_sent or key in SENT_KEYS)
+            yield from _request_texts(each, is_sent or key in SENT_KEYS or "_target_" in value)
     elif isinstance(value, list):
         for each in value:
             yield from _request_texts(each, is_sent)
-    elif is_sent and isinstance(value, str) and not SETTING_WORD.fullmatch(value):
+    elif is_sent and isinstance(value, str) and _is_prose(value):
         yield value
+
+
+def _is_prose(text: str) -> bool:
+    """A setting's one word is not, and neither is a pattern such as [0-9]+, which would be found in figures."""
+    letters = "".join(filter(str.isalpha, text))
+    return len(letters.encode()) >= MIN_PROSE_BYTES and not SETTING_WORD.fullmatch(text)
 
 
 def setup_facts(runs: Sequence[Ran], load: str = "") -> list[Fact]:

@@ -58,3 +58,13 @@ def test_markdown_that_would_be_too_long_for_a_comment_ends_between_two_blocks(t
     short = markdown_of(page, max_chars=700)
     assert len(short) <= 700 < len(markdown_of(page))
     assert markdown_of(page).startswith(short.removesuffix("report.html has the rest.\n"))
+
+
+def test_markdown_keeps_settings_and_the_figures_that_a_schemas_pattern_resembles(tmp_path):
+    schema = {"type": "object", "properties": {"n": {"pattern": "^[50-0]+$"}}}
+    jobs = [
+        ({"sampling.json_schema": schema, "sampling.extra_body": {"effort": effort}}, slowness)
+        for effort, slowness in (("minimal", 1), ("thorough", 2))
+    ]
+    text = markdown_of(comparison_page(compare(save_sweep(tmp_path, jobs))))
+    assert ("-50.0%" in text, "effort=thorough" in text, "(text" in text) == (True, True, False)
