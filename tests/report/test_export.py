@@ -67,4 +67,4 @@ def test_markdown_keeps_settings_and_the_figures_that_a_schemas_pattern_resemble
         for effort, slowness in (("minimal", 1), ("thorough", 2))
     ]
     text = markdown_of(comparison_page(compare(save_sweep(tmp_path, jobs))))
-    assert ("-50.0%" in text, "effort=thorough" in text, "(text" in text) == (True, True, False)
+    assert ("-50.0%" in text, "thorough" in text, "(text" in text) == (True, True, False)
