@@ -203,6 +203,8 @@ class Lane(Struct, frozen=True):
     corpus: str | None = None
     """Real text that synthetic prompts are cut from, in place of random tokens."""
     tenant: str | None = None
+    lap_s: float | None = None
+    """How long one lap lasts, if the arrivals don't show it. A share of a window's sessions may span only a part."""
 
     def turns(self) -> Iterator[Turn]:
         return (turn for conversation in self.conversations for turn in conversation.turns)

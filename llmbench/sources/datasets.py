@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from llmbench.config.sampling import merge_fields
-from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, MAX_SPAN_S, DatasetConfig
+from llmbench.config.workload import MAX_OUTPUT_TOKENS, MAX_SPAN_S, DatasetConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Message, Recorded, Turn
 from llmbench.endpoints import ENDPOINTS
@@ -19,13 +19,8 @@ from llmbench.sources.ledger import FAILED, UnusableRowError
 from llmbench.sources.messages import (
     API_KEYS,
     TIMING_KEYS,
-    Call,
-    agent_calls,
-    answer_text,
     brings_tool_result,
-    chat_calls,
     message_text,
-    one_call,
     read_messages,
     uses_tools,
 )
@@ -34,12 +29,14 @@ from llmbench.sources.requests import (
     ROW_KEYS,
     Reading,
     Request,
+    as_count,
     checked_sampling,
     endpoint_named,
     sampling_of_body,
     sampling_of_cell,
     text_turn,
 )
+from llmbench.sources.transcripts import Call, agent_calls, answer_text, chat_calls, one_call
 
 ROLES = (
     "prompt messages body endpoint system answer reference choices images query documents session step after "
@@ -50,7 +47,8 @@ NUMBER_ROLES |= dict.fromkeys(("think_s", "delay_ms", "ttft_ms", "e2el_ms"), Fal
 """The roles that hold numbers, and whether each must be a whole number."""
 SAMPLING_FIELDS = {plain_name(key): key for key in ROW_KEYS}
 BODY_FIELDS = {
-    plain_name(name): name for name in ("response_format", "reasoning_effort", "parallel_tool_calls")
+    plain_name(name): name
+    for name in ("response_format", "reasoning_effort", "parallel_tool_calls", "chat_template_kwargs")
 }
 CHAT_FIELDS = ("conversations", "conversation", "turns")
 RUN_FIELDS = ("traj", "trajectory", "history")
@@ -257,8 +255,8 @@ class DatasetReader:
     def _turns(self, shape: Turn, calls: list[Call], row: NamedRow) -> list[Turn]:
         ttft_ms, e2el_ms = (row.number(role, 0, MAX_SPAN_S * 1000) for role in ("ttft_ms", "e2el_ms"))
         logged = Recorded(None, ttft_ms, e2el_ms) if len(calls) == 1 else Recorded()
-        if logged != Recorded():  # the count shows whether the replay is what these latencies belong to
-            logged = replace(logged, prompt_tokens=row.number("input_len", 0, MAX_INPUT_TOKENS, whole=True))
+        if logged != Recorded() or ("time" in row.names and len(calls) == 1):  # the row is a logged request
+            logged = replace(logged, prompt_tokens=as_count(row.get("input_len")))
         # A tool's result answers one recorded call, so a live answer can't stand in for the recorded one.
         keeps_answers = self.workload.answers == "recorded" or any(call.has_tools for call in calls)
         counts_answers = self.workload.output_len == "answers" and not shape.exact_output

@@ -7,10 +7,11 @@ from llmbench.sources.cells import is_true, word
 from llmbench.sources.columns import label
 from llmbench.sources.files import plain_name
 from llmbench.sources.ledger import FAILED, NOT_A_REQUEST, UnusableRowError
-from llmbench.sources.messages import part_types
+from llmbench.sources.logged import PROMPT_FIELDS, logged_request
+from llmbench.sources.messages import is_definition, part_types
 from llmbench.sources.nested import Row, as_mapping, as_text, dig, parse_cell
-from llmbench.sources.requests import PROMPT_FIELDS, Reading, Request, logged_request, sampling_of_cell
-from llmbench.sources.spans import endpoint_of, span_prompt
+from llmbench.sources.requests import Reading, Request
+from llmbench.sources.spans import endpoint_of, span_parameters, span_prompt, traced_parameters
 
 LITELLM_LOST_TEXT = ("redacted-by-litellm", "litellm_truncated", "[base64_data truncated: ")
 LANGFUSE_PROMPTS = ("messages", "input", "prompt", "contents")
@@ -27,9 +28,6 @@ def read_litellm(reading: Reading, raw: Row) -> Request:
         raise UnusableRowError(f"have the call type {call[:40]!r}")
     body = as_mapping(row.get("proxyserverrequest"))
     parameters = _parameters(row.get("modelparameters")) | body
-    parameters = (
-        as_mapping(parameters.pop("extra_body", None)) | parameters
-    )  # as the SDK put them on the wire
     prompt = next(filter(None, map(parameters.get, PROMPT_FIELDS)), None) or parse_cell(row.get("messages"))
     text = as_text([prompt, parameters.get("system"), parameters.get("documents")])
     if any(mark in text for mark in LITELLM_LOST_TEXT):
@@ -46,10 +44,8 @@ def read_litellm(reading: Reading, raw: Row) -> Request:
         request.first_token = row.get("completionstarttime")
     request.model = label(row.get("modelgroup") or row.get("model"))
     request.session = label(row.get("sessionid") or row.get("traceid"))
-    # The id is the server's, and some servers give the same one to many replies.
-    request.identity = (
-        reply_id := label(row.get("requestid") or row.get("id"))
-    ) and f"{reply_id} {request.start}"
+    if reply_id := row.get("requestid") or row.get("id"):  # some servers give one id to many replies
+        request.identity = f"{reply_id} {request.start}"
     return request
 
 
@@ -60,18 +56,16 @@ def read_langfuse(reading: Reading, raw: Row) -> Request:
         raise UnusableRowError(NOT_A_REQUEST)
     if word(row.get("level")) == "error":
         raise UnusableRowError(FAILED)
-    logged = _parameters(row.get("modelparameters"))
-    prompt, parameters = _langfuse_input(parse_cell(row.get("input")))
-    parameters = {name: sampling_of_cell(name, value) for name, value in logged.items()} | parameters
-    prompt = prompt or span_prompt(as_mapping(dig(row.get("metadata"), "attributes")))
-    items = [each for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else []
-    endpoint = "embeddings" if kind == "embedding" else "chat"  # Langfuse doesn't log the API
-    if any("type" in item and not item.keys() & {"role", "content", "kwargs"} for item in items) or any(
-        part_types(item) & {"input_text", "output_text"} for item in items
-    ):
-        endpoint = "responses"
-    elif any(part_types(item) & {"tool_use", "tool_result"} for item in items):
-        endpoint = "messages"
+    prompt, beside = _langfuse_input(parse_cell(row.get("input")))
+    # An observation that came from a span keeps its attributes, which often hold more of the request.
+    attributes = as_mapping(dig(row.get("metadata"), "attributes"))
+    prompt = max(
+        prompt, span_prompt(attributes), key=lambda each: len(each) if isinstance(each, list) else bool(each)
+    )
+    parameters = traced_parameters(
+        span_parameters(attributes) | _parameters(row.get("modelparameters")) | beside
+    )
+    endpoint = "embeddings" if kind == "embedding" else _endpoint_of_prompt(prompt, parameters)
 
     request = logged_request(reading, endpoint, prompt, parameters, _langfuse_usage(row))
     # `latency` is not used: some exports give it in ms, and others in s.
@@ -79,11 +73,23 @@ def read_langfuse(reading: Reading, raw: Row) -> Request:
         row.get, ("starttime", "endtime", "completionstarttime")
     )
     request.model = label(row.get("providedmodelname") or row.get("model"))
-    request.session, request.identity = (
-        label(row.get("sessionid") or row.get("traceid")),
-        label(row.get("id")),
-    )
+    request.session = label(row.get("sessionid") or row.get("traceid"))
+    request.identity, request.parent = label(row.get("id")), label(row.get("parentobservationid"))
     return request
+
+
+def _endpoint_of_prompt(prompt: Any, parameters: Row) -> str:
+    """Langfuse doesn't log which API was called."""
+    items = [each for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else []
+    parts = {kind for item in items for kind in part_types(item)}
+    has_items = any("type" in item and not item.keys() & {"role", "content", "kwargs"} for item in items)
+    lacks_instructions = parameters.get("instructions") and not any(
+        item.get("role") == "system" for item in items
+    )
+    if has_items or lacks_instructions or parts & {"input_text", "output_text"}:
+        return "responses"
+    has_own_system = parameters.get("system") and isinstance(prompt, list)
+    return "messages" if has_own_system or parts & {"tool_use", "tool_result"} else "chat"
 
 
 def _parameters(value: Any) -> Row:
@@ -102,21 +108,23 @@ def _langfuse_input(given: Any) -> tuple[Any, Row]:
     is_cut_json = isinstance(given, str) and re.match(r'"?\[?\s*\{\s*\\?"', given)
     if is_cut_json or not isinstance(given, str | list) or "@@@langfuseMedia:" in as_text(given):
         return None, beside
-    if instruction := dig(beside, "config", "system_instruction"):  # Gemini's
+    beside |= as_mapping(beside.pop("config", None))  # Gemini's
+    if instruction := beside.pop("system_instruction", None):
         parts = as_mapping(instruction).get("parts", instruction)
         given = [{"role": "system", "parts": parts}, *(given if isinstance(given, list) else [given])]
-    if isinstance(given, list) and any(map(_is_definition, given)):
-        beside["tools"] = [each["content"] for each in given if _is_definition(each)]
-        given = [each for each in given if not _is_definition(each)]
-    return given, beside
+    if isinstance(given, list) and any(map(is_definition, given)):
+        beside["tools"] = [each["content"] for each in given if is_definition(each)]
+        given = [each for each in given if not is_definition(each)]
+    return [*map(_without_attributes, given)] if isinstance(given, list) else given, beside
 
 
-def _is_definition(message: Any) -> bool:
-    """LangChain's handler logs each tool's definition as a last message, which answers no call."""
-    match message:
-        case {"role": "tool", "content": {"function": {"name": _}} | {"name": _, "description": _}}:
-            return "tool_call_id" not in message
-    return False
+def _without_attributes(message: Any) -> Any:
+    """A message that was traced as an event has the event's attributes, such as `event.name`."""
+    return (
+        {key: each for key, each in message.items() if "." not in key}
+        if isinstance(message, dict)
+        else message
+    )
 
 
 def _langfuse_usage(row: Row) -> Row:
@@ -141,5 +149,5 @@ def _langfuse_usage(row: Row) -> Row:
         "prompt_tokens": added("input$" if are_whole else "input|cache(read|creation)input")
         or row.get("inputusage"),
         "completion_tokens": added("output$" if are_whole else "output") or row.get("outputusage"),
-        "cached_tokens": added("input.*cache(d|read)|cachereadinput"),
+        "cached_tokens": added("(input|prompt).*cache(d|read)|cachereadinput"),
     }

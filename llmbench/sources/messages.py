@@ -1,12 +1,8 @@
-"""Reads messages in any dialect as OpenAI's chat messages, and cuts a transcript into the calls that made it."""
+"""Reads messages of any dialect as OpenAI's chat messages, with their parts, tool calls and tools' definitions."""
 
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
-from llmbench.config.workload import MAX_SPAN_S, UNITS_PER_SECOND
 from llmbench.core.plan import Message
-from llmbench.sources.cells import unix_unit
 from llmbench.sources.files import FieldError
 from llmbench.sources.nested import as_mapping, as_text, parse_cell
 
@@ -26,18 +22,8 @@ API_KEYS = frozenset(
     | {"audio", "reasoning", "reasoning_content", "reasoning_details", "thinking_blocks", "prefix", "partial"}
 )
 """The fields of a message that servers read. In a data set, any other is an annotation."""
-
-
-@dataclass
-class Call:
-    """One call of the model: the messages that it adds to the history, and the recorded answer."""
-
-    prompt: str | list[Message]
-    answer: str | list[Message] | None = None
-    delay_s: float | None = None
-    """The recorded pause before the call, while tools ran or the user thought."""
-    has_tools: bool = False
-    """Whether its transcript has tool calls."""
+SPELT_KEYS = API_KEYS | TIMING_KEYS | {"from", "value", "text", "type", "parts"}
+"""The fields that are recognised in any letter case."""
 
 
 def read_messages(field: str, value: Any) -> list[Message]:
@@ -67,7 +53,7 @@ def _messages(item: Any, position: int) -> list[Message]:
         if speaker != "function_call" and (role := SPEAKERS.get(speaker, speaker)) in ROLES:
             return [{"role": role, "content": text}]
     item = item["kwargs"] if "lc" in item and isinstance(item.get("kwargs"), dict) else item
-    message = {key.strip().lower(): each for key, each in item.items() if each is not None}
+    message = {_spelt(key): each for key, each in item.items() if each is not None}
     message = as_mapping(message.pop("additional_kwargs", None)) | message  # LangChain's
     if "text" in message and "content" not in message:  # AIPerf lists the user's turns so
         message = {"role": message.get("from", "user"), "value": message["text"]} | message
@@ -85,8 +71,8 @@ def _messages(item: Any, position: int) -> list[Message]:
     message["role"] = SPEAKERS.get(speaker, speaker)
     if message["role"] not in ROLES:
         raise ValueError(f"has the unknown role {speaker[:40]!r}")
-    if speaker == "function_call":
-        message["tool_calls"] = message.pop("content", None)
+    if speaker == "function_call" or (speaker == "tool" and _holds_calls(message.get("content"))):
+        message |= {"role": "assistant", "tool_calls": message.pop("content", None)}
     calls = parse_cell(message.pop("tool_calls", None)) or []
     calls = calls if isinstance(calls, list) else [calls]
     results: list[Message] = []
@@ -104,6 +90,17 @@ def _messages(item: Any, position: int) -> list[Message]:
     if not (isinstance(message.get("content"), str | list) or calls or "function_call" in message):
         raise ValueError("has no content")
     return [*results, {key: each for key, each in message.items() if each is not None}]
+
+
+def _spelt(key: str) -> str:
+    return plain if (plain := key.strip().lower()) in SPELT_KEYS else key
+
+
+def _holds_calls(content: Any) -> bool:
+    match content:
+        case [{"type": "function", "id": _, "function": {"arguments": _}}, *_]:
+            return True
+    return False
 
 
 def _read_parts(parts: Any) -> tuple[str | list[Any], list[Any], list[Message]]:
@@ -141,7 +138,8 @@ def _first(mapping: Message, *keys: str) -> Any:
 
 def _tool_result(part: Message) -> Message:
     call_id, result = _first(part, "id", "toolCallId"), _first(part, "response", "result", "output")
-    return {"role": "tool", **({"tool_call_id": call_id} if call_id else {}), "content": as_text(result)}
+    answers = {"tool_call_id": as_text(call_id)} if call_id else {}
+    return {"role": "tool", **answers, "content": as_text(result)}
 
 
 def part_types(message: Any) -> set[str]:
@@ -175,7 +173,11 @@ def _tool_call(call: Any, default_id: str) -> Message:
     if not isinstance(function, dict) or not isinstance(name := _first(function, "name", "toolName"), str):
         raise ValueError("has a tool call with no name")
     named = {"name": name, "arguments": as_text(_first(function, "arguments", "args", "input") or {})}
-    return {"id": _first(call, "id", "toolCallId") or default_id, "type": "function", "function": named}
+    return {
+        "id": as_text(_first(call, "id", "toolCallId") or default_id),
+        "type": "function",
+        "function": named,
+    }
 
 
 def _name_tool_results(messages: list[Message]) -> None:
@@ -189,6 +191,32 @@ def _name_tool_results(messages: list[Message]) -> None:
             open_ids = [each for each in open_ids if each != answered]
 
 
+def is_definition(message: Any) -> bool:
+    """LangChain's handler logs each tool's definition as a last message, which answers no call."""
+    match message:
+        case {"role": "tool", "content": {"function": {"name": _}} | {"name": _, "description": _}}:
+            return "tool_call_id" not in message
+    return False
+
+
+def read_tools(value: Any) -> list[Message]:
+    """Tools' definitions as tracers log them: as JSON text, in Gemini's groups, or with empty fields."""
+    listed = parse_cell(value)
+    tools = []
+    for tool in map(as_mapping, listed if isinstance(listed, list) else []):
+        group = _first(tool, "function_declarations", "functionDeclarations")
+        function = as_mapping(tool.get("function", tool))
+        if group:
+            tools += read_tools(group)
+        elif "name" not in function or tool.get("type") not in (None, "function"):
+            tools.append(tool)  # a provider's own tool, such as a web search
+        else:
+            named = {key: function[key] for key in ("name", "description", "strict") if function.get(key)}
+            schema = as_mapping(_first(function, "parameters", "input_schema", "inputSchema"))
+            tools.append({"type": "function", "function": named | ({"parameters": schema} if schema else {})})
+    return tools
+
+
 def is_tool_result(message: Message) -> bool:
     return message.get("role") in ("tool", "function") or "tool_result" in part_types(message)
 
@@ -199,85 +227,3 @@ def brings_tool_result(prompt: object) -> bool:
 
 def uses_tools(messages: list[Message]) -> bool:
     return any("tool_calls" in message or is_tool_result(message) for message in messages)
-
-
-def answer_text(answer: str | list[Message] | None) -> str:
-    """What the model generated: its reasoning, its text and its tool calls."""
-    if not isinstance(answer, list):
-        return answer or ""
-    texts = [text for each in answer for text in (each.get("reasoning_content"), message_text(each))]
-    calls = [call.get("function", call) for each in answer for call in each.get("tool_calls", ())]
-    return "\n".join(as_text(part) for part in (*texts, *calls) if part)
-
-
-def one_call(messages: list[Message]) -> list[Call]:
-    """The messages as a single request. The assistant's messages at their end are its recorded answer."""
-    end = len(messages)
-    while end and messages[end - 1]["role"] == "assistant":
-        end -= 1
-    return [Call(messages[:end], messages[end:] or None, has_tools=uses_tools(messages))] if end else []
-
-
-def chat_calls(messages: list[Message]) -> list[Call]:
-    """A call for each user's message. An answer that comes before any question is dropped."""
-    calls: list[Call] = []
-    instructions: list[Message] = []
-    for message in messages:
-        if message["role"] in ("system", "developer"):
-            instructions.append(message)
-        elif message["role"] == "user":
-            calls.append(Call([*instructions, message], delay_s=_delay_s({}, [message])))
-            instructions = []
-        elif calls:
-            calls[-1].answer = answer_text(calls[-1].answer) + message_text(message)
-    return calls
-
-
-def agent_calls(messages: list[Message]) -> list[Call]:
-    """A call before each of the assistant's answers. What follows the last answer was never sent."""
-    calls: list[Call] = []
-    last_answer: Message = {}
-    start = 0
-    while start < len(messages):
-        asked = start
-        while asked < len(messages) - 1 and messages[asked]["role"] != "user" and not calls:
-            asked += 1  # a greeting before the first question is history, and no call's answer
-        while asked < len(messages) and messages[asked]["role"] != "assistant":
-            asked += 1
-        end = asked
-        while end < len(messages) and messages[end]["role"] == "assistant":
-            end += 1
-        prompt = messages[start:asked]
-        answer = messages[asked:end] or None
-        calls.append(Call(prompt, answer, _delay_s(last_answer, prompt), has_tools=True))
-        last_answer, start = messages[end - 1], end
-    return [call for call in calls if call.prompt and call.answer] or calls[:1]
-
-
-def _delay_s(answer: Message, prompt: list[Message]) -> float | None:
-    """Tools that one answer calls run side by side, so the next call waits for the slowest."""
-    if all(map(TIMING_KEYS.isdisjoint, prompt)):
-        return None
-    try:
-        delays_s = [
-            float(each[key]) / unit
-            for each in prompt
-            for key, unit in DELAY_UNITS_PER_S.items()
-            if key in each
-        ]
-        if not delays_s and (answered_s := _time_s(answer)) is not None:
-            delays_s = [max(at_s - answered_s, 0) for at_s in map(_time_s, prompt) if at_s is not None]
-    except (ValueError, TypeError, OverflowError) as error:
-        raise FieldError("messages", f"has a delay or a time that can't be read ({error})") from None
-    if not all(0 <= each <= MAX_SPAN_S for each in delays_s):
-        raise FieldError("messages", "has a delay that is negative, or past the limit of a year")
-    return round(max(delays_s), 6) if delays_s else None
-
-
-def _time_s(message: Message) -> float | None:
-    """From ISO 8601, from Unix time in any unit, or from a smaller number of seconds."""
-    value = next((parse_cell(message[key]) for key in TIME_KEYS if key in message), None)
-    if value is None or isinstance(value, int | float):
-        return value and value / UNITS_PER_SECOND[unix_unit(value) or "s"]
-    moment = value if isinstance(value, datetime) else datetime.fromisoformat(value)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -1,159 +1,83 @@
-"""The one way from a file to requests: it finds the rows and their format, and accounts for what is left out."""
+"""The one way from a file to requests, with an account of every row that is left out."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_REQUESTS, DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Recorded, Source
-from llmbench.sources import datasets, gateways, session_traces, spans
+from llmbench.core.plan import Plan
+from llmbench.sources import datasets, saved
 from llmbench.sources.cells import Column, parse_numbers, seconds
-from llmbench.sources.columns import ROLES, find_columns, label, roles_for
-from llmbench.sources.files import BATCH_ROWS, FieldError, file_digest, open_rows, plain_name
+from llmbench.sources.columns import label
+from llmbench.sources.files import BATCH_ROWS, FieldError, plain_name
+from llmbench.sources.formats import LABEL_ROLES, Format, open_source
 from llmbench.sources.ledger import REPEATED, UnusableRowError
-from llmbench.sources.nested import Row, split_path
-from llmbench.sources.requests import Reading, Request
+from llmbench.sources.nested import Row
+from llmbench.sources.requests import NOTHING_RECORDED, FileRequests, Reading, Request
 from llmbench.sources.sessions import order_steps
 
-TRACE_ROLES = (
-    "time input_len output_len max_tokens hash_ids endpoint category adapter session think_s delay_ms"
-)
-LABEL_ROLES = ("category", "adapter", "session")
-CONTENT_NAMES = {
-    name
-    for role in ("prompt", "messages", "body", "query", "input_len", "output_len")
-    for name in ROLES[role]
-}
-LOG_HEADER_NAMES = {"calltype", "starttime", "modelparameters", "starttimeunixnano", "attributes", "spankind"}
-LOG_COUNTS = re.compile(r"(tokens|tokencount\w+|usage)$")
+if TYPE_CHECKING:
+    from llmbench.sources.table import Table
+
+LOG_COUNTS = re.compile(r"(tokens|tokencount\w+|.usage)$")
 LOG_SECONDS = re.compile(r"timetofirst")
 JSON_BATCH_ROWS = 256  # a gateway's rows are large, and JSON seldom holds its numbers as text
 
-RowReader = Callable[[Row], Request]
+
+def read_file(path: Path, workload: TraceConfig | DatasetConfig) -> "FileRequests | Table | Plan":
+    """A file's single requests. A table of lengths stays in columns, and a saved plan is a plan already."""
+    path = path / saved.RUN_FOLDER_FILE if (path / saved.RUN_FOLDER_FILE).is_file() else path
+    if saved.is_trace(path):
+        if not isinstance(workload, TraceConfig):
+            raise UserError(
+                f"{path} is not a file of prompts. Use workload=trace for a saved plan or a recording"
+            )
+        return saved.read_located(path)
+    reading, layout = open_source(path, workload)
+    if layout.reader is None and isinstance(workload, TraceConfig):
+        from llmbench.sources.table import read_table  # it needs pyarrow, which the light client lacks
+
+        return read_table(reading, layout, workload)
+    return _read_requests(reading, layout)
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    matches: Callable[[set[str]], object]
-    """Takes the plain names of a file's fields."""
-    reader: Callable[[Reading], RowReader] | None = None
-    """None for a table of lengths, which is read by column."""
-    only_for: type | None = None
-    """The workload that can replay it. None for a gateway's log, which both can."""
-    time_unit: str | None = None
-    block_size: int | None = None
-    category: str | None = None
-    rows_of: Callable[[Row], Iterable[Row]] = lambda row: (row,)
-    has_pauses_in_times: bool = False
-
-    @property
-    def is_log(self) -> bool:
-        """Its rows are single requests, whose times also show what waited for what."""
-        return self.only_for is None or self.has_pauses_in_times
-
-
-def _has(*needs: str) -> Callable[[set[str]], bool]:
-    """Each need is a name, or several with `|` between them."""
-    return lambda names: all(names.intersection(each.split("|")) for each in needs)
-
-
-def _is_span(names: set[str]) -> bool:
-    has_columns = any(re.match("(attributes)?(genai|llm(input|token))", name) for name in names)
-    has_attributes = has_columns or ("attributes" in names and not names & CONTENT_NAMES)
-    return has_attributes and _has("starttime|starttimeunixnano")(names)
-
-
-def _log(read: Callable[[Reading, Row], Request]) -> Callable[[Reading], RowReader]:
-    return lambda reading: partial(read, reading)
-
-
-_MOONCAKE = ("timestamp", "inputlength", "outputlength", "hashids")
-_LANGFUSE = ("type", "starttime", "modelparameters|usagedetails|parentobservationid")
-UNTIMED_ROWS = "(rows without a time)"
-"""Stands among the names of a file's fields if some of its first rows have no time."""
-
-# fmt: off
-FORMATS = (  # the first that matches
-    Format("litellm", _has("calltype", "starttime"), _log(gateways.read_litellm)),
-    Format("langfuse", _has(*_LANGFUSE), _log(gateways.read_langfuse)),
-    Format("opentelemetry", _is_span, _log(spans.read_span)),
-    Format("weka", _has("requests", "blocksize"), session_traces.WekaReader, TraceConfig, "s",
-           rows_of=session_traces.weka_requests, has_pauses_in_times=True),
-    Format("aiperf", _has("sessionid", "inputlength", UNTIMED_ROWS), session_traces.AiperfReader, TraceConfig, "ms"),
-    Format("bailian", _has("chatid", *_MOONCAKE), None, TraceConfig, "s", 16, category="type"),
-    Format("mooncake", _has(*_MOONCAKE), None, TraceConfig, "ms", 512),
-    Format("burstgpt", _has("timestamp", "model", "requesttokens", "responsetokens"), None, TraceConfig, "s",
-           category="model"),
-    Format("azure", _has("timestamp", "contexttokens", "generatedtokens"), None, TraceConfig),
-    Format("table", _has(), None, TraceConfig),
-    Format("openai_batch", _has("body", "url"), datasets.DatasetReader, DatasetConfig),
-    Format("sharegpt", _has("conversations"), datasets.DatasetReader, DatasetConfig),
-    Format("aiperf", _has("sessionid", "delay", "timestamp"), datasets.DatasetReader, DatasetConfig, "ms"),
-    Format("prompts", _has(), datasets.DatasetReader, DatasetConfig),
-)
-# fmt: on
-SELF_EVIDENT = FORMATS[:4]
-"""The formats whose fields show that an object is a row, though they have no usual column of prompts or lengths."""
-
-
-def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Reading, Format]:
-    roles = roles_for(workload, TRACE_ROLES if isinstance(workload, TraceConfig) else datasets.ROLES)
-    # A path into nested JSON counts by its first step.
-    named = {role: plain_name("".join(split_path(column)[:1])) for role, column in workload.columns.items()}
-    own_content = {name for role, name in named.items() if role not in LABEL_ROLES}
-
-    def likeness(fields: Collection[str]) -> int:
-        names = {*map(plain_name, fields)}
-        is_format = any(each.matches(names) for each in SELF_EVIDENT)
-        return 3 if names & own_content else 2 if is_format else int(bool(names & CONTENT_NAMES))
-
-    known = {name for names in roles.values() for name in names} | {*named.values()}
-    file = open_rows(path, known | LOG_HEADER_NAMES | {"prompt", "messages"}, workload.rows, likeness)
-    reading = Reading(file, workload, roles, find_columns(file, roles, workload))
-    names, time = {*map(plain_name, file.fields)}, reading.columns.get("time")
-    if (
-        "sessionid" in names
-        and "inputlength" in names
-        and any(time not in file.plain(row) for row in file.sample())
-    ):
-        names.add(UNTIMED_ROWS)
-    # A user who names the prompts' or the lengths' columns reads a log as a plain table.
-    usable = (
-        each
-        for each in FORMATS
-        if (isinstance(workload, each.only_for) if each.only_for else not own_content)
-    )
-    return reading, next(each for each in usable if each.matches(names))
-
-
-def source_of(reading: Reading, layout: Format, time_unit: str | None) -> Source:
+def _read_requests(reading: Reading, layout: Format) -> FileRequests:
+    """The requests have their times in seconds from the earliest."""
     file, ledger = reading.file, reading.ledger
-    under = [f"The rows are those under {'.'.join(file.wrapper)}."] if file.wrapper else []
-    notes = (*file.notes(), *ledger.notes(), *under)
-    return Source(
-        file.path.name,
-        layout.name,
-        file_digest(file.path),
-        str(file.path),
-        time_unit,
-        notes,
-        ledger.warnings(),
-    )
+    requests = _each_once(reading, list(_requests(reading, layout)))
+    if not requests:
+        problem = "has no request to replay" if layout.is_log else "is empty: it has no row to send"
+        raise UserError(f"{file.path} {problem}. {' '.join([*file.notes(), *ledger.notes()])}".strip())
+    needs_times = layout.is_log or reading.workload.keep_times
+    is_timed = needs_times and any(each.start is not None for each in requests)
+    unit = _set_times(reading, requests, layout.time_unit) if is_timed else None
+    return FileRequests(order_steps(file, requests), reading.source(layout.name, unit), layout.is_log)
 
 
-def read_requests(reading: Reading, layout: Format) -> tuple[list[Request], Source]:
-    """The file's requests, with their times in seconds from the earliest."""
+def _requests(reading: Reading, layout: Format) -> Iterator[Request]:
     assert layout.reader is not None
     file, ledger, is_gateways = reading.file, reading.ledger, layout.only_for is None
-    read, requests, seen = layout.reader(reading), [], set[object]()
-    labelled = [role for role in LABEL_ROLES if is_gateways and role in reading.workload.columns]
+    read, seen = layout.reader(reading), set[object]()
+    labelled = [role for role in LABEL_ROLES if role in reading.workload.columns]
+
+    def complete_logged(request: Request, row: Row) -> None:
+        if request.start is None:
+            raise UnusableRowError("have no start time")
+        if request.identity and request.identity in seen:  # exports of neighbouring periods overlap
+            raise UnusableRowError(REPEATED)
+        seen.add(request.identity)
+        request.category = request.model
+        for role in labelled:
+            setattr(request, role, label(file.plain(row).get(reading.columns[role])))
+        if not request.end:  # its place in its session can't be told
+            request.session = None
+
     for index, (number, page) in enumerate(_rows(reading, is_gateways)):
         try:
             for row in layout.rows_of(page):
@@ -162,33 +86,15 @@ def read_requests(reading: Reading, layout: Format) -> tuple[list[Request], Sour
                     raise UserError(f"{file.path} is past the limit of {MAX_REQUESTS:,} rows. Split it")
                 try:
                     request = read(row)
-                    if is_gateways and request.start is None:
-                        raise UnusableRowError("have no start time")
-                    if request.identity in seen:  # exports of neighbouring periods overlap
-                        raise UnusableRowError(REPEATED)
+                    if is_gateways:
+                        complete_logged(request, row)
                 except UnusableRowError as reason:
                     ledger.leave_out(str(reason), [file.place(number)])
                     continue
                 request.id, request.row = str(ledger.rows - 1), index
-                if is_gateways:
-                    request.category = request.model
-                    for role in labelled:
-                        setattr(request, role, label(file.plain(row).get(reading.columns[role])))
-                    request.session = request.session if request.end else None  # its place can't be told
-                if request.identity:
-                    seen.add(request.identity)
-                requests.append(request)
+                yield request
         except FieldError as error:
             raise file.error(index, error.field, error.problem) from None
-    requests = _without_echoes(reading, requests)
-    if not requests:
-        problem = "has no request to replay" if layout.is_log else "is empty: it has no row to send"
-        raise UserError(f"{file.path} {problem}. {' '.join([*file.notes(), *ledger.notes()])}".strip())
-    is_timed = (layout.is_log or reading.workload.keep_times) and any(
-        each.start is not None for each in requests
-    )
-    unit = _set_times(reading, requests, layout.time_unit) if is_timed else None
-    return order_steps(file, requests), source_of(reading, layout, unit)
 
 
 def _rows(reading: Reading, is_log: bool) -> Iterator[tuple[int, Row]]:
@@ -198,30 +104,43 @@ def _rows(reading: Reading, is_log: bool) -> Iterator[tuple[int, Row]]:
         name: whole for role, whole in datasets.NUMBER_ROLES.items() for name in reading.roles.get(role, ())
     }
     if is_log:
-        names = (
-            name
-            for name in map(plain_name, file.fields)
-            if LOG_COUNTS.search(name) or LOG_SECONDS.search(name)
-        )
-        kinds = {name: not LOG_SECONDS.search(name) for name in names if name != "usage"}
+        names = [*map(plain_name, file.fields)]
+        kinds = dict.fromkeys(filter(LOG_COUNTS.search, names), True)
+        kinds |= dict.fromkeys(filter(LOG_SECONDS.search, names), False)
     numbers = [(field, kinds[plain_name(field)]) for field in file.fields if plain_name(field) in kinds]
     rows, done = file.numbered_rows(), 0
-    while batch := list(
-        islice(rows, BATCH_ROWS if file.container == "csv" or not is_log else JSON_BATCH_ROWS)
-    ):
+    batch_rows = JSON_BATCH_ROWS if is_log and file.container != "csv" else BATCH_ROWS
+    while batch := list(islice(rows, batch_rows)):
+        by_index = {index: row for index, (_, row) in enumerate(batch, done)}
         for field, whole in numbers:
-            parse_numbers(
-                file, field, {index: row for index, (_, row) in enumerate(batch, done)}, whole=whole
-            )
+            parse_numbers(file, field, by_index, whole=whole)
         done += len(batch)
         yield from batch
 
 
-def _without_echoes(reading: Reading, requests: list[Request]) -> list[Request]:
+def _each_once(reading: Reading, requests: list[Request]) -> list[Request]:
+    """A framework, its SDK and the server may each log the same call, in spans that hold one another.
+
+    The innermost of the client's spans is kept, because it is closest to what was sent.
+    """
+
+    def tokens(request: Request) -> int:
+        return (request.turns[0].recorded or NOTHING_RECORDED).prompt_tokens or 0
+
     traced = {each.trace for each in requests if each.trace and not each.is_servers_view}
-    echoes = [f"row {each.row + 1}" for each in requests if each.is_servers_view and each.trace in traced]
-    reading.ledger.leave_out(REPEATED, echoes, len(echoes))
-    return [each for each in requests if not (each.is_servers_view and each.trace in traced)]
+    within = Counter[object]()
+    for each in requests:
+        if each.parent and not each.is_servers_view:
+            within[each.parent] += tokens(each)
+
+    def is_repeat(request: Request) -> bool:
+        if request.is_servers_view:
+            return request.trace in traced
+        return request.identity in within and tokens(request) in (0, within[request.identity])
+
+    repeats = [f"row {each.row + 1}" for each in requests if is_repeat(each)]
+    reading.ledger.leave_out(REPEATED, repeats, len(repeats))
+    return [each for each in requests if not is_repeat(each)] if repeats else requests
 
 
 def _set_times(reading: Reading, requests: list[Request], format_unit: str | None) -> str:
@@ -237,22 +156,17 @@ def _set_times(reading: Reading, requests: list[Request], format_unit: str | Non
         rows += [each.row] * len(own)
     times_s, unit = seconds(Column(file, name, cells, rows), reading.workload, format_unit)
     next_s = iter(times_s.tolist()).__next__
+
+    def after_ms(start_s: float | None, cell: object) -> float | None:
+        at_s = None if cell is None else next_s()
+        return None if start_s is None or at_s is None or at_s < start_s else round((at_s - start_s) * 1e3, 3)
+
     for each in requests:
-        start_s, *later_s = (
-            None if cell is None else next_s() for cell in (each.start, each.end, each.first_token)
-        )
-        turn = replace(each.turns[0], at_s=start_s)
-        if start_s is not None and later_s != [None, None]:
-            e2el_ms, ttft_ms = (
-                None if at_s is None or at_s < start_s else round((at_s - start_s) * 1e3, 3)
-                for at_s in later_s
-            )
-            recorded = turn.recorded or Recorded()
-            turn = replace(
-                turn,
-                recorded=replace(
-                    recorded, e2el_ms=e2el_ms, ttft_ms=recorded.ttft_ms if ttft_ms is None else ttft_ms
-                ),
-            )
-        each.turns, each.start, each.end, each.first_token = (turn, *each.turns[1:]), None, None, None
+        start_s, recorded = None if each.start is None else next_s(), each.turns[0].recorded
+        if (e2el_ms := after_ms(start_s, each.end)) is not None:
+            recorded = replace(recorded or NOTHING_RECORDED, e2el_ms=e2el_ms)
+        if (ttft_ms := after_ms(start_s, each.first_token)) is not None:
+            recorded = replace(recorded or NOTHING_RECORDED, ttft_ms=ttft_ms)
+        each.turns = (replace(each.turns[0], at_s=start_s, recorded=recorded), *each.turns[1:])
+        each.start = each.end = each.first_token = None
     return unit

@@ -1,4 +1,4 @@
-"""What every format yields, and how a logged request's prompt, parameters and usage become a turn."""
+"""What every format yields, and how a request's body and outcome become a turn."""
 
 import json
 import math
@@ -14,12 +14,10 @@ from msgspec.structs import replace
 from llmbench.config.sampling import RESERVED_FIELDS, SamplingConfig
 from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, DatasetConfig, TraceConfig
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Recorded, Synthetic, Turn
+from llmbench.core.plan import Recorded, Source, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS, Asked, Batch, endpoint_at
-from llmbench.endpoints import usage as live_usage
-from llmbench.sources.files import FieldError, RowFile, plain_name
+from llmbench.sources.files import RowFile, file_digest, plain_name
 from llmbench.sources.ledger import Ledger, UnusableRowError
-from llmbench.sources.messages import brings_tool_result, message_text, read_messages
 from llmbench.sources.nested import Row, dig, parse_cell
 
 DEFAULT_OUTPUT_TOKENS = 128
@@ -37,15 +35,7 @@ KEYS_WITHOUT_TEXT = (
 )
 # `text` and `output_config` also hold options, such as `verbosity`, that leave the answer free.
 FORMAT_PATHS = ("response_format", "text.format", "output_config.format", "grammar", "structured_outputs")
-# A gateway also logs fields of its own, such as `user` and `metadata`, which a model's server must not get.
-SENT_FIELDS = {
-    *("response_format", "reasoning_effort", "parallel_tool_calls", "logprobs", "top_logprobs"),
-    *("functions", "function_call", "reasoning", "text", "thinking", "output_config", "chat_template_kwargs"),
-    *("dimensions", "encoding_format", "top_n", "priority"),
-}
-PROMPT_FIELDS = ("messages", "input", "prompt", "query")
-CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-NO_TEXT = "have no prompt text that can be read whole (workload=trace replays their lengths)"
+NOTHING_RECORDED = Recorded()
 
 
 @dataclass(slots=True)
@@ -64,6 +54,8 @@ class Request:
     """Requests of one session form a conversation."""
     identity: Hashable = None
     """A later request with the same identity is this one, exported again."""
+    parent: Hashable = None
+    """The identity of the span that holds this one."""
     trace: Hashable = None
     is_servers_view: bool = False
     """A server's own span repeats its client's, if the file has that too under the same `trace`."""
@@ -89,6 +81,15 @@ class Request:
         return math.inf if e2el_ms is None or turn.at_s is None else turn.at_s + e2el_ms / 1e3
 
 
+class FileRequests(msgspec.Struct):
+    requests: list[Request]
+    source: Source
+    is_log: bool
+    """Each request has its own time, which also shows what waited for what."""
+    seed: int | None = None
+    """A recording's own seed for its synthetic prompts."""
+
+
 @dataclass
 class Reading:
     """The file that a format is reading, and the account of what it leaves out."""
@@ -108,73 +109,19 @@ class Reading:
         used = {"", *(name for role, name in self.columns.items() if role not in unused_roles)}
         return {each for each in self.file.fields if plain_name(each) not in used}
 
-
-def logged_request(
-    reading: Reading, endpoint: str, prompt: Any, parameters: Row, usage: Row, *, stream: bool | None = None
-) -> Request:
-    """A log's request: with its text for a data set, and as lengths for a trace.
-
-    `prompt` is messages, a text or texts, or None if the log has lost it. `usage` is spelt as in an API's reply.
-    """
-    require_one_answer(parameters)
-    recorded, asked = read_usage(usage), _asked(endpoint, prompt, parameters)
-    sampling, problems = sampling_of_body(parameters if asked is None else asked.rest)
-    extras = sampling.pop("extra_body", {})
-    reading.ledger.unsent_parameters.update(
-        problems, extras.keys() - SENT_FIELDS - {*CAP_FIELDS, *PROMPT_FIELDS}
-    )
-    if sent := {name: value for name, value in extras.items() if name in SENT_FIELDS}:
-        sampling["extra_body"] = sent
-    turn = text_turn(endpoint, asked, sampling) if asked else None
-    after_tool = turn is not None and brings_tool_result(turn.prompt)
-    if isinstance(reading.workload, TraceConfig):
-        texts = len(turn.inputs) if turn and isinstance(turn.inputs, tuple) else 1
-        turn = lengths_turn(reading.ledger.rows - 1, endpoint, recorded, texts, without_text(sampling))
-    elif turn is None:
-        raise UnusableRowError(NO_TEXT)
-    cap = next((count for name in CAP_FIELDS if (count := _count(parameters.get(name)))), 0)
-    turn = replace(turn, max_tokens=min(cap, MAX_OUTPUT_TOKENS), stream=False if stream is False else None)
-    return Request((with_outcome(turn, recorded, reading.default_tokens),), after_tool=after_tool)
+    def source(self, format_name: str, time_unit: str | None) -> Source:
+        path, wrapper = self.file.path, self.file.wrapper
+        under = [f"The rows are those under {'.'.join(wrapper)}."] if wrapper else []
+        notes = (*self.file.notes(), *self.ledger.notes(), *under)
+        return Source(
+            path.name, format_name, file_digest(path), str(path), time_unit, notes, self.ledger.warnings()
+        )
 
 
-def read_usage(usage: Row) -> Recorded:
-    """Reads a log's counts as those of a live reply are read. A cell that is no count, such as NULL, is left out."""
-
-    def counts_in(values: Row) -> Row:
-        return {
-            name: counts_in(each) if type(each) is dict else _count(each)
-            for name, each in values.items()
-            if each is not None
-        }
-
-    try:
-        counts = live_usage.read_counts(msgspec.convert(counts_in(usage), live_usage.Usage))
-    except msgspec.ValidationError:
-        raise UnusableRowError("have a usage that can't be read") from None
-    return Recorded("ok", None, None, counts.prompt, counts.output, counts.cached)
-
-
-def _count(cell: Any) -> int | None:
+def as_count(cell: Any) -> int | None:
+    """None for a cell that is no count of tokens, such as NULL or -1."""
     number = parse_cell(cell)
     return int(number) if type(number) in (int, float) and 0 <= number <= MAX_INPUT_TOKENS else None
-
-
-def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
-    """Puts the logged prompt back into its API's body. None if the log has no prompt that can be read."""
-    if not prompt or not isinstance(prompt, str | list):
-        return None
-    body = {name: value for name, value in parameters.items() if name not in PROMPT_FIELDS}
-    items = prompt if isinstance(prompt, list) else [prompt]
-    try:
-        if ENDPOINTS[endpoint].takes != "messages":  # gateways log plain texts as the messages of a user
-            texts = [message_text(each) if isinstance(each, dict) else each for each in items]
-            field = {"completions": "prompt", "rerank": "query"}.get(endpoint, "input")
-            body[field] = texts[0] if endpoint == "rerank" else texts
-        else:
-            body |= {"input": prompt} if endpoint == "responses" else {"messages": read_messages("", items)}
-        return ENDPOINTS[endpoint].read_request(body)
-    except (ValueError, FieldError):
-        return None
 
 
 def lengths_turn(
@@ -286,14 +233,12 @@ def batch_turn(stream: int, endpoint: str, tokens: int, count: int = 1, query_sh
 
 def with_outcome(turn: Turn, recorded: Recorded, default_tokens: int = DEFAULT_OUTPUT_TOKENS) -> Turn:
     """Forces the output length that was recorded, so that a replay makes the server do the same work."""
-    turn = replace(turn, recorded=None if recorded == Recorded() else recorded)
+    kept, tokens = None if recorded == NOTHING_RECORDED else recorded, recorded.output_tokens or 0
     if not ENDPOINTS[turn.endpoint or "chat"].generates:
-        return replace(turn, max_tokens=0, stream=None)
-    if not recorded.output_tokens:
-        return replace(turn, max_tokens=turn.max_tokens or default_tokens)
-    if _ends_by_itself(turn.sampling or {}):
-        return replace(turn, max_tokens=turn.max_tokens or max(2 * recorded.output_tokens, default_tokens))
-    return replace(turn, max_tokens=min(recorded.output_tokens, MAX_OUTPUT_TOKENS), exact_output=True)
+        return replace(turn, recorded=kept, max_tokens=0, stream=None)
+    if not tokens or (turn.sampling and _ends_by_itself(turn.sampling)):
+        return replace(turn, recorded=kept, max_tokens=turn.max_tokens or max(2 * tokens, default_tokens))
+    return replace(turn, recorded=kept, max_tokens=min(tokens, MAX_OUTPUT_TOKENS), exact_output=True)
 
 
 def _ends_by_itself(sampling: dict[str, Any]) -> bool:

@@ -25,13 +25,14 @@ from llmbench.sources.files import (
     HEAD_CHARS,
     MAX_LINE_BYTES,
     decode_json,
+    file_digest,
     is_parquet,
     numbered_lines,
     open_text,
     open_to_write,
 )
 from llmbench.sources.recordings import RecordedRow, read_recorded
-from llmbench.sources.requests import Request, checked_sampling
+from llmbench.sources.requests import FileRequests, checked_sampling
 
 FORMAT = "llmbench"
 RECORDING_FORMAT = "recording"
@@ -69,12 +70,6 @@ class Header(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     corpus: str | None = None
     recorded_at: str | None = None
     """When `llmbench record` began. The lines of a recording are RecordedRows."""
-
-
-class Recording(msgspec.Struct):
-    requests: list[Request]
-    source: Source
-    seed: int
 
 
 _SECONDS, _USERS, _SIDE = (0, MAX_SPAN_S), (0, MAX_CONCURRENCY), (1, MAX_IMAGE_SIDE)
@@ -134,7 +129,21 @@ def is_trace(path: Path) -> bool:
     return head.startswith("{") and f'"{VERSION_FIELD}"' in head.partition("\n")[0]
 
 
-def read_trace(path: Path) -> Plan | Recording:
+def read_located(path: Path) -> Plan | FileRequests:
+    """As `read_trace`, with this file as the source of every lane."""
+    read = read_trace(path)
+    place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
+    if isinstance(read, FileRequests):
+        return replace(read, source=replace(read.source, **place))
+
+    def located(source: Source) -> Source:
+        return replace(source, format=FORMAT, notes=(f"A saved plan of {source.name}.",), **place)
+
+    plan = read.map_lanes(lambda lane: replace(lane, source=located(lane.source)))
+    return replace(plan, mix=plan.mix and located(plan.mix))
+
+
+def read_trace(path: Path) -> Plan | FileRequests:
     """A saved plan exactly as it was written, or a recording's requests."""
     header, rows = _open(path)
     if header.recorded_at is not None:
@@ -143,7 +152,7 @@ def read_trace(path: Path) -> Plan | Recording:
             raise UserError(f"{path} is a recording with no request to replay. {' '.join(notes)}".strip())
         notes.insert(0, f"Traffic that was recorded at {header.recorded_at}.")
         source = Source(path.name, RECORDING_FORMAT, notes=tuple(notes), warnings=warnings)
-        return Recording(requests, source, header.seed)
+        return FileRequests(requests, source, is_log=True, seed=header.seed)
     conversations = tuple(row for _, row in rows)
     if not conversations:
         raise UserError(f"{path} is empty: it has no conversations")

@@ -14,6 +14,7 @@ from llmbench.sources.nested import Row, as_mapping, parse_cell
 from llmbench.sources.requests import Reading, Request, lengths_turn
 
 AIPERF_BLOCK_TOKENS = 512
+ADDED_TOKENS_NOTE = "A row without a time continues its session, and its input length is what it adds to the history."
 WEKA_NAMES = {"input_len": "in", "output_len": "out", "hash_ids": "hash_ids", "think_s": "think_time"}
 
 
@@ -45,7 +46,7 @@ class AiperfReader(_Lengths):
         super().__init__(reading)
         self._open: dict[str | None, tuple[list[str], tuple[int, ...]]] = {}
         """For each session: the id of its last request, and its first block."""
-        reading.ledger.unused_fields |= reading.unused_columns("endpoint", "max_tokens")
+        reading.ledger.unused_fields |= reading.unused_columns("endpoint", "max_tokens", "ttft_ms", "e2el_ms")
 
     def __call__(self, raw: Row) -> Request:
         row = NamedRow(self.reading.file.plain(raw), self.reading.columns)
@@ -58,6 +59,7 @@ class AiperfReader(_Lengths):
             after, opening = self._open[session]
             if not recipe.blocks or recipe.blocks[:1] != opening:  # or else it holds its history already
                 turn = replace(turn, prompt=replace(recipe, follows=True))
+                self.reading.ledger.remarks[ADDED_TOKENS_NOTE] = None
         self._open[session] = ([str(recipe.stream)], opening)
         return Request(
             (turn,),
@@ -70,6 +72,7 @@ class AiperfReader(_Lengths):
 
 def weka_requests(trace: Row) -> Iterator[Row]:
     """A trace's requests and its subagents', each with the trace itself under `trace`."""
+    trace.setdefault("id", object())
     if not isinstance(requests := parse_cell(trace.get("requests")), list):
         raise FieldError("requests", "must be a list")
     for request in map(as_mapping, requests):
@@ -91,7 +94,7 @@ class WekaReader(_Lengths):
         trace = raw["trace"]
         names = WEKA_NAMES | {name: name for name in ("t", "api_time", "ttft", "block_size")}
         row = NamedRow(raw | {"block_size": trace.get("block_size")}, names)
-        session = str(trace.get("id", ""))
+        session = trace["id"] if isinstance(trace["id"], Hashable) else str(trace["id"])
         scope = None if trace.get("hash_id_scope") == "global" else session
         turn = self.turn(row, row.number("block_size", 1, MAX_INPUT_TOKENS, whole=True) or 1, scope)
         at_s, took_s, ttft_s = (row.number(name, 0, MAX_SPAN_S) for name in ("t", "api_time", "ttft"))

@@ -8,8 +8,10 @@ from llmbench.core.plan import Recorded
 from llmbench.sources.cells import is_true, word
 from llmbench.sources.columns import label
 from llmbench.sources.ledger import FAILED, NOT_A_REQUEST, UnusableRowError
+from llmbench.sources.logged import logged_request
+from llmbench.sources.messages import read_tools
 from llmbench.sources.nested import MAX_NESTING, Row, as_mapping, dig, parse_cell
-from llmbench.sources.requests import Reading, Request, logged_request, sampling_of_cell
+from llmbench.sources.requests import Reading, Request, sampling_of_cell
 
 # The names that the two conventions and LiteLLM give to each API.
 OPERATIONS = {
@@ -18,7 +20,10 @@ OPERATIONS = {
     **{"text_completion": "completions", "responses": "responses", "anthropic_messages": "messages"},
     "rerank": "rerank",
 }
-PARAMETERS = {"stop_sequences": "stop", "choice.count": "n"}
+PARAMETERS = {"stop_sequences": "stop", "choice.count": "n", "previous_response.id": "previous_response_id"}
+TEXT_FIELDS = ("instructions", "system", "model")
+UNSET = (None, "", "null", "None", "[]", '{"arrayValue":{}}')
+PROMPT_ATTRIBUTES = ("llm.input_messages", "gen_ai.prompt", "embedding.embeddings", "llm.prompts")
 COUNTS = {
     "prompt_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
     "completion_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens llm.token_count.completion",
@@ -26,15 +31,7 @@ COUNTS = {
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cached_tokens "
     "llm.token_count.prompt_details.cache_read",
 }
-OPENINFERENCE_WRAPPERS = (
-    "message",
-    "message_content",
-    "tool_call",
-    "tool",
-    "image",
-    "embedding",
-    "json_schema",
-)
+WRAPPERS = ("message", "message_content", "tool_call", "tool", "image", "embedding", "json_schema", "prompt")
 
 
 def endpoint_of(operation: str) -> str | None:
@@ -61,8 +58,10 @@ def read_span(reading: Reading, raw: Row) -> Request:
     if "error.type" in attributes or code == "2" or code.endswith("error"):
         raise UnusableRowError(FAILED)
 
-    prompt, parameters = span_prompt(attributes), _parameters(attributes)
-    if endpoint == "responses" and "gen_ai.input.messages" in attributes:
+    prompt, parameters = span_prompt(attributes), traced_parameters(span_parameters(attributes))
+    if is_servers and usage["completion_tokens"] is None and "gen_ai.operation.name" not in attributes:
+        endpoint = "embeddings"
+    elif endpoint == "responses" and "gen_ai.input.messages" in attributes:
         endpoint = "chat"  # the span holds messages, and not that API's items
     stream = parameters.get("stream", first("llm.is_streaming"))
     request = logged_request(reading, endpoint, prompt, parameters, usage, stream=stream and is_true(stream))
@@ -79,6 +78,7 @@ def read_span(reading: Reading, raw: Row) -> Request:
         label(row.get(f"{name}id") or row.get(f"context{name}id") or dig(row.get("context"), f"{name}_id"))
         for name in ("trace", "span")
     )
+    request.parent = label(row.get("parentspanid") or row.get("parentid"))
     request.session = label(first("gen_ai.conversation.id session.id")) or request.trace
     request.is_servers_view = is_servers
     return request
@@ -86,48 +86,44 @@ def read_span(reading: Reading, raw: Row) -> Request:
 
 def span_prompt(attributes: Row) -> Any:
     """The messages, the text or the texts of a span, or None."""
-    messages = parse_cell(attributes.get("gen_ai.input.messages"))
-    if isinstance(messages, list) and (
-        instructions := parse_cell(attributes.get("gen_ai.system_instructions"))
-    ):
-        return [{"role": "system", "parts": instructions}, *messages]
-    if isinstance(messages, list):
-        return messages
-    given = _tree(attributes, "llm.input_messages") or _tree(attributes, "gen_ai.prompt")
-    given = given or _tree(attributes, "embedding.embeddings")
+    if isinstance(messages := parse_cell(attributes.get("gen_ai.input.messages")), list):
+        instructions = parse_cell(attributes.get("gen_ai.system_instructions"))
+        return [{"role": "system", "parts": instructions}, *messages] if instructions else messages
+    given = next(filter(None, (_tree(attributes, name) for name in PROMPT_ATTRIBUTES)), None)
     if not isinstance(given, list):
-        return given
-    named = (
-        {"parts" if key == "contents" else key: value for key, value in each.items()}
-        for each in map(as_mapping, given)
-    )
-    return [{"role": "user", "content": each.pop("text", "")} | each for each in named]
+        return given or dig(attributes.get("input.value"), "messages")
+    return [_span_message(each) if isinstance(each, dict) else each for each in given]
 
 
-def _parameters(attributes: Row) -> Row:
-    asked = {
-        name.removeprefix("gen_ai.request."): each
-        for name, each in attributes.items()
-        if name.startswith("gen_ai.request.")
+def _span_message(logged: Row) -> Row:
+    message = {"parts" if key == "contents" else key: value for key, value in logged.items()}
+    text = message.pop("text", None if "tool_calls" in message else "")
+    return {"role": "user", "content": text} | message
+
+
+def span_parameters(attributes: Row) -> Row:
+    prefix = "gen_ai.request."
+    parameters = {
+        name.removeprefix(prefix): each for name, each in attributes.items() if name.startswith(prefix)
     }
-    parameters = {PARAMETERS.get(name, name): each for name, each in asked.items() if name != "id"}
-    parameters = {name: sampling_of_cell(name, each) for name, each in parameters.items()}
+    parameters.pop("id", None)
     for kind in ("llm", "embedding"):
         parameters |= as_mapping(attributes.get(f"{kind}.invocation_parameters"))
-    tools = parse_cell(attributes.get("gen_ai.tool.definitions"))
-    tools = tools or _tree(attributes, "llm.tools") or _tree(attributes, "llm.request.functions")
-    if isinstance(tools, list):
-        parameters["tools"] = [_tool(as_mapping(each)) for each in tools]
+    tools = attributes.get("gen_ai.tool.definitions")
+    if tools := tools or _tree(attributes, "llm.tools") or _tree(attributes, "llm.request.functions"):
+        parameters["tools"] = tools
     if attributes.get("gen_ai.output.type") == "json":
-        parameters["response_format"] = {"type": "json_object"}
+        parameters.setdefault("response_format", {"type": "json_object"})
     return parameters
 
 
-def _tool(tool: Row) -> Row:
-    function = {key: tool[key] for key in ("name", "description") if tool.get(key)}
-    if schema := as_mapping(tool.get("parameters") or tool.get("input_schema")):
-        function["parameters"] = schema
-    return {"type": "function", "function": function} if "name" in function else tool
+def traced_parameters(logged: Row) -> Row:
+    """Tracers keep lists, objects, booleans and null as JSON text, and have names of their own for some fields."""
+    named = {PARAMETERS.get(name, name): each for name, each in logged.items() if each not in UNSET}
+    parameters = {
+        name: each if name in TEXT_FIELDS else sampling_of_cell(name, each) for name, each in named.items()
+    }
+    return parameters | ({"tools": read_tools(parameters["tools"])} if "tools" in parameters else {})
 
 
 def _attributes(raw: Row) -> Row:
@@ -189,7 +185,10 @@ def _nested(value: Any) -> Any:
         for head, group in groups.items()
     }
     if all(key.isdecimal() and len(key) < 10 for key in tree):
-        return [tree[key] for key in sorted(tree, key=int)] or None
-    return (
-        next(iter(tree.values())) if len(tree) == 1 and next(iter(tree)) in OPENINFERENCE_WRAPPERS else tree
-    )
+        # An SDK drops a span's first attributes when it has too many, and then the list is not whole.
+        return (
+            [tree[key] for key in sorted(tree, key=int)]
+            if max(map(int, tree), default=0) == len(tree) - 1
+            else None
+        )
+    return next(iter(tree.values())) if len(tree) == 1 and next(iter(tree)) in WRAPPERS else tree

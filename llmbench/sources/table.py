@@ -18,14 +18,15 @@ from llmbench.config.workload import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, TraceC
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Source
 from llmbench.endpoints import ENDPOINTS
-from llmbench.sources.cells import Column, Floats, Integers, seconds, token_counts
+from llmbench.sources.cells import Column, Floats, Integers, numbers, seconds, token_counts
 from llmbench.sources.columns import block_ids
 from llmbench.sources.files import BATCH_ROWS, TOTAL_LABEL, FieldError, RowFile, open_parquet, plain_name
-from llmbench.sources.pipeline import Format, source_of
+from llmbench.sources.formats import Format
 from llmbench.sources.requests import Reading, endpoint_named
 
 MAX_ROWS = 50_000_000
 LABEL_ROLES = ("category", "adapter", "endpoint")
+LATENCY_ROLES = ("ttft_ms", "e2el_ms")
 # Whole numbers and ISO dates are converted batch by batch, which takes a third of the memory that text does.
 COMPACT_TYPES = (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC"))
 
@@ -46,6 +47,8 @@ class Table:
     blocks: tuple[Integers, Integers] | None
     """All the `hash_ids`, renumbered from 0 in order of appearance, and how many each row has."""
     block_size: int
+    latencies_ms: dict[str, Floats]
+    """For each of LATENCY_ROLES that the file has: each row's recorded latency, or NaN."""
     source: Source
 
 
@@ -83,9 +86,21 @@ def read_table(reading: Reading, layout: Format, workload: TraceConfig) -> Table
     block_size = (
         _block_size(reading, blocks[1], inputs, workload.block_size or layout.block_size) if blocks else 0
     )
-    return Table(
-        inputs, outputs, times_s, usable, labels, blocks, block_size, source_of(reading, layout, unit)
-    )
+    latencies_ms = {role: _latencies_ms(cells[role]) for role in LATENCY_ROLES if role in cells}
+    source = reading.source(layout.name, unit)
+    return Table(inputs, outputs, times_s, usable, labels, blocks, block_size, latencies_ms, source)
+
+
+def _latencies_ms(column: Column) -> Floats:
+    if isinstance(column.values, np.ndarray):
+        values = np.array(numbers(column, whole=False), float)
+    else:
+        rows = [row for row, text in enumerate(column.texts()) if re.search(r"\d", text)]
+        values = np.full(len(column.values), np.nan)
+        values[rows] = numbers(
+            Column(column.file, column.name, [column.values[row] for row in rows], rows), whole=False
+        )
+    return np.where(np.isfinite(values) & (values >= 0), values, np.nan)
 
 
 def _chosen_columns(reading: Reading, layout: Format, workload: TraceConfig) -> dict[str, str]:

@@ -37,6 +37,7 @@ class Schedule:
     pace: str | None = None
     """How rows that have times are paced."""
     repeats_after: int | None = None
+    lap_s: float | None = None
 
     def annotate(self, source: Source, span_s: float = 0.0) -> Source:
         paced = [_open_loop_note(f"{self.pace}, over {span_s:,.1f} s", self.concurrency)] if self.pace else []
@@ -45,7 +46,7 @@ class Schedule:
     def lane(self, conversations: Iterable[Conversation], source: Source, seed: int) -> Lane:
         lane = Lane(tuple(conversations), source, seed, self.concurrency, self.duration_s, self.stages)
         times_s = [turn.at_s for turn in lane.turns() if turn.at_s is not None] if self.pace else [0.0]
-        return replace(lane, source=self.annotate(source, max(times_s) - min(times_s)))
+        return replace(lane, source=self.annotate(source, max(times_s) - min(times_s)), lap_s=self.lap_s)
 
 
 def random_stream(seed: int, name: str) -> np.random.Generator:

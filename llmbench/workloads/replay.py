@@ -1,14 +1,12 @@
-"""Turns what a file holds into a plan: the window, the rows that are sent and their times."""
+"""Turns what a file holds into a plan, whether that is requests, a table or a saved plan."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from llmbench.config.rules import require_choice
 from llmbench.config.workload import (
@@ -23,25 +21,19 @@ from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Stage, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.sources import downloads, saved
-from llmbench.sources.cells import Floats, Integers
-from llmbench.sources.files import file_digest
+from llmbench.sources import downloads
 from llmbench.sources.messages import brings_tool_result
-from llmbench.sources.pipeline import open_source, read_requests
-from llmbench.sources.requests import Request, batch_turn
+from llmbench.sources.pipeline import read_file
+from llmbench.sources.requests import FileRequests, Request, batch_turn
 from llmbench.sources.sessions import join_sessions
 from llmbench.workloads import shaping
 from llmbench.workloads.arrivals import (
     Schedule,
-    draw_times,
-    drawn_gaps,
-    mean_rate,
     random_stream,
-    schedule_untimed,
-    within_limit,
 )
 from llmbench.workloads.prefixes import Blocks, planned_reuse, recipe_blocks, scale_blocks
 from llmbench.workloads.synthetic import LengthPlan
+from llmbench.workloads.timing import schedule_rows, window_s, with_start
 from llmbench.workloads.variation import lap_salt, varied
 
 if TYPE_CHECKING:
@@ -49,7 +41,6 @@ if TYPE_CHECKING:
 
 EXAMPLE_PATH = TRACES_DIR / "bursts.csv"
 MAX_LABELS_LISTED = 50
-Config = TypeVar("Config", bound=RecordingConfig)
 
 
 def load_file(workload: TraceConfig | DatasetConfig, seed: int) -> Plan | Lane | LengthPlan:
@@ -58,21 +49,15 @@ def load_file(workload: TraceConfig | DatasetConfig, seed: int) -> Plan | Lane |
     if isinstance(workload, TraceConfig) and workload.source is not None:
         require_choice("workload.source", name := workload.source, downloads.PUBLIC_TRACES)
         path = downloads.fetch(downloads.PUBLIC_TRACES[name])
-    path = path / saved.RUN_FOLDER_FILE if (path / saved.RUN_FOLDER_FILE).is_file() else path
-    if saved.is_trace(path):
-        if not isinstance(workload, TraceConfig):
-            raise UserError(
-                f"{path} is not a file of prompts. Use workload=trace for a saved plan or a recording"
-            )
-        return _load_saved(path, workload, seed)
-    reading, layout = open_source(path, workload)
-    if layout.reader is None and isinstance(workload, TraceConfig):
-        from llmbench.sources.table import read_table  # it needs pyarrow, which the light client lacks
-
-        table = read_table(reading, layout, workload)
-        table.source = replace(table.source, name=name)
-        return _load_table(table, workload, seed)
-    return _load_requests(*read_requests(reading, layout), workload, seed, is_log=layout.is_log)
+    read = read_file(path, workload)
+    if isinstance(read, FileRequests):
+        lane = _load_requests(read.requests, read.source, workload, seed, is_log=read.is_log)
+        return lane if read.seed is None else replace(lane, seed=read.seed)
+    assert isinstance(workload, TraceConfig)
+    if isinstance(read, Plan):
+        return _load_saved(read, workload, seed)
+    read.source = replace(read.source, name=name)
+    return _load_table(read, workload, seed)
 
 
 def _load_requests(
@@ -85,9 +70,9 @@ def _load_requests(
         for each in requests:
             each.turns = (replace(each.turns[0], at_s=round(each.start_s - origin_s, 9)),)
         chosen = (each.turns for each in requests if not wanted or each.category in wanted)
-        workload, source = _with_start(workload, source, lambda: shaping.tokens_by_time(chosen))
+        workload, source = with_start(workload, source, lambda: shaping.tokens_by_time(chosen))
         # If the window is empty, scheduling says so, with the file's span.
-        start_s, end_s = _window_s(workload)
+        start_s, end_s = window_s(workload)
         requests = [each for each in requests if start_s <= each.start_s < end_s] or requests
         source = source.noting(
             *[f"The window holds {len(requests):,} of {total:,} requests."] * (len(requests) < total)
@@ -136,13 +121,13 @@ def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | Leng
         require_categories(wanted, names.tolist())
         usable &= np.array([name in wanted for name in names])[codes]
     if times_s is not None:
-        workload, source = _with_start(
+        workload, source = with_start(
             workload, source, lambda: (times_s[usable], (table.inputs + table.outputs)[usable])
         )
     blocks, block_size = table.blocks and Blocks.from_counts(*table.blocks), 0
     input_scale, output_scale = workload.scales
     mean_output = workload.output_len or max(table.outputs.mean() * output_scale, 1)
-    schedule = _schedule(times_s, usable, workload, seed, mean_output, lambda: blocks)
+    schedule = schedule_rows(times_s, usable, workload, seed, mean_output, lambda: blocks)
     rows = schedule.rows
     if blocks:
         source = source.noting(f"Each of the hash_ids is a shared block of {table.block_size} tokens.")
@@ -153,6 +138,8 @@ def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | Leng
     outputs = shaping.scaled(table.outputs[rows], workload.output_len, output_scale, MAX_OUTPUT_TOKENS)
     source = source.noting(*shaping.scale_notes(workload))
     lengths = LengthPlan(inputs, outputs, schedule, source, "completions", seed, blocks, block_size, **labels)
+    if not workload.resizes:  # the recorded latencies belong to the recorded lengths
+        lengths.recorded_ms = {name: each[rows] for name, each in table.latencies_ms.items()}
     if endpoints is None:
         return lengths
     next_endpoint = iter(endpoints.tolist()).__next__
@@ -160,28 +147,22 @@ def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | Leng
     def routed(turn: Turn) -> Turn:
         if ENDPOINTS[endpoint := next_endpoint()].generates or not isinstance(turn.prompt, Synthetic):
             return replace(turn, endpoint=endpoint)
-        return replace(batch_turn(turn.prompt.stream, endpoint, turn.prompt.length), at_s=turn.at_s)
+        return replace(
+            batch_turn(turn.prompt.stream, endpoint, turn.prompt.length),
+            at_s=turn.at_s,
+            recorded=turn.recorded,
+        )
 
     return lengths.to_lane().map_turns(routed)
 
 
-def _load_saved(path: Path, workload: TraceConfig, seed: int) -> Plan | Lane:
-    """Reads a saved plan or a recording, and applies the keys that the user set."""
-    read = saved.read_trace(path)
-    place = {"digest": file_digest(path), "location": str(path), "time_unit": "s"}
-    if isinstance(read, saved.Recording):
-        lane = _load_requests(read.requests, replace(read.source, **place), workload, seed, is_log=True)
-        return replace(lane, seed=read.seed)
-
-    def noted(source: Source) -> Source:
-        return replace(source, format=saved.FORMAT, notes=(f"A saved plan of {source.name}.",), **place)
-
-    if read.mix and read.is_open_loop:  # the tenants share one window
-        workload, _ = _with_start(
-            workload, read.mix, lambda: shaping.tokens_by_time(each.turns for each in read.conversations)
-        )
-    lanes = (_replayed_lane(replace(lane, source=noted(lane.source)), workload, seed) for lane in read.lanes)
-    return Plan(tuple(lanes), read.mix and noted(read.mix), read.seed)
+def _load_saved(plan: Plan, workload: TraceConfig, seed: int) -> Plan:
+    """Applies the keys that the user set to a saved plan."""
+    if plan.mix and plan.is_open_loop:  # the tenants share one window
+        rows = (each.turns for each in plan.conversations)
+        workload, mix = with_start(workload, plan.mix, lambda: shaping.tokens_by_time(rows))
+        plan = replace(plan, mix=mix)
+    return plan.map_lanes(lambda lane: _replayed_lane(lane, workload, seed))
 
 
 def _replayed_lane(lane: Lane, workload: TraceConfig, seed: int) -> Lane:
@@ -228,9 +209,11 @@ def _replayed(
     if rows[0].turns[0].at_s is not None:
         times_s = np.array([each.turns[0].at_s for each in rows])
         chosen = (rows[at].turns for at in np.flatnonzero(usable))
-        workload, source = _with_start(workload, source, lambda: shaping.tokens_by_time(chosen))
+        workload, source = with_start(workload, source, lambda: shaping.tokens_by_time(chosen))
     mean_output = sum(each.turns[0].max_tokens for each in rows) / len(rows)
-    schedule = _schedule(times_s, usable, workload, seed, mean_output, lambda: recipe_blocks(rows), from_zero)
+    schedule = schedule_rows(
+        times_s, usable, workload, seed, mean_output, lambda: recipe_blocks(rows), from_zero
+    )
     lane = assemble(rows, schedule, workload, source.noting(*shaping.scale_notes(workload)), seed)
     return replace(lane, source=replace(lane.source, ideal_prefix_reuse=planned_reuse(lane.conversations)))
 
@@ -272,115 +255,3 @@ def require_categories(wanted: Sequence[str], present: Collection[str | None]) -
     for category in wanted:
         if category not in labels:
             require_choice("workload.category", category, labels[:MAX_LABELS_LISTED])
-
-
-def _with_start(
-    workload: Config, source: Source, tokens: Callable[[], tuple[Floats, Integers]]
-) -> tuple[Config, Source]:
-    """Settles `start_s=busiest`. `tokens` gives each row's time and its tokens."""
-    if workload.start_s != "busiest" or not workload.duration_s:
-        return workload, source
-    start_s = shaping.busiest_start_s(*tokens(), workload.duration_s)
-    note = f"The busiest {workload.duration_s:g} s, by tokens, start {start_s:,.3f} s after the first row."
-    return dataclasses.replace(workload, start_s=start_s), source.noting(note)
-
-
-def _window_s(workload: RecordingConfig) -> tuple[float, float]:
-    return workload.start_s, workload.start_s + ((workload.keep_times and workload.duration_s) or math.inf)
-
-
-def _schedule(
-    times_s: Floats | None,
-    usable: NDArray[np.bool_],
-    workload: RecordingConfig,
-    seed: int,
-    mean_output: float,
-    blocks: Callable[[], Blocks | None],
-    from_zero: bool = True,
-) -> Schedule:
-    """Schedules rows by their times, which need not be sorted, or else in their order."""
-    if times_s is None:
-        if workload.start_s:
-            raise UserError("workload.start_s needs rows that have times")
-        return _in_order(np.flatnonzero(usable), workload, seed, mean_output)
-    start_s, end_s = _window_s(workload)
-    rows, notes = np.flatnonzero(usable & (times_s >= start_s) & (times_s < end_s)), []
-    if not len(rows):
-        raise UserError(
-            f"The selection is empty: no usable row is in the window from {start_s:g} s, and the "
-            f"file spans {times_s.max():,.3f} s. Change workload.start_s or workload.duration_s"
-        )
-    if len(rows) < usable.sum():
-        notes.append(f"The window holds {len(rows):,} of {usable.sum():,} rows.")
-    at_s = times_s[rows]
-    if out_of_order := np.count_nonzero(at_s[1:] < at_s[:-1]):
-        order = np.argsort(at_s, kind="stable")
-        rows, at_s = rows[order], at_s[order]
-        notes.append(f"Sorted by time: {out_of_order:,} rows were earlier than the row before.")
-    if workload.keep_times and not workload.stages:
-        at_s -= at_s[0] if from_zero else 0
-        schedule = _at_own_times(rows, at_s, workload, seed, blocks)
-    else:
-        schedule = _in_order(rows, workload, seed, mean_output)
-    schedule.notes[:0] = notes
-    return schedule
-
-
-def _in_order(rows: Integers, workload: RecordingConfig, seed: int, mean_output: float) -> Schedule:
-    if workload.speedup != 1 or workload.multiply != 1:
-        raise UserError(
-            "workload.speedup and workload.multiply need the rows' times. Set workload.rate instead"
-        )
-    if isinstance(workload, TraceConfig) and workload.shuffle:
-        rows = random_stream(seed, "subset").permutation(rows)
-    schedule = schedule_untimed(
-        workload, seed, available=len(rows), default_count=len(rows), mean_output=mean_output
-    )
-    schedule.rows = rows[schedule.rows]
-    return schedule
-
-
-def _at_own_times(
-    rows: Integers, at_s: Floats, workload: RecordingConfig, seed: int, blocks: Callable[[], Blocks | None]
-) -> Schedule:
-    if workload.shuffle and isinstance(workload, TraceConfig):
-        raise UserError("workload.shuffle is for rows without times. Set workload.keep_times=false as well")
-    notes = [
-        "workload.shuffle has no effect on rows with times, unless workload.keep_times is false."
-    ] * workload.shuffle
-    if workload.num_prompts is not None and workload.num_prompts > 0:
-        rows, at_s = rows[: workload.num_prompts], at_s[: workload.num_prompts]
-    repeats = None
-    if workload.multiply != 1:
-        shared = blocks() if workload.multiply % 1 else None
-        taken, at_s, repeats = shaping.multiplied(at_s, workload.multiply, shared and shared.take(rows), seed)
-        notes.append(
-            f"{workload.multiply:g} times the traffic: {len(taken):,} conversations in place of {len(rows):,}."
-        )
-        rows = rows[taken]
-    speedup = _speedup(at_s, workload)
-    if workload.rate is not None and workload.speedup != 1:
-        notes.append("workload.rate takes the place of workload.speedup.")
-    if workload.burstiness is None:
-        at_s /= speedup
-        pace = f"at the recorded times, {speedup:.4g}× as fast" if speedup != 1 else "at the recorded times"
-    else:
-        rate = workload.rate or speedup * (mean_rate(at_s) or math.inf)
-        at_s, pace = (
-            draw_times(len(rows), rate, workload.burstiness, seed),
-            drawn_gaps(rate, workload.burstiness),
-        )
-    cap = None if workload.concurrency == "auto" else workload.concurrency
-    return Schedule(rows, within_limit(at_s), cap, speedup=speedup, notes=notes, repeats=repeats, pace=pace)
-
-
-def _speedup(at_s: Floats, workload: RecordingConfig) -> float:
-    if workload.rate is None:
-        return workload.speedup
-    recorded = mean_rate(at_s)
-    if recorded is None and len(at_s) > 1 and workload.burstiness is None and workload.rate != math.inf:
-        raise UserError(
-            "The selected rows all have the same time, so they can't be sped up to workload.rate. "
-            "Widen the window, or set workload.keep_times=false"
-        )
-    return workload.rate / (recorded or workload.rate) if workload.rate != math.inf else math.inf

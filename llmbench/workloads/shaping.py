@@ -100,9 +100,9 @@ def scale_notes(workload: RecordingConfig) -> list[str]:
 
 def resized(conversations: Sequence[Conversation], workload: TraceConfig) -> Sequence[Conversation]:
     """Applies the keys that scale or replace lengths."""
-    input_scale, output_scale = workload.scales
-    if (input_scale, output_scale, workload.input_len, workload.output_len) == (1, 1, None, None):
+    if not workload.resizes:
         return conversations
+    input_scale, output_scale = workload.scales
 
     def recipe(whole: Synthetic) -> Synthetic:
         length = workload.input_len or _scaled(whole.length, input_scale, MAX_INPUT_TOKENS)
@@ -141,6 +141,8 @@ def next_copy_number(conversations: Iterable[Conversation]) -> int:
 
 def lap_length_s(plan: Plan) -> float:
     """The time from one lap's first arrival to the next lap's: the span of the arrivals, plus one mean gap."""
+    if known_s := max(lane.lap_s or 0 for lane in plan.lanes):
+        return known_s
     starts_s = [at_s for each in plan.conversations if (at_s := each.turns[0].at_s) is not None]
     if not starts_s or min(starts_s) == max(starts_s):
         raise UserError("Replaying rows in laps needs rows that have at least two different times")
@@ -169,7 +171,7 @@ def in_laps(plan: Plan, laps: int) -> Plan:
                     for turn in varied(each, salt, keep_system=True).turns
                 )
                 conversations.append(replace(each, id=f"{each.id}#{lap * step}", turns=tuple(turns)))
-        return replace(lane, conversations=tuple(conversations)).noting(
+        return replace(lane, conversations=tuple(conversations), lap_s=None).noting(
             f"The rows are replayed in {laps} laps."
         )
 

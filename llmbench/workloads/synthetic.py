@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from llmbench.config.workload import MAX_REQUESTS, AgentConfig, PoissonConfig, length_bounds
 from llmbench.core.errors import UserError
-from llmbench.core.plan import Conversation, Endpoint, Lane, Source, Synthetic, Turn
-from llmbench.sources.cells import Integers
+from llmbench.core.plan import Conversation, Endpoint, Lane, Recorded, Source, Synthetic, Turn
+from llmbench.sources.cells import Floats, Integers
 from llmbench.workloads.arrivals import Schedule, random_stream, schedule_untimed
 from llmbench.workloads.prefixes import Blocks, ideal_reuse
 from llmbench.workloads.variation import lap_salt, varied
@@ -37,6 +37,8 @@ class LengthPlan:
     block_size: int = 0
     category: NDArray[Any] | None = None
     adapter: NDArray[Any] | None = None
+    recorded_ms: dict[str, Floats] = dataclasses.field(default_factory=dict)
+    """The `ttft_ms` and `e2el_ms` that the file has, with NaN where a row has none."""
 
     def source(self) -> Source:
         reuse, blocks, at_s = None, self.blocks, self.schedule.at_s
@@ -58,36 +60,34 @@ class LengthPlan:
         if self.blocks:
             ids = self.blocks.ids.tolist()
             blocks = [tuple(ids[start:end]) for start, end in pairwise(self.blocks.offsets.tolist())]
-        columns = (self.input_len, self.output_len, schedule.at_s, self.category, self.adapter)
-        rows = zip(*([None] * count if each is None else each.tolist() for each in columns), strict=True)
-        conversations = tuple(
-            Conversation(
-                str(index),
-                (
-                    Turn(
-                        Synthetic(length, index, blocks[index], self.block_size),
-                        output,
-                        True,
-                        at_s,
-                        endpoint=self.endpoint,
-                        stream=True,
-                    ),
-                ),
-                category,
-                adapter,
+        at_s, categories, adapters = (
+            [None] * count if each is None else each.tolist()
+            for each in (schedule.at_s, self.category, self.adapter)
+        )
+        conversations = []
+        rows = zip(self.input_len.tolist(), self.output_len.tolist(), self._recorded(), strict=True)
+        for index, (length, output, recorded) in enumerate(rows):
+            recipe = Synthetic(length, index, blocks[index], self.block_size)
+            turn = Turn(
+                recipe, output, True, at_s[index], endpoint=self.endpoint, stream=True, recorded=recorded
             )
-            for index, (length, output, at_s, category, adapter) in enumerate(rows)
-        )
+            conversations.append(Conversation(str(index), (turn,), categories[index], adapters[index]))
         if schedule.repeats is not None and self.blocks:  # without blocks, each prompt is new already
-            conversations = tuple(map(varied, conversations, map(lap_salt, schedule.repeats.tolist())))
-        return Lane(
-            conversations,
-            self.source(),
-            self.seed,
-            schedule.concurrency,
-            schedule.duration_s,
-            schedule.stages,
-        )
+            conversations = list(map(varied, conversations, map(lap_salt, schedule.repeats.tolist())))
+        load = (schedule.concurrency, schedule.duration_s, schedule.stages)
+        return Lane(tuple(conversations), self.source(), self.seed, *load, lap_s=schedule.lap_s)
+
+    def _recorded(self) -> list[Recorded | None]:
+        if not self.recorded_ms:
+            return [None] * len(self.input_len)
+        columns = {
+            name: np.where(np.isnan(each), None, each.astype(object))
+            for name, each in self.recorded_ms.items()
+        }
+        columns |= {"prompt_tokens": self.input_len.tolist(), "output_tokens": self.output_len.tolist()}
+        return [
+            Recorded(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)
+        ]
 
 
 def load_poisson(workload: PoissonConfig, seed: int) -> LengthPlan:

@@ -169,6 +169,10 @@ class TraceConfig(RecordingConfig):
         """The factors for input and for output lengths."""
         return self.length_scale * self.input_scale, self.length_scale * self.output_scale
 
+    @property
+    def resizes(self) -> bool:
+        return (*self.scales, self.input_len, self.output_len) != (1, 1, None, None)
+
 
 @dataclass
 class DatasetConfig(RecordingConfig):
