@@ -181,13 +181,26 @@ def openinference():
 
 
 def phoenix():
+    """Stores the spans in Phoenix's database, and exports them as `get_spans_dataframe` does."""
     from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+    from phoenix.db.engines import create_engine
+    from phoenix.db.insertion.span import insert_span
+    from phoenix.trace.dsl import SpanQuery
     from phoenix.trace.otel import decode_otlp_span
-    from phoenix.trace.trace_dataset import TraceDataset
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+    async def export():
+        engine = create_engine("sqlite:///:memory:")
+        await asyncio.sleep(3)  # it creates its tables in the background
+        async with AsyncSession(engine) as session:
+            for span in (span for scope in resource.scope_spans for span in scope.spans):
+                await insert_span(session, decode_otlp_span(span), "default")
+            frame = await session.run_sync(SpanQuery(), project_name="default")
+        await engine.dispose()
+        return frame
 
     (resource,) = encode_spans(openinference().get_finished_spans()).resource_spans
-    spans = [decode_otlp_span(span) for scope in resource.scope_spans for span in scope.spans]
-    frame = TraceDataset.from_spans(spans).dataframe.drop(columns="events")
+    frame = asyncio.run(export())
     frame.to_csv(HERE / "phoenix.csv")
     frame.to_parquet(HERE / "phoenix.parquet")
     frame.to_json(HERE / "phoenix.jsonl", orient="records", lines=True, date_format="iso", date_unit="us")
