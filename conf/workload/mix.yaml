@@ -8,14 +8,10 @@
 #       headers: {X-Tenant: chat}              # never saved or shown
 #       model: null                            # or adapter: NAME
 #       enabled: true                          # sweep it to see the run with and without this tenant
+# A key of workload_keys.yaml that is set here applies to each tenant that does not set it.
 defaults:
   - /workload_schema@_here_: mix
+  - /workload_keys@_here_
   - _self_
 
 tenants: {}
-
-# These, and the other keys that all workloads share, apply to each tenant that does not set them.
-duration_s: null          # start nothing new after this many seconds
-stages: []
-endpoint: null
-overflow: error

@@ -14,7 +14,9 @@ from llmbench.sources.nested import Row, as_mapping, parse_cell
 from llmbench.sources.requests import Reading, Request, lengths_turn
 
 AIPERF_BLOCK_TOKENS = 512
-ADDED_TOKENS_NOTE = "A row without a time continues its session, and its input length is what it adds to the history."
+ADDED_TOKENS_NOTE = (
+    "A row without a time continues its session, and its input length is what it adds to the history."
+)
 WEKA_NAMES = {"input_len": "in", "output_len": "out", "hash_ids": "hash_ids", "think_s": "think_time"}
 
 

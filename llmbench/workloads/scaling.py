@@ -14,6 +14,9 @@ from llmbench.workloads.build import blaming, build_plan
 from llmbench.workloads.shaping import lap_length_s
 from llmbench.workloads.synthetic import DEFAULT_RATE
 
+FACTORS = ("speedup", "multiply")
+"""The axes whose load is a multiple of a trace's own."""
+
 Changes = dict[str, Any]
 Lap = tuple[float, int]
 """How long one replay of a window lasts at its recorded pace, in seconds, and its number of conversations."""
@@ -55,10 +58,10 @@ def at_load(
     tenant: str | None = None,
     seed: int = 0,
 ) -> tuple[WorkloadConfig, list[str]]:
-    """The workload at this `rate`, `concurrency` or `speedup`, and the overrides that give it.
+    """The workload at this `rate`, `concurrency`, `speedup` or `multiply`, and the overrides that give it.
 
     It lasts at least `duration_s`, and never sends a prompt twice. In a mix, `load` is the named tenant's. With
-    no name it is the sum of `tenant_loads` (for `speedup`, the factor itself), and all tenants scale alike.
+    no name it is the sum of `tenant_loads` (or the factor itself, for FACTORS), and all tenants scale alike.
     """
     if isinstance(workload, MixConfig):
         return _mix_at_load(workload, axis, load, duration_s, tenant, seed)
@@ -74,7 +77,7 @@ def _mix_at_load(
     require_choice("The tenant to search", tenant, mix.workloads)
     laps = {name: lap(each, seed) for name, each in mix.workloads.items()}
     loads = {name: _own_load(each, laps[name]) for name, each in mix.workloads.items()}
-    total = 1.0 if axis == "speedup" else sum(own.get(axis, 0) for own in loads.values())
+    total = 1.0 if axis in FACTORS else sum(own.get(axis, 0) for own in loads.values())
     if tenant is None and not 0 < total < math.inf:
         raise UserError(
             f"No tenant has a finite {axis} to scale. Give one a {axis}, or name the tenant to search"
@@ -84,6 +87,8 @@ def _mix_at_load(
         own_axis, own_load = next(iter(loads[name].items()))
         if name == tenant:
             own_axis, own_load = axis, load
+        elif tenant is None and axis == "multiply" and laps[name] and isinstance(workload, RecordingConfig):
+            own_axis, own_load = axis, workload.multiply * load
         elif tenant is None:
             own_load *= load / total
         with blaming(name):
@@ -113,7 +118,10 @@ def _longer(workload: WorkloadConfig, duration_s: float) -> Changes:
 
 def _changed_tenants(mix: MixConfig, changes: dict[str, Changes]) -> tuple[MixConfig, list[str]]:
     """Applies each tenant's changes. The mix's load keys move into the tenants, or they would be refused as unused."""
-    shared: Changes = dict.fromkeys(("rate", "concurrency", "num_prompts", "duration_s"))
+    shared: FACTORS = ("speedup", "multiply")
+"""The axes whose load is a multiple of a trace's own."""
+
+Changes = dict.fromkeys(("rate", "concurrency", "num_prompts", "duration_s"))
     shared |= {"stages": [], "unique_prompts": False}
     tenants, overrides = dict(mix.tenants), _overrides("workload", shared)
     for name, workload in mix.workloads.items():
@@ -146,16 +154,17 @@ def _changes(
     changes: Changes = {"rate": load}
     if axis == "concurrency":
         changes = {"concurrency": max(round(load), 1), "rate": None}
-    elif axis == "speedup":
+    elif axis in FACTORS:
         if recorded is None:
-            raise UserError("A search by speedup needs rows that have times. Search by rate instead")
-        changes = {"speedup": load, "rate": None}
+            raise UserError(f"A search by {axis} needs rows that have times. Search by rate instead")
+        speedup = load if axis == "speedup" else _own_load(workload, recorded)["rate"] * recorded[0] / recorded[1]
+        changes = {"speedup": round(speedup, 12), axis: load, "rate": None}
     changes |= {"num_prompts": None, "unique_prompts": True}
     if recorded is not None and axis != "concurrency":
-        length_s = recorded[0] / load if axis == "speedup" else recorded[1] / load
+        length_s = recorded[0] / changes["speedup"] if axis in FACTORS else recorded[1] / load
         return changes | {"laps": max(math.ceil(duration_s / length_s), 1)}
     if isinstance(workload, RecordingConfig):
-        changes |= {"keep_times": False, "speedup": 1.0, "laps": 1}
+        changes |= {"keep_times": False, "speedup": 1.0, "multiply": 1.0, "laps": 1}
         # A probe may end early, so any first part must be a fair sample. Rows with times keep their order,
         # which decides what the prefix cache still holds.
         changes |= {"shuffle": True} if recorded is None and workload.keep_times else {}

@@ -23,6 +23,8 @@ from llmbench.workloads.arrivals import random_stream
 from llmbench.workloads.prefixes import Blocks, scale_recipe_blocks
 from llmbench.workloads.variation import lap_salt, varied
 
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
 
 def multiplied(
     at_s: Floats, factor: float, blocks: Blocks | None, seed: int
@@ -51,12 +53,13 @@ def multiplied(
 
 
 def _share_of(count: int, share: float, blocks: Blocks | None, seed: int) -> Integers:
-    """A share of the rows that is even over time: one session is drawn from each equal run of sessions."""
-    first_rows, session_of = np.unique(
-        np.arange(count) if blocks is None else blocks.families(), return_inverse=True
-    )
-    edges = np.linspace(0, len(first_rows), round(share * len(first_rows)) + 1).astype(np.int64)
-    return np.flatnonzero(np.isin(session_of, random_stream(seed, "share").integers(edges[:-1], edges[1:])))
+    """A share of the rows, taken session by session. A larger share includes all the rows of a smaller one.
+
+    Sessions are ranked by multiples of the golden ratio, which spread any share evenly over time.
+    """
+    session_of = np.unique(np.arange(count) if blocks is None else blocks.families(), return_inverse=True)[1]
+    ranks = (session_of * GOLDEN_RATIO + random_stream(seed, "share").random()) % 1
+    return np.sort(np.argsort(ranks, kind="stable")[: round(share * count)])
 
 
 def busiest_start_s(times_s: Floats, tokens: Integers, duration_s: float) -> float:

@@ -5,13 +5,13 @@ import pytest
 from llmbench.config.workload import DatasetConfig, PoissonConfig, TraceConfig
 from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
-from llmbench.workloads.describe import describe_workload
+from llmbench.workloads.describe import PlanDescription
 
 TOTALS = ("requests", "input_tokens", "output_tokens", "span_s")
 
 
 def described(workload, get_tokenizer=lambda: pytest.fail("lengths need no tokenizer")):
-    return json.loads(json.dumps(describe_workload(workload, 0, get_tokenizer), allow_nan=False))
+    return json.loads(json.dumps(PlanDescription.of(workload, 0, get_tokenizer).figures(), allow_nan=False))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from llmbench.config.tenants import tenant_settings, tenant_slos
 from llmbench.config.workload import MixConfig
 from llmbench.core.errors import UserError
 from llmbench.workloads.build import build_plan, warmup_plan
-from llmbench.workloads.describe import describe_workload
+from llmbench.workloads.describe import PlanDescription
 from llmbench.workloads.prompts import PromptBuilder
 
 CHAT = {"workload": {"name": "spec_bench", "rate": 4}}
@@ -44,7 +44,7 @@ def test_two_tenants_of_one_workload_share_no_arrivals_and_no_prefix():
     builder = PromptBuilder(plan, None, True)
     assert len({tuple(builder.build(each, 0, [])[:32]) for each in plan.conversations}) == 2
     assert len({turn.at_s for turn in plan.turns()}) == 9
-    described = describe_workload(MixConfig(tenants={"a": tenant, "b": tenant}), 0, None)
+    described = PlanDescription.of(MixConfig(tenants={"a": tenant, "b": tenant}), 0, None).figures()
     assert described["ideal_prefix_reuse"] == pytest.approx(0.4)
     assert [(each["name"], each["requests"]) for each in described["tenants"]] == [("a", 5), ("b", 5)]
 

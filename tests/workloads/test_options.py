@@ -8,7 +8,7 @@ from llmbench.config.workload import AgentConfig, DatasetConfig, PoissonConfig, 
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Source, Turn
 from llmbench.workloads.build import build_plan, warmup_plan
-from llmbench.workloads.describe import describe_workload
+from llmbench.workloads.describe import PlanDescription
 from llmbench.workloads.options import route
 from llmbench.workloads.prompts import PromptBuilder
 
@@ -38,7 +38,7 @@ def test_a_later_turn_carries_the_same_images_and_plan_says_that_their_tokens_ar
     builder, chat = PromptBuilder(plan, None, False), plan.conversations[0]
     assert image_urls(builder.build(chat, 1, ["Yes."])) == image_urls(builder.build(chat, 0, [])) != []
     assert builder.images(chat, 1) == 1
-    described = describe_workload(workload, 0, lambda: tokenizer)
+    described = PlanDescription.of(workload, 0, lambda: tokenizer).figures()
     assert (described["input_tokens"], described["images"]) == (None, 1)
     assert "tokens are unknown" in described["notes"][-1]
 

@@ -70,36 +70,58 @@ class WorkloadConfig(Section):
     section = "workload"
 
     name: str = ""
-    num_prompts: int | None = None  # None: the workload's default, or what fills duration_s. 0 or less: all
+    num_prompts: int | None = None
+    """How many conversations to send, where 0 is all of a file's. By default it is enough to fill `duration_s`, or
+    else all of a file's rows, 12 of Spec-Bench, 24 for `poisson` and 8 for `agent`."""
     duration_s: Annotated[float | None, Positive(MAX_SPAN_S)] = None
-    output_len: Any = None  # a count; poisson also takes [low, high]
+    """No conversation starts after this many seconds. For rows with times, it is the length of the window, in the
+    file's own seconds."""
+    output_len: Any = None
+    """The most output tokens of a request."""
     rate: float | None = None
-    burstiness: float | None = None  # None: Poisson, or a file's own times
-    concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = (
-        None  # a count, None for no cap, or "auto": a cap only in a closed loop
-    )
-    stages: list[Any] = field(default_factory=list)  # mappings with the keys of StageConfig
+    """Conversations a second, as an open loop. `inf` sends all at once. Rows with times are sped up or slowed down to
+    this mean rate."""
+    burstiness: float | None = None
+    """The shape of the gamma distribution of gaps: 1 is Poisson, below 1 is bursty, and `inf` is even. By default
+    rows keep their times, and other arrivals are Poisson."""
+    concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = None
+    """The users of a closed loop, or an open loop's cap on requests in flight. `auto` is 4 in a closed loop, and no
+    cap in an open one."""
+    stages: list[Any] = field(default_factory=list)
+    """Load that changes. Each stage has `duration_s`, and `rate` or `concurrency`. It may add `to_rate` or
+    `to_concurrency` for a ramp, and a `name`."""
     endpoint: str | None = None
-    stream: bool | None = None  # None: as a row says, or else streamed
+    """`chat`, `completions`, `responses`, `messages`, `embeddings` or `rerank`. By default it is a row's own, or
+    `completions` for random tokens without images, and otherwise `chat`."""
+    stream: bool | None = None
+    """Whether replies are streamed. By default they are, unless a logged row says otherwise."""
     batch_size: Annotated[int | None, Count(MAX_BATCH_SIZE)] = None
+    """The texts in each `embeddings` request (1 by default), or the documents in each `rerank` request (8)."""
     images: Annotated[int, Between(0, MAX_IMAGES)] = 0
-    image_size: Annotated[Any, Needs("workload.images=N", lambda it: it.images > 0 or it.name == "mix")] = (
-        512  # the side in pixels, or [width, height]
-    )
-    cancel_share: Annotated[float | None, Between(0, 1)] = (
-        None  # None: every request, if a limit below is set
-    )
+    """How many synthetic images each conversation's first message has."""
+    image_size: Annotated[Any, Needs("workload.images=N", lambda it: it.images > 0 or it.name == "mix")] = 512
+    """An image's side in pixels, or `[width,height]`."""
+    cancel_share: Annotated[float | None, Between(0, 1)] = None
+    """The share of requests whose users give up. By default it is all of them, once a limit is set."""
     cancel_after_s: Annotated[float | None, Positive(MAX_SPAN_S)] = None
+    """Users give up on a request this many seconds after it was sent."""
     cancel_after_tokens: Annotated[int | None, Count(MAX_OUTPUT_TOKENS)] = None
+    """Users give up on a request after this many output tokens."""
     unique_prompts: bool = False
+    """Keeps a cache from recognising a prompt that repeats, by putting six digits after each text's system prompt."""
     overflow: Annotated[str, OneOf(["error", "skip", "truncate"])] = "error"
-    adapter_mix: Any = "round_robin"  # a name, or a mapping of adapters to weights
+    """What to do with a request whose input and output exceed the model's context."""
+    adapter_mix: Any = "round_robin"
+    """How conversations get adapters: `round_robin`, `uniform`, `zipf`, `base` (none), or weights such as
+    `{sql:3,base:1}`. A row that names an adapter keeps it, except under `base`."""
     base_share: Annotated[float, Between(0, 1)] = 0.0
+    """The share of conversations that use no adapter."""
     zipf_exponent: Annotated[
         float,
         Between(0, 100),
         Needs("workload.adapter_mix=zipf", lambda it: it.adapter_mix == "zipf" or it.name == "mix"),
     ] = 1.0
+    """A higher value favours the first adapters more."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

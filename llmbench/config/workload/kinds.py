@@ -35,11 +35,17 @@ SPEC_BENCH_GROUPS: dict[str, str] = dict.fromkeys(_MT_BENCH, "mt_bench") | {
 class PoissonConfig(WorkloadConfig):
     name: str = "poisson"
     input_len: Annotated[Any, CountOrRange(MAX_INPUT_TOKENS)] = 64
+    """The input tokens of a request, or of each text to embed or rank."""
     output_len: Annotated[Any, CountOrRange(MAX_OUTPUT_TOKENS)] = 16
+    """The output tokens of a request, which are forced."""
     prefix_len: int = 0
+    """How many of the input tokens are a shared prefix."""
     num_prefixes: Annotated[int, Between(1, MAX_REQUESTS)] = 1
+    """How many different prefixes there are."""
     query_len: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
+    """The tokens of a `rerank` request's query. By default it is 16."""
     text: str | None = None
+    """Fills the synthetic prompts with passages of real text: `spec_bench`, a text file or a data set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,13 +63,22 @@ class AgentConfig(WorkloadConfig):
     name: str = "agent"
     concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
     system_len: Annotated[int, Between(0, MAX_INPUT_TOKENS)] = 512
+    """The tokens of the system prompt, which all tasks share."""
     input_len: Annotated[Any, CountOrRange(MAX_INPUT_TOKENS)] = 64
+    """The tokens of a task's request, with the chat template."""
     steps: Annotated[Any, CountOrRange(MAX_AGENT_CALLS)] = 4
+    """The calls of the model in a task, from the first to the last."""
     branches: int = 1
+    """The calls between the first and the last run in this many parallel branches. The last call waits for all of
+    them, and continues the first branch's context."""
     tool_result_len: Annotated[Any, CountOrRange(MAX_INPUT_TOKENS)] = 96
+    """The tokens that each later call adds."""
     tool_delay_s: Any = 0.2
+    """The pause before each later call, in seconds or as `[low,high]`."""
     output_len: Annotated[Any, CountOrRange(MAX_OUTPUT_TOKENS)] = 16
+    """The output tokens of a request, which are forced."""
     text: str | None = None
+    """Fills the synthetic prompts with passages of real text: `spec_bench`, a text file or a data set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,9 +100,13 @@ class FileConfig(WorkloadConfig):
     """A workload whose rows come from a file."""
 
     path: str | None = None
-    category: Any = None  # one label or several
+    """The file to read. For `trace` it may be a run's folder."""
+    category: Any = None
+    """Sends only the rows with this label, or with one of `[a,b]`."""
     max_turns: Annotated[int | None, Between(1)] = None
+    """Sends only this many turns of each conversation."""
     think_s: Annotated[float, Between(0, MAX_SPAN_S)] = 0.0
+    """The pause before a later turn, where the file gives none."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,6 +126,7 @@ class SpecBenchConfig(FileConfig):
     output_len: Any = 64
     concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
     require_official: bool = False
+    """Stops if the official file can't be had, where by default a model-written sample stands in for it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,15 +142,27 @@ class RecordingConfig(FileConfig):
     """A file whose rows may have times."""
 
     start_s: Any = 0.0
+    """Where the window starts, in seconds from the file's earliest row. `busiest` picks the window of `duration_s`
+    that has the most tokens."""
     multiply: Annotated[float, Positive(MAX_REQUESTS)] = 1.0
+    """Sends this many times the sessions over the same time, with the same bursts and no prompt repeated."""
     speedup: Annotated[float, Positive()] = 1.0
+    """Divides the rows' times, so that bursts get shorter too. The pauses of tools are not divided."""
     laps: Annotated[int, Between(1, MAX_REQUESTS)] = 1
+    """Replays the window this many times in a row, with new prompts in each lap."""
     keep_times: bool = True
+    """`false` ignores the rows' times, so that `concurrency` alone gives a closed loop."""
     time_unit: Annotated[str | None, OneOf(UNITS_PER_SECOND)] = None
+    """The unit of the rows' times. It is needed only if neither the format, the column's name nor the values show
+    it."""
     day_first: bool | None = None
+    """Whether `01/02/2024` is in February. It is needed only if every date fits both orders."""
     columns: dict[str, str] = field(default_factory=dict)
+    """The column, or the path into nested JSON, for each of a row's fields, as in `{time:t0}`."""
     rows: str | None = None
+    """The path to the rows in a JSON file that has several lists, such as `trace.observations`."""
     shuffle: bool = False
+    """Puts rows without times in a seeded random order, so that `num_prompts` takes a sample."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -151,13 +183,22 @@ class RecordingConfig(FileConfig):
 @dataclass
 class TraceConfig(RecordingConfig):
     name: str = "trace"
+    output_len: Any = None
+    """Replaces every row's output length."""
     source: str | None = None
+    """The name of a public trace, in place of `path`."""
     input_len: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
+    """Replaces every row's input length."""
     length_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
+    """Multiplies input and output lengths, on top of `input_scale` and `output_scale`."""
     input_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
+    """Multiplies input lengths. Shared prefixes keep their share of the input."""
     output_scale: Annotated[float, Between(1e-6, 1000)] = 1.0
+    """Multiplies output lengths."""
     block_size: Annotated[int | None, Count(MAX_INPUT_TOKENS)] = None
+    """The tokens that each of a row's `hash_ids` stands for. By default the format defines it."""
     text: str | None = None
+    """Fills the synthetic prompts with passages of real text: `spec_bench`, a text file or a data set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -177,10 +218,16 @@ class TraceConfig(RecordingConfig):
 @dataclass
 class DatasetConfig(RecordingConfig):
     name: str = "dataset"
+    output_len: Any = None
+    """The most output tokens of a row that sets none, 128 by default. `answers` forces each recorded answer's
+    length, and needs the model's tokenizer."""
     concurrency: Annotated[Any, Count(MAX_CONCURRENCY, ("auto",))] = "auto"
     answers: Annotated[str, OneOf(["live", "recorded"])] = "live"
+    """Whether later turns carry the answers that the server gives in this run, or the file's."""
     split_turns: bool | None = None
+    """`true` sends each row's messages turn by turn, and `false` as one request. By default their roles decide."""
     tool_delay_s: Annotated[float | None, Between(0, MAX_SPAN_S)] = None
+    """The pause before each request that brings a tool's result, in place of the recorded one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -194,7 +241,9 @@ class PythonConfig(DatasetConfig):
 
     name: str = "python"
     _target_: str | None = None
+    """The function that returns the conversations, such as `my_package.traffic.make`."""
     args: dict[str, Any] = field(default_factory=dict)
+    """The function's keyword arguments."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

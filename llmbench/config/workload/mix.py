@@ -30,7 +30,9 @@ class MixConfig(WorkloadConfig):
     """Several workloads at once. A key set here applies to each tenant that does not set it."""
 
     name: str = "mix"
-    tenants: dict[str, Any] = field(default_factory=dict)  # names to mappings with the keys of TenantConfig
+    tenants: dict[str, Any] = field(default_factory=dict)
+    """Each tenant's name, with its `workload` and optionally `sampling`, `slo`, `headers`, `model`, `adapter` and
+    `enabled`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
