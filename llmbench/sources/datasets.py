@@ -60,7 +60,10 @@ RUNS_NOTE = (
     "Rows that hold an agent's run are replayed as the calls that it made, one before each of the assistant's "
     "messages. To send each row as one request, set workload.split_turns=false."
 )
-BODIES_NOTE = "Request bodies are sent unchanged. The run adds only the sampling keys that you set."
+BODIES_NOTE = (
+    "Request bodies keep their own sampling, and the run adds only the keys that you set. To make a body with no "
+    "temperature greedy, set sampling.temperature=0."
+)
 
 
 class DatasetReader:

@@ -23,7 +23,15 @@ CONTENT_NAMES = {
     for role in ("prompt", "messages", "body", "query", "input_len", "output_len")
     for name in ROLES[role]
 }
-LOG_HEADER_NAMES = {"calltype", "starttime", "modelparameters", "starttimeunixnano", "attributes", "spankind"}
+LOG_HEADER_NAMES = {
+    "calltype",
+    "starttime",
+    "modelparameters",
+    "starttimeunixnano",
+    "attributes",
+    "spankind",
+    "blocksize",
+}
 
 RowReader = Callable[[Row], Request]
 

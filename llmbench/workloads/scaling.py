@@ -118,10 +118,7 @@ def _longer(workload: WorkloadConfig, duration_s: float) -> Changes:
 
 def _changed_tenants(mix: MixConfig, changes: dict[str, Changes]) -> tuple[MixConfig, list[str]]:
     """Applies each tenant's changes. The mix's load keys move into the tenants, or they would be refused as unused."""
-    shared: FACTORS = ("speedup", "multiply")
-"""The axes whose load is a multiple of a trace's own."""
-
-Changes = dict.fromkeys(("rate", "concurrency", "num_prompts", "duration_s"))
+    shared: Changes = dict.fromkeys(("rate", "concurrency", "num_prompts", "duration_s"))
     shared |= {"stages": [], "unique_prompts": False}
     tenants, overrides = dict(mix.tenants), _overrides("workload", shared)
     for name, workload in mix.workloads.items():
@@ -157,7 +154,9 @@ def _changes(
     elif axis in FACTORS:
         if recorded is None:
             raise UserError(f"A search by {axis} needs rows that have times. Search by rate instead")
-        speedup = load if axis == "speedup" else _own_load(workload, recorded)["rate"] * recorded[0] / recorded[1]
+        speedup = (
+            load if axis == "speedup" else _own_load(workload, recorded)["rate"] * recorded[0] / recorded[1]
+        )
         changes = {"speedup": round(speedup, 12), axis: load, "rate": None}
     changes |= {"num_prompts": None, "unique_prompts": True}
     if recorded is not None and axis != "concurrency":

@@ -44,9 +44,10 @@ def multiplied(
     rows = np.concatenate([np.tile(np.arange(count), int(whole)), _share_of(count, share, blocks, seed)])
     rows = rows if len(rows) else np.zeros(1, np.int64)
     copies = np.arange(len(rows)) // count
-    gaps_s = np.diff(at_s, prepend=at_s[0], append=at_s[-1])
+    gaps_s = np.pad(np.diff(at_s), 1, "edge") if count > 1 else np.zeros(2)
     room_s = np.minimum(gaps_s[:-1], gaps_s[1:])[rows] * (copies > 0)
     times_s = at_s[rows] + room_s * random_stream(seed, "copies").random(len(rows))
+    times_s = np.minimum(times_s, 2 * at_s[-1] - times_s)  # the last row's copies come before it
     order = np.argsort(times_s, kind="stable")
     # The numbers differ from those of laps, and from those that multiplied these rows before they were saved.
     return rows[order], times_s[order], np.where(copies, -count * math.ceil(factor) - copies, 0)[order]

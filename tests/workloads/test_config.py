@@ -11,7 +11,8 @@ from llmbench.core.paths import CONF_DIR
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_each_yaml_file_repeats_its_schemas_defaults(name):
-    listed = OmegaConf.to_container(OmegaConf.load(CONF_DIR / "workload" / f"{name}.yaml"))
+    files = (CONF_DIR / "workload_keys.yaml", CONF_DIR / "workload" / f"{name}.yaml")
+    listed = OmegaConf.to_container(OmegaConf.merge(*map(OmegaConf.load, files)))
     defaults = OmegaConf.to_container(OmegaConf.structured(WORKLOADS[name]))
     del listed["defaults"], defaults["name"]
     assert listed == {key: defaults[key] for key in listed}

@@ -201,8 +201,12 @@ def test_genai_spans_replay_as_an_agents_task(name):
         {"role": "tool", "tool_call_id": "c1", "content": "-3"},
     ]
     assert first.prompt == second.prompt[:2]
-    assert first.sampling.pop("tools")[0]["function"]["description"] == "Today's weather"
-    assert (first.sampling, first.max_tokens) == ({"temperature": 0, "top_p": 0.9, "seed": 7}, 6)
+    tools = first.sampling["tools"]
+    assert tools[0]["function"]["description"] == "Today's weather"
+    assert (first.sampling, first.max_tokens) == (
+        {"temperature": 0, "top_p": 0.9, "seed": 7, "tools": tools},
+        6,
+    )
     assert (second.at_s, second.think_s) == (None, pytest.approx(0.2, abs=0.05))
     assert with_text(LOGS / name, tool_delay_s=3).conversations[0].turns[1].think_s == 3
     assert [turn.prompt.length for turn in as_lengths(LOGS / name).turns()] == [21, 40]
