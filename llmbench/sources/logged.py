@@ -61,7 +61,7 @@ def logged_request(
     asked = _asked(endpoint, prompt, body)
     settings = _settings(msgspec.json.encode(body if asked is None else asked.rest, enc_hook=str))
     reading.ledger.unsent_parameters |= settings.unsent
-    turn = asked and text_turn(endpoint, asked, settings.sampling or {})
+    turn = None if asked is None else text_turn(endpoint, asked, settings.sampling or {})
     after_tool = turn is not None and brings_tool_result(turn.prompt)
     if as_lengths:
         texts = len(turn.inputs) if turn and isinstance(turn.inputs, tuple) else 1
@@ -97,9 +97,8 @@ def read_usage(usage: Row) -> Recorded:
         except msgspec.ValidationError:
             raise UnusableRowError("have a usage that can't be read") from None
     live_usage.read_usage(typed, counts := Reply())
-    return Recorded(
-        "ok", None, None, *map(as_count, (counts.prompt_tokens, counts.output_tokens, counts.cached_tokens))
-    )
+    prompt, output, cached = map(as_count, (counts.prompt_tokens, counts.output_tokens, counts.cached_tokens))
+    return Recorded("ok", None, None, prompt, output, cached)
 
 
 def _counts_in(usage: Row) -> Row:

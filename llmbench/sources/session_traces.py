@@ -95,7 +95,7 @@ class WekaReader(_Lengths):
     def __call__(self, raw: Row) -> Request:
         trace = raw["trace"]
         names = WEKA_NAMES | {name: name for name in ("t", "api_time", "ttft", "block_size")}
-        row = NamedRow(raw | {"block_size": trace.get("block_size")}, names)
+        row = NamedRow(raw | {"block_size": parse_cell(trace.get("block_size"))}, names)
         session = trace["id"] if isinstance(trace["id"], Hashable) else str(trace["id"])
         scope = None if trace.get("hash_id_scope") == "global" else session
         turn = self.turn(row, row.number("block_size", 1, MAX_INPUT_TOKENS, whole=True) or 1, scope)

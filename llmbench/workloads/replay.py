@@ -208,7 +208,7 @@ def _replayed(
     usable, times_s = np.array([not wanted or each.category in wanted for each in rows]), None
     if rows[0].turns[0].at_s is not None:
         times_s = np.array([each.turns[0].at_s for each in rows])
-        chosen = (rows[at].turns for at in np.flatnonzero(usable))
+        chosen = (rows[at].turns for at in np.flatnonzero(usable).tolist())
         workload, source = with_start(workload, source, lambda: shaping.tokens_by_time(chosen))
     mean_output = sum(each.turns[0].max_tokens for each in rows) / len(rows)
     schedule = schedule_rows(

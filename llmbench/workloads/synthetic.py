@@ -1,6 +1,7 @@
 """Workloads of random tokens: prompts of stated lengths, and agents whose context grows with each call."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from itertools import count as count_up
 from itertools import pairwise
@@ -81,7 +82,7 @@ class LengthPlan:
         if not self.recorded_ms:
             return [None] * len(self.input_len)
         columns = {
-            name: np.where(np.isnan(each), None, each.astype(object))
+            name: [None if math.isnan(ms) else ms for ms in each.tolist()]
             for name, each in self.recorded_ms.items()
         }
         columns |= {"prompt_tokens": self.input_len.tolist(), "output_tokens": self.output_len.tolist()}
