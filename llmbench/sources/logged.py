@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from llmbench.config.workload import MAX_OUTPUT_TOKENS, TraceConfig
 from llmbench.core.plan import Recorded
-from llmbench.endpoints import ENDPOINTS, Asked, Reply
-from llmbench.endpoints import usage as live_usage
+from llmbench.core.redaction import body_without_secrets
+from llmbench.endpoints import ENDPOINTS, Asked
+from llmbench.endpoints.usage import Usage, read_counts
 from llmbench.sources.files import FieldError
 from llmbench.sources.ledger import UnusableRowError
 from llmbench.sources.messages import brings_tool_result, message_text, read_messages
@@ -77,7 +78,9 @@ def logged_request(
 def _settings(encoded: bytes) -> _Settings:
     """A log repeats a few sets of parameters, so each is checked once, and its turns share the result."""
     fields = msgspec.json.decode(encoded)
-    on_the_wire = as_mapping(fields.pop("extra_body", None))  # an SDK adds these to the body as they are
+    on_the_wire = body_without_secrets(
+        as_mapping(fields.pop("extra_body", None))
+    )  # an SDK sends these as they are
     sampling, problems = sampling_of_body(on_the_wire | fields)
     extras = sampling.pop("extra_body", {})
     allowed = SENT_FIELDS | (on_the_wire.keys() - GATEWAY_FIELDS)
@@ -90,14 +93,14 @@ def _settings(encoded: bytes) -> _Settings:
 def read_usage(usage: Row) -> Recorded:
     """Reads a log's counts as those of a live reply are read. A cell that is no count, such as NULL, is left out."""
     try:
-        typed = msgspec.convert(usage, live_usage.Usage)
+        typed = msgspec.convert(usage, Usage)
     except msgspec.ValidationError:
         try:
-            typed = msgspec.convert(_counts_in(usage), live_usage.Usage)
+            typed = msgspec.convert(_counts_in(usage), Usage)
         except msgspec.ValidationError:
             raise UnusableRowError("have a usage that can't be read") from None
-    live_usage.read_usage(typed, counts := Reply())
-    prompt, output, cached = map(as_count, (counts.prompt_tokens, counts.output_tokens, counts.cached_tokens))
+    counts = read_counts(typed)
+    prompt, output, cached = map(as_count, (counts.prompt, counts.output, counts.cached))
     return Recorded("ok", None, None, prompt, output, cached)
 
 

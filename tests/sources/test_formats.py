@@ -71,7 +71,7 @@ def test_a_data_sets_annotations_are_not_sent_and_a_logged_requests_fields_are(w
 
 
 def test_what_an_sdk_put_on_the_wire_is_sent_but_not_the_gateways_own_fields(write):
-    extra = {"guided_regex": "a+", "metadata": {"team": "a"}}
+    extra = {"guided_regex": "a+", "metadata": {"team": "a"}, "api_key": "sk-0123456789"}
     (turn,) = with_text(write([spend_row(0, model_parameters={"extra_body": extra})])).turns()
     assert turn.sampling["extra_body"] == {"guided_regex": "a+"}
 
