@@ -65,7 +65,7 @@ def word(cell: Any) -> str:
 
 
 def is_true(cell: Any) -> bool:
-    return word(cell) in ("true", "t", "1")
+    return cell is True or (bool(cell) and word(cell) in ("true", "t", "1"))
 
 
 def token_counts(column: Column, limit: int) -> Integers:

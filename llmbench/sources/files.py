@@ -15,18 +15,20 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, is_typeddict
 
 import msgspec
 
 from llmbench.core.errors import UserError
 from llmbench.sources.nested import (
+    NOT_OBJECTS,
     TOO_DEEP,
     Row,
     as_strict_json,
     dig,
     is_too_deep,
     lists_within,
+    only_fields,
     rows_under,
     split_path,
 )
@@ -88,6 +90,8 @@ class RowFile:
     """A description of each line of a table that is not data, by line number. Reading the rows fills it."""
     array_items: list[msgspec.Raw] | None = None
     """The undecoded items of a JSON array, kept so that the file is read only once."""
+    row_type: Any = Row
+    """What a row of JSON is decoded as."""
 
     def rows(self) -> Iterator[Row]:
         """Every row that is not blank, keyed by plain names. Empty values are left out."""
@@ -96,13 +100,29 @@ class RowFile:
     def plain(self, row: Row) -> Row:
         if self.paths:
             row = row | {name: dig(row, *steps) for name, steps in self.paths.items()}
-        return {plain_name(key): value for key, value in row.items() if key and value not in (None, "")}
+        return {
+            plain_name(key): value for key, value in row.items() if key and value is not None and value != ""
+        }
 
     def numbered_rows(self) -> Iterator[tuple[int, Row]]:
         rows = _READERS[self.container](self)
         if not self.wrapper:
             return rows
         return enumerate((row for _, page in rows for row in rows_under(page, self.wrapper)), 1)
+
+    def keep_only(self, paths: Collection[str]) -> None:
+        """Skips all other fields while decoding JSON, which is several times as fast for a gateway's large rows."""
+        if self.wrapper or self.paths:
+            return
+        wanted = {name: inner for name, _, inner in (each.partition(".") for each in paths)}
+        inner_of = {plain_name(name): inner for name, inner in wanted.items()}
+        wanted |= {name: inner_of[plain_name(name)] for name in self.fields if plain_name(name) in inner_of}
+        self.row_type = only_fields(
+            {
+                name: only_fields({inner: Any}) | NOT_OBJECTS if inner else Any
+                for name, inner in wanted.items()
+            }
+        )
 
     def sample(self) -> Iterator[Row]:
         return (row for _, row in islice(self.numbered_rows(), FIELD_SAMPLE_ROWS))
@@ -214,9 +234,9 @@ def is_parquet(path: Path) -> bool:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path, newline: str | None = "") -> Iterator[IO[str]]:
     try:
-        with _open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
+        with _open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", newline=newline) as text:
             yield text
     except UnicodeDecodeError:
         raise UserError(
@@ -243,8 +263,8 @@ def open_to_write(path: Path) -> IO[bytes]:
     return stream
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_text(path) as text:
+def numbered_lines(path: Path, newline: str | None = None) -> Iterator[tuple[int, str]]:
+    with open_text(path, newline) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
             if len(line) > MAX_LINE_BYTES:
                 raise UserError(f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
@@ -260,7 +280,7 @@ def decode_json(decoder: msgspec.json.Decoder[Any], text: Any, path: Path, line:
                 value = decoder.decode(as_strict_json(text if isinstance(text, str) else bytes(text)))
             except json.JSONDecodeError:
                 raise error from None
-        if not is_too_deep(value, text):
+        if not is_too_deep(value, msgspec.json.encode(value) if is_typeddict(decoder.type) else text):
             return value
         problem = f"the JSON {TOO_DEEP}"
     except RecursionError:
@@ -313,7 +333,7 @@ def _csv_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
 
 def _csv_records(file: RowFile) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MAX_LINE_BYTES)
-    lines = (line for _, line in islice(numbered_lines(file.path), file.header_line, None))
+    lines = (line for _, line in islice(numbered_lines(file.path, newline=""), file.header_line, None))
     reader = csv.reader(lines, delimiter=file.separator, skipinitialspace=file.spaced, strict=True)
     number, header = file.header_line + 1, [name.strip() for name in file.fields]
     try:
@@ -336,7 +356,7 @@ def _csv_records(file: RowFile) -> Iterator[tuple[int, list[str]]]:
 
 
 def _jsonl_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
-    decoder = msgspec.json.Decoder(Row)
+    decoder = msgspec.json.Decoder(file.row_type)
     for number, line in numbered_lines(file.path):
         if not line.isspace():
             yield number, decode_json(decoder, line, file.path, number)
@@ -356,7 +376,7 @@ def _json_rows(file: RowFile) -> Iterator[tuple[int, Row]]:
         if re.match(rb"\s*\{", data):
             return enumerate(_indented_objects(data.decode(), file.path), 1)
         file.array_items = decode_json(msgspec.json.Decoder(list[msgspec.Raw]), data, file.path)
-    decoder = msgspec.json.Decoder(Row)
+    decoder = msgspec.json.Decoder(file.row_type)
     return enumerate((decode_json(decoder, item, file.path) for item in file.array_items), 1)
 
 

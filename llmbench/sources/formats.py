@@ -52,6 +52,8 @@ class Format:
     rows_of: Callable[[Row], Iterable[Row]] = lambda row: (row,)
     """Gives the requests that one row of the file holds."""
     has_pauses_in_times: bool = False
+    fields: tuple[str, ...] = ()
+    """If its rows are large, the only fields that the reader needs."""
 
     @property
     def is_log(self) -> bool:
@@ -82,7 +84,7 @@ _AIPERF = ("sessionid", "inputlength", "delay|delayms|timestamp", UNTIMED_ROWS)
 
 # fmt: off
 FORMATS = (  # the first that matches
-    Format("litellm", _has("calltype", "starttime"), _log(gateways.read_litellm)),
+    Format("litellm", _has("calltype", "starttime"), _log(gateways.read_litellm), fields=gateways.LITELLM_FIELDS),
     Format("langfuse", _has(*_LANGFUSE), _log(gateways.read_langfuse)),
     Format("opentelemetry", _is_span, _log(spans.read_span)),
     Format("weka", _has("requests", "blocksize"), session_traces.WekaReader, TraceConfig, "s",
@@ -128,4 +130,7 @@ def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Read
         for each in FORMATS
         if (isinstance(workload, each.only_for) if each.only_for else not own_content)
     )
-    return reading, next(each for each in usable if each.matches(names))
+    layout = next(each for each in usable if each.matches(names))
+    if layout.fields:
+        file.keep_only([*layout.fields, *workload.columns.values()])
+    return reading, layout

@@ -14,6 +14,27 @@ from llmbench.sources.requests import Reading, Request
 from llmbench.sources.spans import endpoint_of, span_parameters, span_prompt, traced_parameters
 
 LITELLM_LOST_TEXT = ("redacted-by-litellm", "litellm_truncated", "[base64_data truncated: ")
+LITELLM_FIELDS = (
+    *(
+        "id",
+        "request_id",
+        "session_id",
+        "trace_id",
+        "status",
+        "cache_hit",
+        "call_type",
+        "model",
+        "model_group",
+    ),
+    *("startTime", "endTime", "completionStartTime", "stream", "messages", "model_parameters"),
+    *(
+        "proxy_server_request",
+        "prompt_tokens",
+        "completion_tokens",
+        "metadata.usage_object",
+        "response.usage",
+    ),
+)
 LANGFUSE_PROMPTS = ("messages", "input", "prompt", "contents")
 
 
@@ -30,14 +51,16 @@ def read_litellm(reading: Reading, raw: Row) -> Request:
     parameters = _parameters(row.get("modelparameters")) | body
     prompt = next(filter(None, map(parameters.get, PROMPT_FIELDS)), None) or parse_cell(row.get("messages"))
     text = as_text([prompt, parameters.get("system"), parameters.get("documents")])
-    if any(mark in text for mark in LITELLM_LOST_TEXT):
+    if any(map(text.__contains__, LITELLM_LOST_TEXT)):
         prompt = None
-    usage = as_mapping(dig(row.get("metadata"), "usage_object") or dig(row.get("response"), "usage"))
+    usage = as_mapping(row.get("metadata")).get("usage_object") or as_mapping(row.get("response")).get(
+        "usage"
+    )
     counts = {"prompt_tokens": row.get("prompttokens"), "completion_tokens": row.get("completiontokens")}
     streamed = is_true(row.get("stream")) or is_true(parameters.get("stream"))
     stream = streamed if streamed or body or "modelparameters" in row else None
 
-    request = logged_request(reading, endpoint, prompt, parameters, usage | counts, stream=stream)
+    request = logged_request(reading, endpoint, prompt, parameters, as_mapping(usage) | counts, stream=stream)
     request.start, request.end = row.get("starttime"), row.get("endtime")
     # Without streaming, LiteLLM gives the end's time as the first token's.
     if stream is not False and row.get("completionstarttime") != request.end:

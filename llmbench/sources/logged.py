@@ -7,16 +7,19 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from llmbench.config.sampling import RESERVED_FIELDS
 from llmbench.config.workload import MAX_OUTPUT_TOKENS, TraceConfig
-from llmbench.core.plan import Recorded
+from llmbench.core.plan import Recorded, Turn
 from llmbench.core.redaction import body_without_secrets
-from llmbench.endpoints import ENDPOINTS, Asked
+from llmbench.endpoints import ENDPOINTS, Asked, Batch
 from llmbench.endpoints.usage import Usage, read_counts
 from llmbench.sources.files import FieldError
 from llmbench.sources.ledger import UnusableRowError
 from llmbench.sources.messages import brings_tool_result, message_text, read_messages
 from llmbench.sources.nested import Row, as_mapping
 from llmbench.sources.requests import (
+    KEY_OF_FIELD,
+    ROW_KEYS,
     Reading,
     Request,
     as_count,
@@ -37,6 +40,8 @@ SENT_FIELDS = {
 GATEWAY_FIELDS = {"user", "metadata"}
 PROMPT_FIELDS = ("messages", "input", "prompt", "query")
 CAP_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+KNOWN_FIELDS = {*ROW_KEYS, *KEY_OF_FIELD, *SENT_FIELDS}
+READ_FIELDS = {*KNOWN_FIELDS, *PROMPT_FIELDS, *CAP_FIELDS, *RESERVED_FIELDS}
 NO_TEXT = "have no prompt text that can be read whole (workload=trace replays their lengths)"
 
 
@@ -58,19 +63,21 @@ def logged_request(
     as_lengths, recorded = isinstance(reading.workload, TraceConfig), read_usage(usage)
     if as_lengths and isinstance(prompt, list) and ENDPOINTS[endpoint].takes == "messages":
         prompt = prompt[-1:]  # it shows whether the request waited for a tool
-    body = {name: value for name, value in parameters.items() if name not in PROMPT_FIELDS}
-    asked = _asked(endpoint, prompt, body)
-    settings = _settings(msgspec.json.encode(body if asked is None else asked.rest, enc_hook=str))
-    reading.ledger.unsent_parameters |= settings.unsent
-    turn = None if asked is None else text_turn(endpoint, asked, settings.sampling or {})
-    after_tool = turn is not None and brings_tool_result(turn.prompt)
+    asked = _asked(endpoint, prompt, parameters)
+    fields = parameters if asked is None else asked.rest
+    known = {name: value for name, value in fields.items() if name in KNOWN_FIELDS}
+    settings = _settings(msgspec.json.encode(known, enc_hook=str))
+    unknown = (name for name in fields.keys() - READ_FIELDS if fields[name] not in (None, [], {}))
+    reading.ledger.unsent_parameters.update(settings.unsent, unknown)
+    turn: Turn | None
     if as_lengths:
-        texts = len(turn.inputs) if turn and isinstance(turn.inputs, tuple) else 1
+        texts = len(asked.prompt.inputs) if asked and isinstance(asked.prompt, Batch) else 1
         turn = lengths_turn(reading.ledger.rows - 1, endpoint, recorded, texts, settings.for_lengths)
-    elif turn is None:
+    elif asked is None or (turn := text_turn(endpoint, asked, settings.sampling or {})) is None:
         raise UnusableRowError(NO_TEXT)
-    cap = next(filter(None, (as_count(body[name]) for name in CAP_FIELDS if name in body)), 0)
+    cap = next(filter(None, map(as_count, map(parameters.get, CAP_FIELDS))), 0)
     turn = replace(turn, max_tokens=min(cap, MAX_OUTPUT_TOKENS), stream=False if stream is False else None)
+    after_tool = asked is not None and brings_tool_result(asked.prompt)
     return Request((with_outcome(turn, recorded, reading.default_tokens),), after_tool=after_tool)
 
 
@@ -86,7 +93,7 @@ def _settings(encoded: bytes) -> _Settings:
     allowed = SENT_FIELDS | (on_the_wire.keys() - GATEWAY_FIELDS)
     if sent := {name: value for name, value in extras.items() if name in allowed}:
         sampling["extra_body"] = sent
-    unsent = problems.keys() | (extras.keys() - allowed - {*CAP_FIELDS})
+    unsent = problems.keys() | (extras.keys() - allowed)
     return _Settings(sampling or None, without_text(sampling), unsent)
 
 
@@ -108,12 +115,15 @@ def _counts_in(usage: Row) -> Row:
     return {name: _counts_in(each) if type(each) is dict else as_count(each) for name, each in usage.items()}
 
 
-def _asked(endpoint: str, prompt: Any, body: Row) -> Asked | None:
+def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
     """Puts the logged prompt back into its API's body. None if the log has no prompt that can be read."""
     if not prompt or not isinstance(prompt, str | list):
         return None
     items = prompt if isinstance(prompt, list) else [prompt]
     try:
+        if endpoint == "chat":  # nearly all are, and their fields need no translation
+            return Asked(read_messages("", items), None, None, False, parameters)
+        body = {name: value for name, value in parameters.items() if name not in PROMPT_FIELDS}
         if ENDPOINTS[endpoint].takes != "messages":  # gateways log plain texts as the messages of a user
             texts = [message_text(each) if isinstance(each, dict) else each for each in items]
             field = {"completions": "prompt", "rerank": "query"}.get(endpoint, "input")

@@ -143,12 +143,9 @@ def _tool_result(part: Message) -> Message:
 
 
 def part_types(message: Any) -> set[str]:
-    parts = message.get("content") if isinstance(message, dict) else None
-    return (
-        {str(each.get("type")) for each in parts if isinstance(each, dict)}
-        if isinstance(parts, list)
-        else set()
-    )
+    if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
+        return set()
+    return {str(each.get("type")) for each in parts if isinstance(each, dict)}
 
 
 def message_text(message: Message) -> str:
@@ -222,7 +219,12 @@ def is_tool_result(message: Message) -> bool:
 
 
 def brings_tool_result(prompt: object) -> bool:
-    return isinstance(prompt, list) and is_tool_result(prompt[-1])
+    return (
+        isinstance(prompt, list)
+        and bool(prompt)
+        and isinstance(prompt[-1], dict)
+        and is_tool_result(prompt[-1])
+    )
 
 
 def uses_tools(messages: list[Message]) -> bool:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -18,11 +18,14 @@ LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 PYTHON_VALUE = re.compile(r"\s*([-+.\d\[{('\"]|(True|False|None)\s*$)")
 
 Row = dict[str, Any]
+NOT_OBJECTS: Any = str | int | float | bool | list[Any] | None
 
 
 def is_too_deep(value: Any, text: object = None) -> bool:
     """Counting the brackets of the value's `text` is cheaper than a walk through, say, thousands of block ids."""
     if isinstance(text, str) and text.count("[") + text.count("{") <= MAX_NESTING:
+        return False
+    if isinstance(text, bytes) and text.count(b"[") + text.count(b"{") <= MAX_NESTING:
         return False
     level = [value]
     for _ in range(MAX_NESTING):
@@ -64,7 +67,14 @@ def parse_cell(value: Any) -> Any:
     return value if is_too_deep(parsed, value) else parsed
 
 
+def only_fields(types: dict[str, Any]) -> Any:
+    """A type with which msgspec decodes an object as a dict of just these fields."""
+    return TypedDict("Fields", types, total=False)  # type: ignore[operator]
+
+
 def as_mapping(value: Any) -> Row:
+    if type(value) is dict:
+        return value
     return parsed if isinstance(parsed := parse_cell(value), dict) else {}
 
 

@@ -120,7 +120,7 @@ class Reading:
 
 def as_count(cell: Any) -> int | None:
     """None for a cell that is no count of tokens, such as NULL or -1."""
-    number = parse_cell(cell)
+    number = parse_cell(cell) if isinstance(cell, str) else cell
     return int(number) if type(number) in (int, float) and 0 <= number <= MAX_INPUT_TOKENS else None
 
 

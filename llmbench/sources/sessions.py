@@ -33,49 +33,61 @@ def join_sessions(requests: Sequence[Request]) -> list[Conversation]:
 
 
 def _conversation(group: list[Request]) -> Conversation:
-    waits = _waits(group) if len(group) > 1 else [()]
-    first, turns = group[0], list[Turn]()
-    last_turns: list[int] = []
+    first = group[0]
+    if len(group) == 1:
+        return Conversation(first.id, first.turns, first.category, first.adapter, model=first.model)
+    names_steps = first.step or any(each.after for each in group)
+    is_timed = not names_steps and all(each.turns[0].at_s is not None for each in group)
+    if is_timed:
+        group.sort(key=lambda each: each.start_s)
+    first, ends_s = group[0], [each.end_s for each in group]
+    waits: list[tuple[int, ...]]
+    if names_steps:
+        index_of = {each.id: index for index, each in enumerate(group)}
+        waits = [tuple(index_of[name] for name in each.after or () if name in index_of) for each in group]
+    elif is_timed and math.inf not in ends_s and not any(each.turns[0].has_history for each in group):
+        waits = _ended_before([each.start_s for each in group], ends_s)
+    else:
+        waits = [(), *((index,) for index in range(len(group) - 1))]
+
+    turns, last_turns = list[Turn](), list[int]()
     for request, earlier in zip(group, waits, strict=True):
-        turn, after = request.turns[0], tuple(last_turns[each] for each in earlier)
-        turn = replace(turn, after=None if not turns or after == (len(turns) - 1,) else after)
-        free_s = max((group[each].end_s for each in earlier), default=first.start_s)
-        if turn.at_s is not None and not turn.think_s and free_s < math.inf:
-            turn = replace(turn, think_s=round(max(turn.at_s - free_s, 0.0), 6))
-        if after and request.after_tool:  # an agent goes on when its tools end, and not by the clock
-            turn = replace(turn, at_s=None)
-        if after and request.added_tokens and isinstance(turn.prompt, Synthetic):
-            turn = replace(turn, prompt=Synthetic(request.added_tokens, turn.prompt.stream, follows=True))
-        turns += [turn, *request.turns[1:]]
+        after = tuple(map(last_turns.__getitem__, earlier))
+        free_s = max(map(ends_s.__getitem__, earlier)) if earlier else first.start_s
+        turn = _following(request, free_s, waits=bool(after))
+        turns += [
+            replace(turn, after=None if not turns or after == (len(turns) - 1,) else after),
+            *request.turns[1:],
+        ]
         last_turns.append(len(turns) - 1)
     return Conversation(first.id, tuple(turns), first.category, first.adapter, model=first.model)
 
 
-def _waits(group: list[Request]) -> list[tuple[int, ...]]:
-    """The earlier requests that each one waits for. If the requests name none, the group is put in order of time."""
-    if any(each.after for each in group) or group[0].step:
-        index_of = {each.id: index for index, each in enumerate(group)}
-        return [tuple(index_of[name] for name in each.after or () if name in index_of) for each in group]
-    if all(each.turns[0].at_s is not None for each in group):
-        group.sort(key=lambda each: each.start_s)
-        if all(each.end_s < math.inf and not each.turns[0].has_history for each in group):
-            return _ended_before(group)
-    return [(), *((index,) for index in range(len(group) - 1))]
+def _following(request: Request, free_s: float, *, waits: bool) -> Turn:
+    """The request's first turn, with its pause since `free_s`, when those that it waits for had ended."""
+    turn = request.turns[0]
+    if turn.at_s is not None and not turn.think_s and free_s < math.inf:
+        turn = replace(turn, think_s=round(max(turn.at_s - free_s, 0.0), 6))
+    if waits and request.after_tool:  # an agent goes on when its tools end, and not by the clock
+        turn = replace(turn, at_s=None)
+    if waits and request.added_tokens and isinstance(turn.prompt, Synthetic):
+        turn = replace(turn, prompt=Synthetic(request.added_tokens, turn.prompt.stream, follows=True))
+    return turn
 
 
-def _ended_before(group: list[Request]) -> list[tuple[int, ...]]:
+def _ended_before(starts_s: list[float], ends_s: list[float]) -> list[tuple[int, ...]]:
     """Each waits for those that had ended. Requests that overlapped in the log run in parallel again."""
     running: list[tuple[float, int]] = []
     unjoined: deque[int] = deque(maxlen=MAX_JOINED)
     waits: list[tuple[int, ...]] = []
-    for index, request in enumerate(group):
-        while running and running[0][0] <= request.start_s:
+    for index, start_s in enumerate(starts_s):
+        while running and running[0][0] <= start_s:
             ended = heapq.heappop(running)[1]
-            while unjoined and group[unjoined[0]].end_s <= group[ended].start_s:
+            while unjoined and ends_s[unjoined[0]] <= starts_s[ended]:
                 unjoined.popleft()  # `ended` has already waited for it
             unjoined.append(ended)
         waits.append(tuple(reversed(unjoined)))
-        heapq.heappush(running, (request.end_s, index))
+        heapq.heappush(running, (ends_s[index], index))
     return waits
 
 

@@ -67,7 +67,7 @@ def _load_requests(
         require_categories(wanted := workload.categories, {each.category for each in requests})
         requests.sort(key=lambda each: each.start_s)
         origin_s, total = requests[0].start_s, len(requests)
-        for each in requests:
+        for each in requests if origin_s else ():
             each.turns = (replace(each.turns[0], at_s=round(each.start_s - origin_s, 9)),)
         chosen = (each.turns for each in requests if not wanted or each.category in wanted)
         workload, source = with_start(workload, source, lambda: shaping.tokens_by_time(chosen))
