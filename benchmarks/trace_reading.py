@@ -54,8 +54,8 @@ def write_table(path: Path, rows: int) -> Counter[str]:
 
 
 def write_log(path: Path, rows: int) -> Counter[str]:
-    """Chats in a payload that LiteLLM wrote, with all its fields but the table of the model's prices."""
-    template = json.loads(LITELLM_ROW.read_text().splitlines()[0]) | {"model_map_information": None}
+    """Chats in a payload that LiteLLM wrote, with all its fields."""
+    template = json.loads(LITELLM_ROW.read_text().splitlines()[0])
     draw, totals = random.Random(0), Counter(requests=rows)
     with path.open("wb") as file:
         for number in range(rows):

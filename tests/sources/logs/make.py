@@ -72,6 +72,8 @@ def call_litellm(callback):
     import litellm
 
     async def calls():
+        prices = {"input_cost_per_token": 1e-6, "output_cost_per_token": 1e-6, "litellm_provider": "openai"}
+        litellm.register_model({"small": prices | {"mode": "chat"}})
         litellm.callbacks = [callback]
         for prompt in PROMPTS:
             await litellm.acompletion("openai/small", prompt, litellm_trace_id="task", **PARAMETERS)
