@@ -10,10 +10,12 @@ from llmbench.api import commands
 from llmbench.api.continuous import gate, import_result, trend
 from llmbench.api.guest import as_guest
 from llmbench.api.results import Comparison, Run, Sweep, Trend, wrapped
-from llmbench.core.errors import UserError
+from llmbench.core.errors import UserError, require_package
 from llmbench.core.plan import Conversation, Turn
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from llmbench.config.compose import CommandLine
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "import_result",
     "open_run",
     "open_sweep",
+    "plan",
     "rerun",
     "resume",
     "run",
@@ -76,6 +79,29 @@ def sweep(
         if not invocation.swept and invocation.jobs[0].config.search.name != "none":
             invocation = commands.compose(replace(line, multirun=False))  # one search, not a sweep of one
         return Sweep(commands.execute(invocation).path.absolute())
+
+
+def plan(
+    *overrides: str,
+    conversations: Iterable[Any] | None = None,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+) -> "DataFrame":
+    """A row for each request that `run` would send. It starts no engine and sends nothing.
+
+    The frame's `attrs` hold the figures and notes of `llmbench plan --json`.
+    """
+    require_package("pandas", "llmbench.plan")
+    from pandas import DataFrame
+
+    with as_guest(quiet=True):
+        job = commands.one_job(_command_line(overrides, False, conversations, config_dir, config_name))
+        with job.environment():
+            described = commands.describe_plan(job.config)
+            frame = DataFrame(described.rows())
+            frame.attrs.update(described.figures().items())
+    figures = frame.filter(regex="_(s|ms|tokens)$")
+    return frame.astype(dict.fromkeys(figures.columns[figures.dtypes == "object"], float))
 
 
 def rerun(

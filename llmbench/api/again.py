@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmbench.config.compose import CommandLine, SavedRun, compose
-from llmbench.config.job import Invocation
+from llmbench.config.job import Invocation, Job
+from llmbench.config.sampling import named_in
 from llmbench.core.errors import UserError
 from llmbench.report.progress import say
 from llmbench.results import Result, RunResult, SearchResult, StudyResult, TrialsResult, open_result, runs_in
@@ -88,7 +89,16 @@ def _rerun_run(
         with again.jobs[0].environment():
             plan = JobPlanner().plan(again.jobs[0].config)
         refuse_changed_data(run.folder, plan, may_read_other_files=_changes_workload(overrides))
-    jobs = [replace(job, command=["rerun", name, *job.command]) for job in again.jobs]
+
+    def command_of(job: Job) -> list[str]:
+        """A file's request bodies get a key at its default only if the command names it, so it is named again."""
+        sampling = job.config.sampling
+        keys = [
+            key for key in named_in(saved.command) if key not in (*sampling.in_use(), *named_in(job.command))
+        ]
+        return ["rerun", name, *(f"sampling.{key}={getattr(sampling, key)}" for key in keys), *job.command]
+
+    jobs = [replace(job, command=command_of(job)) for job in again.jobs]
     return replace(again, jobs=jobs, command=["rerun", name, *again.command])
 
 

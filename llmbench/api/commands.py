@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from llmbench.config.compose.secrets import mask_override
 from llmbench.config.job import Invocation, Job
 from llmbench.config.rules import require_range
-from llmbench.config.run import MlflowConfig
+from llmbench.config.run import MlflowConfig, RunConfig
 from llmbench.core.errors import UserError
 from llmbench.core.sweep_folder import Recipe
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from llmbench.comparison.comparison import Comparison
     from llmbench.config.compose import CommandLine
     from llmbench.results import Result
+    from llmbench.workloads.describe import PlanDescription
 
 FETCHED_DIR = Path("outputs/fetched")
 
@@ -49,6 +50,28 @@ def execute(invocation: Invocation) -> "Result":
     from llmbench.runner import executor
 
     return executor.execute(invocation)
+
+
+def one_job(line: "CommandLine") -> Job:
+    jobs = compose(line).jobs
+    if len(jobs) > 1:
+        raise UserError(
+            f"This verb takes one config, but that study has {len(jobs)} jobs. Give each swept key one value"
+        )
+    return jobs[0]
+
+
+def describe_plan(config: RunConfig) -> "PlanDescription":
+    from llmbench.engines.engine import tokenizer_name
+    from llmbench.workloads.describe import PlanDescription
+    from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
+
+    def tokenizer() -> Tokenizer:
+        if (name := tokenizer_name(config.engine)) is None:
+            raise UserError("counting the tokens of text needs a tokenizer: set engine.tokenizer")
+        return load_tokenizer(name)
+
+    return PlanDescription.of(config.workload, config.seed, tokenizer)
 
 
 def require_single_run(invocation: Invocation) -> None:

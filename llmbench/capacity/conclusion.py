@@ -18,6 +18,7 @@ USUAL_WIDTH = 3
 # load that is lower by this factor. Both are well beyond what a speed that wanders by 10% gives.
 SLOWING = 1.6
 PLAIN_DROP = 1.8
+TARGET_SHARE = 0.98  # a target that was rounded from the window's own rate is not below it
 
 
 def conclude(state: SearchState, prices: Prices) -> Capacity:
@@ -40,8 +41,10 @@ def conclude(state: SearchState, prices: Prices) -> Capacity:
         largest = max(state.passed, key=lambda each: each.requests)
         rates = (each and rounded(_rate_at(state, each) * largest.turns) for each in loads)
         result.set_interval("request_rate", *rates)
-        if state.searched.trace:
-            result.speedup = rounded(_rate_at(state, capacity) / state.searched.trace.rate)
+        if (trace := state.searched.trace) and not state.searched.keeps_pace:
+            result.speedup = rounded(_rate_at(state, capacity) / trace.rate)
+        if trace and config.target_rate:
+            result.caveats += _low_target(config.target_rate, trace.rate * largest.turns)
         if not result.obstacles:
             add_costs(result, largest, prices)
     return result
@@ -56,6 +59,16 @@ def _caveats(state: SearchState) -> list[Check]:
         for number, probe in enumerate(state.probes, 1)
     ]
     return sorted(own + pooled(raised, "probes"), key=lambda each: not each.consequence.stops_sizing)
+
+
+def _low_target(target_rate: float, window_rate: float) -> Iterator[Check]:
+    if target_rate < TARGET_SHARE * window_rate:
+        yield Check(
+            "target_below_window",
+            f"The target of {target_rate:,g} req/s is below the {window_rate:,.3g} req/s of the window that was "
+            "measured, so these replicas are not sized for that window's own traffic. If the target is a day's "
+            f"mean, set search.target_rate to the peak instead, which is at least {window_rate:,.3g}.",
+        )
 
 
 def _is_fault(check: Check, probe: Probe) -> bool:

@@ -74,7 +74,7 @@ def judge_probe(plan: ProbePlan, searched: SearchedLoad, measured: Measurement) 
     in_flight = len(conversations.begun_s) * (min(own_latency_s / end_s, 1) if end_s else 1)
     evidence = ProbeEvidence(misses=misses, least_load=least, most_load=most, in_flight=in_flight)
     if plan.is_whole_trace and searched.trace:
-        evidence = _of_trace(evidence, plan.load, len(conversations.begun_s) / len(searched.trace.at_s))
+        evidence = _of_trace(evidence, plan.load, searched.laps(len(conversations.begun_s), plan.load))
     if backlog:
         evidence = _overloaded(evidence, searched, conversations, *backlog)
     elif searched.is_closed_loop and was_cut.any() and not is_steady:
@@ -200,8 +200,8 @@ def _loads(
     if (rate := searched.rate_at(load)) is None or not arrived:
         return load, 0.0 if searched.trace else load, load
     least = most = offered = load * arrived / (end_s - start_s) / rate
-    if searched.trace:
-        of_busiest, of_usual = searched.trace.compare_start(end_s * rate / searched.trace.rate)
+    if searched.trace and (lap_s := searched.lap_s(load)):
+        of_busiest, of_usual = searched.trace.compare_start(end_s / lap_s * searched.trace.span_s)
         least, most = load * min(of_busiest, 1), load * max(of_usual, 1)
     elif arrived < FEW_ARRIVALS:
         least, most = sorted((offered, load))

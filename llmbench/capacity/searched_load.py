@@ -50,6 +50,8 @@ class SearchedLoad:
     """Gives arrival times for a count, a rate and a seed. None unless the arrivals are random."""
     other_traces: Collection[str] = ()
     """The tenants of a mix that replay some other trace than `trace`."""
+    keeps_pace: bool = False
+    """A higher load sends more of the trace's sessions over the same time, and not the same ones faster."""
 
     @property
     def is_closed_loop(self) -> bool:
@@ -60,7 +62,16 @@ class SearchedLoad:
 
     def lap_s(self, load: float) -> float | None:
         """How long one replay of the trace takes."""
+        if self.trace and self.keeps_pace:
+            return self.trace.span_s
         return len(self.trace.at_s) / rate if self.trace and (rate := self.rate_at(load)) else None
+
+    def laps(self, conversations: int, load: float) -> float:
+        """How many replays of the trace these conversations make."""
+        assert self.trace is not None
+        if not self.keeps_pace:
+            return conversations / len(self.trace.at_s)
+        return conversations / max(int((self.rate_at(load) or 0) * self.trace.span_s), 1)
 
     def lead_in_s(self, length_s: float, latency_s: float) -> float:
         """How much of a probe's start is left out when it is judged."""

@@ -103,20 +103,12 @@ def plan(arguments: list[str]) -> int:
 
 
 def _describe_plan(config: RunConfig, export: Path | None, as_json: bool) -> None:
-    from llmbench.engines.engine import tokenizer_name
     from llmbench.report.terminal import print_plan
     from llmbench.runner.preparation import JobPlanner
     from llmbench.runner.privacy import reads_private_file
     from llmbench.sources.saved import write_trace
-    from llmbench.workloads.describe import describe_workload
-    from llmbench.workloads.tokenizer import Tokenizer, load_tokenizer
 
-    def tokenizer() -> Tokenizer:
-        if (name := tokenizer_name(config.engine)) is None:
-            raise UserError("counting the tokens of text needs a tokenizer: set engine.tokenizer")
-        return load_tokenizer(name)
-
-    description = describe_workload(config.workload, config.seed, tokenizer)
+    description = commands.describe_plan(config).figures()
     if export:
         if export.exists():
             raise UserError(f"{export} exists already: choose another name, or delete it")
@@ -168,9 +160,4 @@ def _command_line(options: Namespace, multirun: bool = False) -> "CommandLine":
 
 
 def _one_job(options: Namespace) -> Job:
-    jobs = commands.compose(_command_line(options)).jobs
-    if len(jobs) > 1:
-        raise UserError(
-            f"This verb takes one config, but that study has {len(jobs)} jobs. Give each swept key one value"
-        )
-    return jobs[0]
+    return commands.one_job(_command_line(options))

@@ -17,6 +17,10 @@ from llmbench.endpoints.constraint import schema_mistake
 
 MAX_BIAS_ENTRIES = 1_000_000
 MAX_JSON_FILE_BYTES = 16 << 20
+SERVER_DEFAULTED_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 TOOL_CHOICES = ("auto", "none", "required")
 # Servers have request fields of these names, so `extra_body` may hold them too.
 CONSTRAINT_KEYS = ("json_schema", "tools", "tool_choice")
@@ -96,6 +100,13 @@ class SamplingConfig(Section):
     def overridden(self, own: dict[str, Any]) -> "SamplingConfig":
         """Returns a validated copy with a row's own values."""
         return replace(self, **overlay(vars(self), own))
+
+
+def named_in(command: list[str]) -> list[str]:
+    """The keys that a command sets, even to their defaults, among those that servers have defaults for."""
+    named = {each.lstrip("+").partition("=")[0] for each in command}
+    named |= {"sampling.temperature", "sampling.top_p"} if "sampling" in named else set()
+    return [key for key in SERVER_DEFAULTED_KEYS if f"sampling.{key}" in named]
 
 
 def overlay(values: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

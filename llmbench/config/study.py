@@ -56,7 +56,7 @@ def require_labels(labels: Sequence[str]) -> None:
 class SearchConfig(Section):
     section = "search"
 
-    name: Annotated[str, OneOf(["none", "rate", "concurrency", "speedup"])] = "none"
+    name: Annotated[str, OneOf(["none", "rate", "concurrency", "speedup", "multiply"])] = "none"
     start: Annotated[float, Positive(), SEARCH_ONLY] = 1.0
     """The load of the first probe."""
     min: Annotated[float, Positive(), SEARCH_ONLY] = 0.01

@@ -143,6 +143,8 @@ CHECKS: dict[str, Consequence] = {
     "fewer_prompts": Consequence("There are fewer prompts than `workload.num_prompts`"),
     "repeated_text": Consequence("A prompt is longer than the text that fills it"),
     "rows_left_out": Consequence("Many of a file's requests can't be replayed, so the load is lighter than it was"),
+    "short_replay": Consequence(
+        "The replay had far fewer tokens than its log counts", nulls=f"{STATISTIC}_recorded_\\w+", stops_sizing=True),
     "estimated_lengths": Consequence("Many of a recording's replies had no usage, so their lengths are estimates"),
 
     # A comparison
@@ -184,6 +186,7 @@ CHECKS: dict[str, Consequence] = {
     "unfinished": Consequence("The search stopped before it reached `search.precision`, so its interval is wide"),
     "too_few_requests": Consequence("The probes near the capacity had too few requests to show the attainment"),
     "part_of_trace": Consequence("No probe replayed the whole trace, so the interval allows for busier parts"),
+    "target_below_window": Consequence("`search.target_rate` is below the rate of the trace that was measured"),
     "load_not_reached": Consequence("A probe never had as many requests in flight as it had users"),
     "workloads_differ": Consequence("The searches had different workloads, so none is named the best"),
     "unpriced": Consequence("Some searches have no price, so all are ranked by capacity"),

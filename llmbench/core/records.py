@@ -88,6 +88,8 @@ class Record(Struct, gc=False):
     recorded_ttft_ms: float | None = None
     """What the original request saw, when a recording is replayed."""
     recorded_e2el_ms: float | None = None
+    recorded_prompt_tokens: int | None = None
+    recorded_output_tokens: int | None = None
     inputs: int | None = None
     """How many texts it had embedded, or how many documents it had ranked."""
     images: int = 0

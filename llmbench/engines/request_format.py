@@ -99,12 +99,14 @@ class RequestFormat:
     def route(self, api_key: str | None) -> Route:
         return Route(self._api.path, tuple(self._api.headers(api_key).items()))
 
-    def settings(self, overrides: dict[str, Any] | None = None) -> Settings:
-        """`overrides` are a row's own values, under the `sampling` group's names."""
-        if not overrides:
+    def settings(
+        self, overrides: dict[str, Any] | None = None, only: Collection[str] | None = None
+    ) -> Settings:
+        """`overrides` are a row's own values, under the `sampling` group's names. `only` limits the run's keys."""
+        if not overrides and only is None:
             return self._settings
-        own = self._with_schema_as_key(self._with_tools_as_keys(overrides))
-        return self._translate(overlay(self._values, own))
+        own = self._with_schema_as_key(self._with_tools_as_keys(overrides or {}))
+        return self._translate(overlay(self._values, own), None if only is None else {*only, *own})
 
     def constraint(self, overrides: dict[str, Any] | None = None) -> Constraint | None:
         return self.settings(overrides).constraint
@@ -151,10 +153,12 @@ class RequestFormat:
         schema = output_schema(CHAT, extra)
         return own | {"json_schema": schema, "extra_body": without(extra, "response_format")}
 
-    def _translate(self, values: dict[str, Any]) -> Settings:
+    def _translate(self, values: dict[str, Any], only: Collection[str] | None = None) -> Settings:
         """Turns sampling keys into fields. Neutral values are sent too, so that no server's default applies."""
         api, dialect = self._api, self._dialect
-        named: Fields = {name: values[key] for key, name in self._names.items()}
+        named: Fields = {
+            name: values[key] for key, name in self._names.items() if only is None or key in only
+        }
         named["cache_salt"] = self._salt
         # Servers disagree on the value that turns top_k off, so a greedy request to an unknown server omits it.
         omits_top_k = dialect.owner is None and values["temperature"] == 0

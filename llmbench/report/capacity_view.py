@@ -197,6 +197,8 @@ def _replicas(result: Capacity) -> str:
     return (
         f"Serving {result.target_rate:,g} req/s takes {count}{gpus}{cost}. "
         f"This assumes that the traffic is split evenly among them{also}."
+    ) + " That target is below the rate of the window that was measured." * any(
+        each.name == "target_below_window" for each in result.caveats
     )
 
 

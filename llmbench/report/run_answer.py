@@ -8,6 +8,11 @@ from llmbench.measure.metrics import LIMITS, METRICS
 from llmbench.measure.summary import Analysis
 from llmbench.report.grid import counted, figure, listed, number, percent
 
+SHORT_REPLAY = (
+    "This replay had far fewer tokens than its log counts, so it is lighter than the logged traffic, and it is not "
+    "compared with the recorded latencies."
+)
+
 
 def answer(analysis: Analysis) -> list[str]:
     """Each item is a short paragraph, and the first is the answer itself."""
@@ -18,6 +23,8 @@ def answer(analysis: Analysis) -> list[str]:
     ]
     if uneven := summary.get("uneven_replica"):
         paragraphs[0] += f" Replica {uneven['name']} {uneven['finding']}. {uneven['evidence']}"
+    if any(check.name == "short_replay" for check in summary.checks):
+        paragraphs[0] = f"{SHORT_REPLAY} {paragraphs[0]}"
     if summary["partial"]:
         paragraphs[0] = f"The run ended early. {paragraphs[0]}"
     if tool := summary.get("measured_by"):

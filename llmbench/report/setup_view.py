@@ -28,6 +28,7 @@ LOAD_UNITS = {
     "rate": "req/s",
     "concurrency": "concurrent users",
     "speedup": "× the recorded pace",
+    "multiply": "× the recorded traffic",
     "conversation_rate": "conversations/s",
 }
 PRICES = {
@@ -201,7 +202,12 @@ def _open_loop(workload: Mapping[str, Any], summary: Metrics) -> str:
     if rate:
         return f"an open loop at {load_in_words(rate, 'conversation_rate' if has_follow_ups(summary) else 'rate')}"
     if speedup := workload.get("speedup"):
-        return f"a replay at {load_in_words(speedup, 'speedup')}"
+        traffic = (
+            f" of {load_in_words(workload['multiply'], 'multiply')}"
+            if workload.get("multiply", 1) != 1
+            else ""
+        )
+        return f"a replay{traffic} at {load_in_words(speedup, 'speedup')}"
     return f"an open loop at about {load_in_words(offered, 'rate')}" if offered else "an open loop"
 
 

@@ -1,7 +1,7 @@
 """Joins a plan's prompts to each tenant's settings, an API and a server's dialect."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -30,9 +30,13 @@ class _Channel:
     route: Route
     ignore_eos: bool
     truncate_prompt_tokens: int | None
+    chosen_keys: frozenset[str]
+    """The sampling keys that the user set. They alone are added to a file's own request bodies."""
 
     @classmethod
-    def of(cls, engine: Engine, endpoint: str, settings: TenantSettings) -> "_Channel":
+    def of(
+        cls, engine: Engine, endpoint: str, settings: TenantSettings, named_keys: Collection[str]
+    ) -> "_Channel":
         sampling, headers = settings.sampling, settings.headers
         request_format = engine.request_format(sampling, endpoint)
         if settings.model:
@@ -41,7 +45,8 @@ class _Channel:
         route = request_format.route(bearer_token(headers) or engine.target.api_key)
         added = [(name, value) for name, value in route.headers if name not in own]
         route = replace(route, headers=(*added, *headers.items()))
-        return cls(request_format, route, sampling.ignore_eos, sampling.truncate_prompt_tokens)
+        chosen = frozenset([*sampling.in_use(), *named_keys])
+        return cls(request_format, route, sampling.ignore_eos, sampling.truncate_prompt_tokens, chosen)
 
     def cut(self, turn: Turn) -> int | None:
         """The length that the server is asked to cut the prompt to."""
@@ -65,6 +70,7 @@ class RequestBodies:
         sampling: SamplingConfig,
         tokenizer: Tokenizer | None,
         tenants: Mapping[str, TenantSettings] | None = None,
+        named_keys: Collection[str] = (),
     ) -> "RequestBodies":
         channels = {}
         # A warm-up has one lane for the conversations of all tenants.
@@ -73,7 +79,7 @@ class RequestBodies:
         for name, endpoint in in_use:
             engine.require_adapters(endpoint, endpoint in adapters)
             settings = (tenants or {}).get(name or "", TenantSettings(sampling))
-            channels[name, endpoint] = _Channel.of(engine, endpoint, settings)
+            channels[name, endpoint] = _Channel.of(engine, endpoint, settings, named_keys)
         prompts = PromptBuilder(plan, tokenizer, engine.takes_token_ids)
         return cls(prompts, channels, tokenizer)
 
@@ -82,7 +88,9 @@ class RequestBodies:
         planned = conversation.turns[turn]
         channel = self._channel(conversation, planned)
         prompt = self.prompts.build(conversation, turn, answers)
-        settings = channel.request_format.settings(planned.sampling)
+        settings = channel.request_format.settings(
+            planned.sampling, channel.chosen_keys if planned.verbatim else None
+        )
         if settings.constraint:
             settings.constraint.prepare()
         body = channel.request_format.encode(
@@ -121,6 +129,8 @@ class RequestBodies:
             timed=planned.at_s is not None,
             recorded_ttft_ms=recorded.ttft_ms,
             recorded_e2el_ms=recorded.e2el_ms,
+            recorded_prompt_tokens=recorded.prompt_tokens,
+            recorded_output_tokens=recorded.output_tokens,
             images=self.prompts.images(conversation, turn),
             asked_prompt_tokens=self.prompts.asked_tokens(conversation, turn),
             prompt=_own_text(planned),

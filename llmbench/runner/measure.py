@@ -12,6 +12,7 @@ from statistics import median_low
 from typing import Literal, Protocol
 
 from llmbench.config.job import Job
+from llmbench.config.sampling import named_in
 from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
@@ -175,7 +176,9 @@ class ReadyJob:
     def _shard(self, plan: Plan, *, in_this_process: bool = False) -> Shard:
         config, engine, prepared = self.job.config, self.engine, self.prepared
         client = replace(config.client, workers=1, ray_address=None) if in_this_process else config.client
-        bodies = RequestBodies.of(plan, engine, prepared.sampling, prepared.tokenizer, prepared.tenants)
+        bodies = RequestBodies.of(
+            plan, engine, prepared.sampling, prepared.tokenizer, prepared.tenants, named_in(self.job.command)
+        )
         bodies = replace(bodies, keeps_positions=self.keeps_positions)
         sticky = config.engine.routing == "sticky"
         return Shard.of(plan, engine.targets, bodies, client, self.job.secrets(), sticky=sticky)

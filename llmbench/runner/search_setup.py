@@ -7,7 +7,7 @@ import numpy as np
 
 from llmbench.capacity.searched_load import SearchedLoad, Trace
 from llmbench.config.run import RunConfig
-from llmbench.config.workload import MixConfig, WorkloadConfig
+from llmbench.config.workload import MixConfig, RecordingConfig, WorkloadConfig
 from llmbench.core.plan import Synthetic, Turn
 from llmbench.measure.table import Floats
 from llmbench.runner.preparation import JobPlanner
@@ -20,7 +20,7 @@ def searched_load(config: RunConfig, planner: JobPlanner) -> SearchedLoad:
     axis, named, workload, seed = config.search.name, config.search.tenant, config.workload, config.seed
     tenants, traces, mix_rate = [], [], None
     if isinstance(mix := workload, MixConfig):
-        loads = scaling.tenant_loads(mix, "rate" if axis == "speedup" else axis, seed)
+        loads = scaling.tenant_loads(mix, "rate" if axis in scaling.FACTORS else axis, seed)
         tenants, mix_rate = ([named], None) if named else (list(loads), sum(loads.values()))
         workload = mix.workloads.get(tenants[0], mix) if len(tenants) == 1 else mix
         traces = [
@@ -41,18 +41,21 @@ def searched_load(config: RunConfig, planner: JobPlanner) -> SearchedLoad:
         skip_s=config.measure.skip_s or 0,
         draw_arrivals=draw_arrivals if is_random else None,
         other_traces=traces,
+        keeps_pace=axis == "multiply",
     )
 
 
 def _trace(config: RunConfig, workload: WorkloadConfig, planner: JobPlanner) -> Trace | None:
     if (lap := scaling.lap(workload, config.seed)) is None:
         return None
-    once, _ = scaling.at_load(workload, "speedup", 1, duration_s=lap[0] / 2, seed=config.seed)
+    axis = "multiply" if config.search.name == "multiply" else "speedup"
+    once, _ = scaling.at_load(workload, axis, 1, duration_s=1e-9, seed=config.seed)
+    assert isinstance(once, RecordingConfig)
     conversations = [each.turns for each in planner.plan(replace(config, workload=once)).conversations]
     inputs = np.array([1 + sum(map(_input_size, turns)) for turns in conversations], float)
     outputs = np.array([1 + sum(turn.max_tokens for turn in turns) for turns in conversations], float)
     at_s = np.array([turns[0].at_s for turns in conversations], float)
-    return Trace(lap[0], at_s, (np.ones(len(at_s)), inputs, outputs))
+    return Trace(lap[0] / once.speedup, at_s, (np.ones(len(at_s)), inputs, outputs))
 
 
 def _input_size(turn: Turn) -> int:

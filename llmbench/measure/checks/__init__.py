@@ -32,6 +32,7 @@ FINDERS: dict[str, Callable[[Measurement, Provenance], str | None]] = {
     "output_limit_ignored": counts.output_limit_ignored,
     "prompt_length": counts.prompt_length,
     "prompt_truncated": counts.prompt_truncated,
+    "short_replay": counts.short_replay,
     "unplanned_cache_hits": server.unplanned_cache_hits,
     "token_counts": counts.token_counts,
     "implausible_usage": counts.implausible_usage,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from llmbench.core.records import Provenance
+from llmbench.core.shortfall import lost_input, lost_output
 from llmbench.measure.measurement import Measurement
 from llmbench.measure.table import Floats, Mask, RequestTable
 
@@ -121,6 +122,17 @@ def _truncated(m: Measurement) -> Mask:
     requests = m.requests
     least = np.fmax(requests["least_prompt_tokens"], CUT_PROMPT_SHARE * requests["asked_prompt_tokens"])
     return requests.ok & (requests["prompt_tokens"] > 0) & (requests["prompt_tokens"] < least - LEEWAY_TOKENS)
+
+
+def short_replay(m: Measurement, _: Provenance) -> str | None:
+    requests = m.requests.select(m.requests.ok)
+    # Without a count from the server, the body's size is an upper bound.
+    at_most = np.fmin(requests["asked_prompt_tokens"], requests["request_bytes"])
+    sent = np.where(requests["prompt_tokens"] > 0, requests["prompt_tokens"], at_most)
+    served = np.where(requests.has("token_source", "chunks"), np.nan, requests["output_tokens"])
+    return lost_input(sent, requests["recorded_prompt_tokens"]) or lost_output(
+        served, requests["recorded_output_tokens"]
+    )
 
 
 def token_counts(m: Measurement, _: Provenance) -> str | None:
