@@ -51,7 +51,9 @@ def study_page(comparison: Comparison, title: str) -> Page:
     """The page of compared runs, as yet with no answer and no sections."""
     runs = read_runs(each.runs[0] for each in comparison.variants)
     origins = [sweep.path if (sweep := sweep_of(run.path)) else run.path for run in runs]
-    page = page_about(runs, title, commands=map(command_of, dict.fromkeys(origins)))
+    commands = {path: command_of(path) for path in dict.fromkeys(origins)}
+    own = [commands[path] or run.provenance.command for path, run in zip(origins, runs, strict=True)]
+    page = page_about(runs, title, commands=own)
     page.checks = comparison.warnings
     return page
 

@@ -17,6 +17,7 @@ from llmbench.measure.result import RunResult
 from llmbench.measure.summary import Analysis
 from llmbench.report.grid import counted, joined, listed, number
 from llmbench.report.page import Fact, Page
+from llmbench.results.upgrade import upgraded_listing
 
 Ran = Analysis | RunResult
 
@@ -47,7 +48,7 @@ def page_about(runs: Sequence[Ran], title: str, *, commands: Iterable[Sequence[s
         title=f"{title} on {models.pop()}" if len(models) == 1 else title,
         answer=[],
         setup=setup_facts(runs, load),
-        command="\n".join(dict.fromkeys(map(command_line, commands))),
+        command="\n".join(dict.fromkeys(map(command_line, filter(None, commands)))),
         prompts=list(dict.fromkeys(text for run in runs for text in _request_texts(run.config))),
     )
 
@@ -57,10 +58,11 @@ def read_runs(paths: Iterable[Path | str]) -> list[RunResult]:
 
 
 def command_of(path: Path) -> list[str]:
-    """The command of the run or the study in that folder. Older studies did not save theirs."""
+    """The command of the run or the study in that folder. It is empty for an old study that saved none."""
     if (run := RunFolder(path)).holds_run():
         return run.read_provenance().command
-    return SweepFolder(path).read_listing().command or ["rerun", str(path)]
+    listing = upgraded_listing(SweepFolder(path))
+    return listing.command if listing else []
 
 
 def job_label(path: Path, name: str | None = None) -> str:
@@ -123,6 +125,8 @@ def _distinct(texts: Iterable[str]) -> str:
     start = _shared_start([each[:-1] for each in phrases])
     end = _shared_start([each[: len(start) : -1] for each in phrases])[::-1]
     rests = [" ".join(each[len(start) : len(each) - len(end)]) for each in phrases]
+    if all(re.fullmatch(r"\d+(\.\d+)?", each) for each in rests):
+        rests.sort(key=float)
     if len(rests) > MAX_VALUES:
         rests[MAX_VALUES - 1 :] = [f"{len(rests) - MAX_VALUES + 1} more"]
     return " ".join([*start, "; ".join(rests) if ", " in "|".join(rests) else listed(rests), *end])
@@ -174,7 +178,7 @@ def _data(run: Ran) -> str:
         return f"synthetic prompts (workload={data['name']})"
     return joined(
         data["name"],
-        data.get("format") and f"format {data['format']}",
+        data.get("format") not in (None, "mix") and f"format {data['format']}",
         data.get("time_unit") and f"time unit {data['time_unit']}",
         data.get("digest") and f"SHA-256 {data['digest'][:12]}",
     )

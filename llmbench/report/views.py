@@ -55,8 +55,9 @@ def page_of(result: Result | Comparison | Choice, *, as_gate: bool = False) -> P
 def _with_status(page: Page, study: StudyResult) -> Page:
     if study.status != "ok":
         page.answer.insert(1, STATUS_WORDS[study.status])
-    if failures := study.failures:
-        fold = Fold("Reasons", [(f"{place + 1}.", each) for place, each in enumerate(failures)], is_open=True)
+    if study.status == "failed":
+        reasons = [(f"Failure {place + 1}", each) for place, each in enumerate(study.failures)]
+        fold = Fold("Reasons", reasons, is_open=True)
         page.sections.insert(0, Section("What failed", folds=lambda: [fold]))
     return page
 

@@ -24,7 +24,7 @@ LOADS = {
     "curve": "a closed loop of 1, 2 and 4 concurrent users",
     "search": r"an open loop, in \d probes at 2 to [\d.]+ req/s",
     "searches": r"an open loop, in \d+ probes at 1.56 to [\d.]+ req/s",
-    "trials": r"a closed loop of \d, \d and \d concurrent users",
+    "trials": "a closed loop of 1, 2 and 3 concurrent users",
 }
 
 
@@ -44,7 +44,9 @@ def test_every_page_says_what_was_run(saved, name):
     assert re.fullmatch(LOADS[name], facts["Load"])
     has_price = name in ("run", "search", "searches")
     assert facts["Prices"] == ("$2.00 an hour for each replica" if has_price else "none given")
-    assert page.command.startswith("llmbench ")
+    given = {"run": "workload.rate=4", "mix": "workload=mix", "curve": "workload.concurrency=1,2,4"}
+    given |= {"search": "search=rate", "trials": ""}  # that release did not save a sweeper's command
+    assert given.get(name, "frequency_penalty=0,0.5") in page.command
 
 
 @pytest.mark.parametrize("name", ["grid", "paired", "search", "searches"])
@@ -55,7 +57,7 @@ def test_no_two_jobs_of_a_study_have_one_title(saved, name):
 
 def test_the_command_is_the_one_that_was_given_without_its_folder(saved):
     folder = SweepFolder(saved("paired").path)
-    listing = folder.read_listing()
+    listing = open_result(folder.path).listing
     listing.command = ["-m", "verdict=paired", "sampling.stop='a b',c", "hydra.sweep.dir=taken"]
     folder.write_listing(listing)
     command = page_of(open_result(folder.path)).command
@@ -71,7 +73,7 @@ def test_a_study_that_failed_or_was_stopped_says_so_below_its_answer(saved):
     folder.write_listing(listing)
     page = page_of(open_result(folder.path))
     assert page.answer[1].startswith("A part of this study failed")
-    assert page.sections[0].folds()[0].facts == [("1.", "Job 5 failed: out of memory")]
+    assert page.sections[0].folds()[0].facts == [("Failure 1", "Job 5 failed: out of memory")]
     assert "out of memory" not in markdown_of(page)
 
 
