@@ -53,8 +53,10 @@ def main() -> None:
     parser.add_argument("--budget-s", type=float)
     parser.add_argument("--case", action="append", choices=CASES)
     options = parser.parse_args()
-    print("| Server | Truth | Interval holds it | Within 10% | Median error | Median width | Longest (s) |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Server | Truth | Interval holds it | Within 10% | Median error | Median width | Longest (s) | No sizing |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for name in options.case or CASES:
         case, guess = CASES[name]
         truth = true_capacity(case, max(guess // 2, 1), guess * 2, TRUTH_REQUESTS / guess)
@@ -66,7 +68,8 @@ def main() -> None:
             f"| {name} | {truth:.3g} | {fmean(low <= truth <= high for low, high in ends):.0%} "
             f"| {fmean(abs(each) <= 0.1 for each in errors):.0%} | {median(errors):+.1%} "
             f"| {median((high - low) / truth for low, high in ends):.0%} "
-            f"| {max(sum(probe.took_s for probe in each.probes) for each in found):.0f} |",
+            f"| {max(sum(probe.took_s for probe in each.probes) for each in found):.0f} "
+            f"| {fmean(bool(each.obstacles) for each in found):.0%} |",
             flush=True,
         )
 

@@ -38,7 +38,7 @@ def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, t
     names = {
         run.info.run_name for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
     }
-    assert (parent.info.status, len(names), "repeat=2 sampling.frequency_penalty=0.5" in names) == (
+    assert (parent.info.status, len(names), "frequency_penalty=0.5 repeat=2" in names) == (
         "FINISHED",
         6,
         True,
