@@ -44,7 +44,8 @@ def _of_runs(matchup: Matchup) -> Iterator[Bar]:
             if check.consequence.stops_pass == "either_side" or name not in others:
                 # When both sides have the fault, as when Ctrl-C ends a sweep, a regression still stands.
                 is_baselines = side is matchup.baseline and name not in after
-                yield Bar(Check(name, f"In {side.label}: {check.message}"), is_baselines)
+                where = "On both sides" if name in others else f"In {side.label}"
+                yield Bar(Check(name, f"{where}: {check.message}"), is_baselines)
 
 
 def _lost_repeats(matchup: Matchup, lost_jobs: Sequence[Path]) -> Iterator[Bar]:

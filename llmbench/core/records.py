@@ -261,6 +261,8 @@ class Provenance(Struct):
     synthetic: bool
     prefix_sharing: bool = False
     """Whether the plan's prompts share prefixes on purpose."""
+    shared_text_share: float | None = None
+    """How much of the opening prompts' real text they share. None without real text."""
     logit_bias: dict[str, Any] | None = None
     """Its `size` and `digest`."""
     preflight: list[PreflightFinding] = []

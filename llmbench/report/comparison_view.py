@@ -217,6 +217,8 @@ def sentence(change: Change) -> str:
             figures += f" (95% interval: {_interval(change)})"
     if change.decision == "undecided" and change.stopped_by == "answers_changed":
         return f"{variant} is no improvement on {baseline}: {figures}."
+    if change.decision == "undecided" and change.stopped_by == "partial" and change.reason:
+        return f"Can't tell whether {variant} differs from {baseline}: so far, {figures}. {change.reason}"
     if change.decision == "undecided" and change.stopped_by and change.reason:
         return variant + change.reason.removeprefix("It")
     if change.decision == "equivalent":

@@ -106,7 +106,7 @@ def test_ctrl_c_gives_the_answer_so_far_and_resume_goes_on(serve, tmp_path):
     earlier, spent_s = blocks(tmp_path, 1), first.json("comparison.json")["rounds"]["load_s"]
     sent = len(server.calls)
     spent = llmbench("resume", tmp_path, f"verdict.budget_s={spent_s}")
-    assert ("has spent its verdict.budget_s" in spent.err, len(server.calls)) == (True, sent)
+    assert (spent.status, len(server.calls)) == (0, sent)
     with (tmp_path / "1/requests.jsonl").open("a") as file:
         file.write('{"id": "torn by a kill')
     second = llmbench("resume", tmp_path, f"verdict.budget_s={spent_s + 1}")
@@ -124,7 +124,7 @@ def test_a_variant_that_fails_is_a_regression_and_a_baseline_that_fails_stops_th
     result = llmbench(*command, "sampling.top_k=1,2", folder=tmp_path / "variant")
     assert (result.status, change_of(result, "output_throughput")["decision"]) == (1, "regression")
     result = llmbench(*command, "sampling.top_k=2,1", folder=tmp_path / "baseline")
-    assert (result.status, "every request of the baseline failed (HTTP 500" in result.err) == (1, True)
+    assert (result.status, "every request of the baseline failed («HTTP 500" in result.err) == (1, True)
 
 
 def test_repeat_values_make_whole_runs_of_a_paired_study(tmp_path):

@@ -57,7 +57,9 @@ def test_rerun_sets_the_same_environment_and_asks_again_for_its_secrets(serve, t
     )
     variables = ["+hydra.job.env_set.MODE='a b'", "+hydra.job.env_set.MY_TOKEN=hunter2pass"]
     first = llmbench(*attached(server), *FEW, *variables, folder=tmp_path / "a")
-    assert "give these again: hydra.job.env_set.MY_TOKEN" in llmbench("rerun", first.folder).err
+    assert (
+        "give these again, as ++KEY=VALUE: hydra.job.env_set.MY_TOKEN" in llmbench("rerun", first.folder).err
+    )
     seen.clear()
     assert llmbench("rerun", first.folder, variables[1], folder=tmp_path / "b").status == 0
     assert set(seen) == {"a b"}
@@ -127,7 +129,7 @@ def test_rerun_replays_the_saved_plan_when_the_data_file_is_gone(serve, tmp_path
 
 def test_rerun_takes_a_whole_sweep_and_a_job_of_a_paired_sweep_stays_paired(serve, tmp_path, short_blocks):
     old, new = serve(steady(0.01)), serve(steady(0.01))
-    axes = ["-m", "verdict=paired", "verdict.budget_s=0.4", "sampling.top_k=1,2"]
+    axes = ["-m", "verdict=paired", "verdict.budget_s=0.4", "answers.time_share=0", "sampling.top_k=1,2"]
     first = llmbench(*axes, *attached(old), *FEW, folder=tmp_path / "a")
     whole = llmbench("rerun", first.folder, f"engine.url={new.url}", folder=tmp_path / "b")
     assert (whole.status, {call.body["top_k"] for call in new.calls}) == (0, {1, 2}), whole.err

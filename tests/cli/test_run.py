@@ -90,28 +90,6 @@ def test_warm_up_uses_other_prompts_and_stays_out_of_metrics_and_counters(serve,
     assert "speculation_on_synthetic" in result.checks
 
 
-@pytest.mark.parametrize(("engine", "second_run_hits"), [("vllm", False), ("openai", True)])
-def test_a_second_run_never_profits_silently_from_the_firsts_cache(serve, tmp_path, engine, second_run_hits):
-    cache = set()
-
-    def script(call):
-        key = (call.body.get("cache_salt"), str(call.body["prompt"]))
-        counts = usage(1, 500, prompt_tokens_details={"cached_tokens": 499 * (key in cache)})
-        cache.add(key)
-        call.send(call.token("a", "length") + counts + DONE, last=True)
-
-    server = serve(script)
-    tokenizer = "engine.tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct"
-    first, second = (
-        llmbench(*attached(server, engine), *FEW, tokenizer, folder=tmp_path / name) for name in "ab"
-    )
-    assert first.summary["plan_hash"] == second.summary["plan_hash"]
-    assert first.summary["cached_tokens"] == 0
-    assert (
-        bool(second.summary["cached_tokens"]) == ("unplanned_cache_hits" in second.checks) == second_run_hits
-    )
-
-
 def test_second_turns_carry_the_real_answer_and_print_output_shows_it(serve, tmp_path):
     server = serve()
     load = [

@@ -19,12 +19,17 @@ def raised(record=None, **facts):
         ("client_limit", {"late_s": 0.02}, {}),
         ("client_limit", {"merged_chunks": 1}, {"workers": worker(delay_ms=30)}),
         ("client_limit", {}, {"workers": worker("process", delay_ms=30)}),
-        ("client_limit", {}, {"workers": worker(cpu_s=9.8)}),
+        ("client_limit client_bound", {}, {"workers": worker(cpu_s=9.8)}),
         ("concurrency_cap", {"wait_s": 0.4}, {}),
         ("output_length", {"asked_output_tokens": 4}, {}),
         ("prompt_length", {"asked_prompt_tokens": 999}, {}),
         ("prompt_length", {"asked_prompt_tokens": 1150}, {}),  # another tokenizer's count, and not a cut
         ("unplanned_cache_hits", {"cached_tokens": 900}, {}),
+        (
+            "unplanned_cache_hits",
+            {"cached_tokens": 990, "least_prompt_tokens": 900},
+            {"shared_text_share": 0.6, "prefix_sharing": True},
+        ),
         (
             "client_limit",
             {"chunk_ms": bursts(90, 90, 9, 9), "merged_chunks": 16},
@@ -70,7 +75,7 @@ def raised(record=None, **facts):
     ],
 )
 def test_a_fault_raises_its_check_and_no_other(name, record, facts):
-    assert raised(record, **facts) == {name}
+    assert raised(record, **facts) == set(name.split())
 
 
 HEALTHY = {
@@ -87,6 +92,8 @@ HEALTHY = {
     "cached template": ({"cached_tokens": 30}, {}),
     "cached template of a short prompt": ({"cached_tokens": 48, "prompt_tokens": 100}, {}),
     "cached history": ({"cached_tokens": 900, "turn": 1}, {}),
+    "a long template or tools": ({"cached_tokens": 900, "least_prompt_tokens": 80}, {}),
+    "shared text": ({"cached_tokens": 600, "least_prompt_tokens": 900}, {"shared_text_share": 0.6}),
     "planned sharing": ({"cached_tokens": 900}, {"prefix_sharing": True}),
     "lengths as asked": ({"asked_output_tokens": 3, "asked_prompt_tokens": 1000, "max_tokens": 3}, {}),
     "end token past the limit": ({"max_tokens": 2, "finish_reason": "length"}, {}),
@@ -116,7 +123,7 @@ def test_what_is_no_fault_raises_nothing(case):
 @pytest.mark.parametrize("early", [{"first_chunk_tokens": 20}, {"hidden_reasoning_tokens": 19}])
 def test_tokens_made_before_the_first_chunk_do_not_help_to_meet_a_tpot_limit(early):
     summary = summary_of([served(0, range(400, 621, 20), output_tokens=31, **early)], SloConfig(tpot_ms=10))
-    tpot_ms = 20 if "hidden_reasoning_tokens" in early else 220 / 30
+    tpot_ms = 20 if "hidden_reasoning_tokens" in early else None
     assert_metrics(summary, median_tpot_ms=tpot_ms, median_decode_tpot_ms=20, output_throughput_per_user=50)
     assert summary["slo_met"] is False
 

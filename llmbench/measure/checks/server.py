@@ -15,17 +15,21 @@ RUNNING_TOTALS = ("preemptions", "prefix_cache_hits", "prefix_cache_queries", "g
 
 
 def unplanned_cache_hits(m: Measurement, provenance: Provenance) -> str | None:
-    first_turns = m.requests.ok & (m.requests["turn"] == 0)
-    prompt_tokens = np.nansum(m.requests["prompt_tokens"][first_turns])
-    hits = np.nansum(np.maximum(m.requests["cached_tokens"][first_turns] - TEMPLATE_TOKENS, 0))
-    planned = provenance.data.get("ideal_prefix_reuse") or float(provenance.prefix_sharing)
-    if planned:  # it is a share of all the turns' input
-        hits = np.nansum(np.maximum(m.known("cached_tokens") - TEMPLATE_TOKENS, 0))
-        prompt_tokens = m.total("prompt_tokens") or 0
-    if hits <= (planned + UNPLANNED_HIT_SHARE) * prompt_tokens or (planned and m.group):
+    """Only hits on a prompt's own text count, since any cache serves a template's preamble and the tools in it."""
+    ideal, of_text = provenance.data.get("ideal_prefix_reuse"), provenance.shared_text_share
+    planned = ideal or (float(provenance.prefix_sharing) if of_text is None else of_text)
+    if (ideal and of_text is not None) or (provenance.prefix_sharing and m.group):
+        return None  # the planned share is not that of these requests
+    # The ideal reuse is a share of all the turns' input, and the shared text one of the opening prompts.
+    requests = m.requests.select(m.requests.ok & ((m.requests["turn"] == 0) | bool(ideal)))
+    prompt_tokens, own = requests["prompt_tokens"], requests["least_prompt_tokens"]
+    own = np.minimum(np.where(np.isnan(own), prompt_tokens - TEMPLATE_TOKENS, own), prompt_tokens)
+    own = np.where(prompt_tokens > TEMPLATE_TOKENS, own, 0)  # short prompts start alike by chance
+    hits = np.nansum(np.maximum(own - (prompt_tokens - requests["cached_tokens"]), 0))
+    if hits <= (planned + UNPLANNED_HIT_SHARE) * np.nansum(own):
         return None
     return (
-        f"The server's prefix cache served {hits / max(prompt_tokens, hits):.0%} of the input, where the "
+        f"The server's prefix cache served at least {hits / np.nansum(own):.0%} of the prompts' own text, where the "
         f"workload's prefixes explain {planned:.0%}, so TTFT is lower than new prompts would see. Either prompts "
         "repeat, or an earlier run's cache is still warm. Set workload.unique_prompts=true with a new "
         "seed, or restart the server."
