@@ -158,6 +158,10 @@ def _attainment_unknown(m: Measurement) -> str | None:
     return _pace_unknown(m) if m.unjudged.any() else None
 
 
+def _goodput_unknown(m: Measurement) -> str | None:
+    return _attainment_unknown(m) or (_no_rate(m) if m.has_slo and m.group else None)
+
+
 def _all_tokens(m: Measurement) -> float | None:
     input_tokens = m.delivered("prompt_tokens")
     return input_tokens and input_tokens + (m.delivered("output_tokens") or 0)
@@ -323,7 +327,7 @@ def _slo() -> Iterator[Metric]:
     def recovery_s(m: Measurement) -> float | None:
         return m.recovery.after_s if m.recovery else None
 
-    yield Metric("request_goodput", "Goodput", "req/s", "higher", goodput, unknown=_attainment_unknown)
+    yield Metric("request_goodput", "Goodput", "req/s", "higher", goodput, unknown=_goodput_unknown)
     yield Metric("slo_attainment", "Requests within the SLO", SHARE, "higher", attainment, has_slo, _attainment_unknown)
     yield Metric("slo_met", "SLO met", "", "higher", lambda m: m.slo_met, has_slo, _slo_unknown)
     yield from map(over_limit, LIMITS)

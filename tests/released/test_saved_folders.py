@@ -11,7 +11,13 @@ from tests.released.folders import COMMANDS, FOLDERS, copy_of, leaves
 ANSWERS = ("summary.json", "comparison.json", "capacity.json", "choice.json", "trials.json")
 # Sentences may be reworded, and `runs` and `folder` hold the paths that the command was given.
 PROSE = {"message", "runs", "folder", "reason", "warnings"}
-GROUP_RATES = {"request_throughput", "output_throughput", "input_token_throughput", "total_token_throughput"}
+GROUP_RATES = {
+    "request_goodput",
+    "request_throughput",
+    "output_throughput",
+    "input_token_throughput",
+    "total_token_throughput",
+}
 
 
 def figures(document):
