@@ -37,6 +37,12 @@ class Model:
     step_s: float = 0.05
     per_sequence_s: float = 0.001  # added to a step for each running request
     prefill_s: float = 0.0001  # for each prompt token that is not cached
+    context_s: float = 0.0  # added to a step for each token that the running requests hold
+    knee: int = (
+        0  # up to this many requests share a step for nothing, and `per_sequence_s` counts beyond them
+    )
+    prefills_first: bool = False  # a step that computes prompts gives the other requests no token
+    jitter: float = 0.0  # the standard deviation of the logarithm of each step's length
     penalty_cost: float = 0.0  # 0.08: a step is 8% longer while any request in it has a frequency_penalty
     kv_tokens: int = 0  # when the running requests outgrow it, the newest is preempted. 0: no limit
     prefix_cache: bool = False
@@ -65,7 +71,7 @@ class Batcher:
         self.model, self.waiting, self.running = model, deque(), []
         self.preemptions = self.cache_hits = self.cache_queries = 0
         self._cache = set()
-        self._random = random.Random(model.seed)
+        self._random, self._jitter = random.Random(model.seed), random.Random(f"jitter {model.seed}")
         self._log_speeds = [self._random.gauss(0, model.wander)]
 
     def speed(self, now_s):
@@ -83,17 +89,23 @@ class Batcher:
         while model.kv_tokens and len(self.running) > 1 and self._held_tokens() > model.kv_tokens:
             self.waiting.appendleft(self.running.pop())
             self.preemptions += 1
+        earlier = len(self.running)
         while self.waiting and len(self.running) < model.slots and self._fits(self.waiting[0]):
             self.running.append(self.waiting.popleft())
             computed += self._prefill(self.running[-1])
-        batch = self.running
-        took_s = model.step_s + model.per_sequence_s * len(batch) + model.prefill_s * computed
+        batch = (model.prefills_first and self.running[earlier:]) or self.running
+        took_s = model.step_s + model.per_sequence_s * max(len(batch) - model.knee, 0)
+        took_s += model.prefill_s * computed
+        if model.context_s:
+            took_s += model.context_s * sum(each.prompt_tokens + len(each.token_s) for each in batch)
+        if model.jitter:
+            took_s *= self._jitter.lognormvariate(0, model.jitter)
         if model.penalty_cost and any(each.penalty for each in batch):
             took_s *= 1 + model.penalty_cost
         end_s = now_s + took_s / self.speed(now_s)
         for each in batch:
             each.token_s.append(end_s)
-        self.running = [each for each in batch if len(each.token_s) < each.output_tokens]
+        self.running = [each for each in self.running if len(each.token_s) < each.output_tokens]
         return end_s, batch
 
     def abort(self, request):
@@ -141,9 +153,11 @@ class Simulation:
 
     A run yields each `Record` as it ends, with times from the run's own start, and fills `samples`.
     It stops sending once `may_send(time)` is false. Closing the generator drops what is in flight.
+    With `is_remote`, a user's next request misses the step that begins as the last one ends, as it does over HTTP.
     """
 
-    def __init__(self, model, sample_every_s=math.inf):
+    def __init__(self, model, sample_every_s=math.inf, is_remote=False):
+        self.is_remote = is_remote
         self.batcher, self.now_s, self.sample_every_s = Batcher(model), 0.0, sample_every_s
         self.samples, self.may_send = [], lambda at_s: True
 
@@ -159,7 +173,7 @@ class Simulation:
     def _run(self, arrivals, successor):
         batcher, origin_s, numbers = self.batcher, self.now_s, itertools.count()
         self.samples, sample_s = [], 0.0 if self.sample_every_s < math.inf else math.inf
-        due = next(arrivals, None)
+        due, on_the_way = next(arrivals, None), []
         try:
             while due or batcher.running or batcher.waiting:
                 if not (batcher.running or batcher.waiting):
@@ -174,12 +188,17 @@ class Simulation:
                     batcher.waiting.append(due[1])
                     due = next(arrivals, None)
                 self.now_s, batch = batcher.step(self.now_s)
+                batcher.waiting.extend(on_the_way)
+                on_the_way.clear()
                 for request in batch:
                     if len(request.token_s) == request.output_tokens:
                         yield _record(next(numbers), request, origin_s)
                         if self.may_send(at_s := self.now_s - origin_s) and (following := successor(at_s)):
                             following.arrived_s = self.now_s
-                            batcher.waiting.append(following)
+                            on_the_way.append(following)
+                if not (self.is_remote and (batcher.running or batcher.waiting)):
+                    batcher.waiting.extend(on_the_way)
+                    on_the_way.clear()
         finally:
             batcher.running, batcher.waiting = [], deque()
 
