@@ -6,9 +6,9 @@ from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Synthetic, Turn
 from llmbench.endpoints import ENDPOINTS
 from llmbench.predict.server import Prefix
-from llmbench.workloads.context import input_tokens
-from llmbench.workloads.prompts import as_messages, images_of
-from llmbench.workloads.tokenizer import Tokenizer, message_text
+from llmbench.sources.messages import message_text
+from llmbench.workloads.prompts import as_messages, images_of, input_tokens
+from llmbench.workloads.tokenizer import Tokenizer
 
 BYTES_PER_TOKEN = 4
 
@@ -38,23 +38,31 @@ def asks_of(plan: Plan, tokenizer: Tokenizer | None, template_tokens: int = 0) -
     return rows
 
 
-def require_predictable(plan: Plan, tokenizer: Tokenizer | None, *, ignores_eos: bool) -> None:
+def require_text_generation(plan: Plan) -> None:
     for conversation in plan.conversations:
         for turn in conversation.turns:
             if not ENDPOINTS[turn.endpoint].generates or images_of(turn) or conversation.adapter:
                 raise UserError(
-                    "engine=predicted models text generation alone, and this workload has images, adapters, "
-                    "embeddings or reranking. Measure it on a real engine"
+                    "A profile models text generation alone, and this workload has images, adapters, embeddings or "
+                    "reranking. Measure it on a real engine"
                 )
-            if not (turn.exact_output or ignores_eos or (turn.recorded and turn.recorded.output_tokens)):
-                raise UserError(
-                    "engine=predicted cannot know where the model would end these answers. Set "
-                    "sampling.ignore_eos=true to take each at its most tokens, or replay a trace that has their lengths"
-                )
-            if tokenizer is None and not (isinstance(turn.prompt, Synthetic) or _recorded_prompt(turn)):
-                raise UserError(
-                    "engine=predicted needs the lengths of these texts in tokens: set engine.tokenizer"
-                )
+
+
+def require_predictable(plan: Plan, tokenizer: Tokenizer | None, *, ignores_eos: bool) -> None:
+    require_text_generation(plan)
+    if not ignores_eos and not all(
+        turn.exact_output or (turn.recorded and turn.recorded.output_tokens) for turn in plan.turns()
+    ):
+        raise UserError(
+            "engine=predicted cannot know where the model would end these answers. Set sampling.ignore_eos=true to "
+            "take each at its most tokens, or replay a trace that has their lengths"
+        )
+    if tokenizer is None and needs_tokenizer(plan):
+        raise UserError("engine=predicted needs the lengths of these texts in tokens: set engine.tokenizer")
+
+
+def needs_tokenizer(plan: Plan) -> bool:
+    return not all(isinstance(turn.prompt, Synthetic) or _recorded_prompt(turn) for turn in plan.turns())
 
 
 def _recorded_prompt(turn: Turn) -> int | None:

@@ -17,6 +17,8 @@ Integers = NDArray[np.int64]
 
 LEAST_GAIN = 1.1  # servers without speculation also join a few tokens into one chunk, as in a long character
 LONGEST_HANDOVER_S = 0.05
+EXCERPT_REQUESTS = 750
+LEAD_IN_LIFETIMES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,10 @@ class Load:
 
 def load_of(name: str, records: Iterable[Record], replicas: int = 1, *, speculates: bool = False) -> Load:
     """Records that name no replica are dealt to `replicas` in turn. A failed request counts for what it got."""
-    rows = sorted(_row(each, speculates) for each in records if each.sent_s is not None and _lengths(each))
+    places: dict[int | str, int] = {}
+    rows = sorted(
+        _row(each, speculates, places) for each in records if each.sent_s is not None and _lengths(each)
+    )
     sent_s, prompt, output, ttft_s, e2el_s, cached, gain, replica, ended_s, is_timed = (
         np.array(rows, dtype=float).reshape(-1, 10).T
     )
@@ -113,13 +118,39 @@ def load_of(name: str, records: Iterable[Record], replicas: int = 1, *, speculat
     return Load(name, sent_s, prompt, output, ttft_s, e2el_s, cached, gain, replica, follows, pause_s)
 
 
+def excerpts(load: Load) -> list[Load]:
+    """A fit simulates its loads hundreds of times, so a long one is cut to the parts that show the most.
+
+    Those are the quietest part, a usual one, the busiest, and the one with the longest request. The requests that
+    overlap a part stay as its load.
+    """
+    timed = np.flatnonzero(load.is_timed)
+    if len(load) <= 4 * EXCERPT_REQUESTS or not len(timed):
+        return [load]
+    parts = np.array_split(timed, min(-(-len(load) // EXCERPT_REQUESTS), len(timed)))
+    tokens, ends_s = load.prompt + load.output, np.fmax(np.fmax(load.last_s, load.first_s), load.sent_s)
+    rates = [tokens[part[0] : part[-1] + 1].sum() / (np.ptp(load.sent_s[part]) + 1e-3) for part in parts]
+    by_rate, longest = np.argsort(rates), np.argmax([tokens[part].max() for part in parts])
+    found = []
+    for place in sorted({*by_rate[[0, len(parts) // 2, -1]], longest}):
+        part = parts[place]
+        first = part[0]
+        for _ in range(LEAD_IN_LIFETIMES):
+            first = np.argmax(ends_s >= load.sent_s[first])
+        is_near = (np.arange(len(load)) >= first) & (load.sent_s <= ends_s[part].max())
+        excerpt = load.timed_only(np.isin(np.arange(len(load)), part)).rows(is_near)
+        found.append(replace(excerpt, name=f"{load.name} from {load.sent_s[part[0]]:,.0f} s"))
+    return found
+
+
 def _lengths(record: Record) -> tuple[int, int] | None:
     prompt = record.prompt_tokens or record.asked_prompt_tokens
-    output = record.output_tokens or len(record.chunk_ms)
+    output = record.output_tokens or len(record.chunk_ms) + record.untimed_chunks
     return (prompt, output) if prompt and output else None
 
 
-def _row(record: Record, speculates: bool) -> tuple[float, ...]:
+def _row(record: Record, speculates: bool, places: dict[int | str, int]) -> tuple[float, ...]:
+    """`places` numbers the replicas, which a router names."""
     prompt, output = _lengths(record) or (0, 0)
     is_ok = record.status == "ok"
     # Hidden reasoning comes before the first chunk, which then does not show when the prompt was done.
@@ -128,7 +159,7 @@ def _row(record: Record, speculates: bool) -> tuple[float, ...]:
     return (
         *(record.sent_s or 0, prompt, output, *latencies_s, min(record.cached_tokens or 0, prompt - 1)),
         _gain(record, output) if speculates or record.acceptance else 1,
-        -1 if record.replica is None else record.replica,
+        -1 if record.replica is None else places.setdefault(record.replica, len(places)),
         np.nan if record.ended_s is None else record.ended_s,
         record.timed,
     )
@@ -138,7 +169,7 @@ def _gain(record: Record, output: int) -> float:
     if record.acceptance and record.acceptance.accepted_tokens is not None:
         steps = output - 1 - record.acceptance.accepted_tokens
     else:
-        steps = int(np.count_nonzero(np.diff(record.chunk_ms) > SAME_BURST_MS))
+        steps = int(np.count_nonzero(np.diff(record.chunk_ms) > SAME_BURST_MS)) + record.untimed_chunks
     return max((output - 1) / steps, 1) if steps > 0 else 1
 
 

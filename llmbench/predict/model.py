@@ -65,6 +65,11 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
             self.step_s + self.context_s * running * context + banded(RUNNING_BANDS, self.running_s)(running)
         )
 
+    def prompt_s(self, tokens: float) -> float:
+        """What a whole prompt adds to the step that computes it."""
+        attention_s = self.attention_s * tokens**2 / 2
+        return self.prefill_s + self.chunk_s + attention_s + banded(PROMPT_BANDS, self.prompt_token_s)(tokens)
+
 
 class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     """How the scheduler fills a step. A limit is None if no load has reached it."""

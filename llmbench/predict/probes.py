@@ -29,7 +29,7 @@ BATCHES = (3, 8, 24, 72, 200, 560, 1100)
 SPACING_S = 0.002  # between the requests of a burst, so that the server takes them up in their order
 MOST_REQUESTS = 1200
 MIXES_PER_TRIAL = 4
-TRIAL_SHARE, MIX_SHARE, BATCH_SHARE, FILL_SHARES = 0.1, 0.035, 0.08, (0.03, 0.15)  # of the budget
+TRIAL_SHARE, MIX_SHARE, BATCH_SHARE, FILL_SHARES = 0.1, 0.035, 0.08, (0.03, 0.12, 0.25)  # of the budget
 OPEN_LOOP_LOAD = 0.7
 
 
@@ -117,7 +117,12 @@ class Profiler:
     def profile(self) -> Profile:
         profile = profile_of_probes(self._fitted, self._trials, self.given, self._model)
         added = max(round(float(np.median(self._added_tokens))), 0)
-        return structs.replace(profile, prefix_cache=self._has_cache, template_tokens=added)
+        return structs.replace(
+            profile,
+            prefix_cache=self._has_cache,
+            template_tokens=added,
+            mean_output_tokens=round(self.outputs.mean()),  # the trials cut the longest answers
+        )
 
     def _design(self) -> Probes:
         yield self._one_at_a_time()
@@ -172,6 +177,9 @@ class Profiler:
 
         sent = 0
         for share in FILL_SHARES:
+            is_full = peaks_of(self._fitted).held_tokens > 0.7 * self._batch * context
+            if share == FILL_SHARES[-1] and (is_full or self._model.rules.kv):
+                return
             most = math.ceil(1.1 * self._batch) + 1
             if kv := self._model.rules.kv:
                 most = min(most, math.ceil(2 * kv / context) + 1)

@@ -1,5 +1,6 @@
 """A server's profile, and its file. It holds numbers and the server's name, and no text of any request."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,6 +26,8 @@ class Profiled(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     tokenizer: str | None = None
     max_request_tokens: Count | None = None
     gpus: list[str] = []
+    sampling: list[str] = []
+    """The names of the sampling keys that were set. Their cost is part of the model."""
     arguments: list[str] = []
     """The overrides that reach or launch it, for the commands that a prediction prints."""
 
@@ -68,6 +71,11 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         msgspec.field(default_factory=lambda: [1.0])
     )
     """Evenly spaced quantiles, over requests, of what speculation gave."""
+    speculated_on_synthetic: bool = False
+    """Those gains come from random tokens, and say nothing about real text."""
+    mean_prompt_tokens: Count
+    mean_output_tokens: Count
+    """The requests that the profile's page describes the server by."""
     range: Range
     trials: list[Trial]
     error_pct: dict[str, float]
@@ -79,6 +87,16 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     alternatives: Annotated[list[Costs], Meta(min_length=2)]
     refusal: str | None = None
     """Why the model does not describe this server. Such a profile predicts nothing."""
+
+    def full_batch(self, context_tokens: float) -> int:
+        """How many requests of this length run at once. Where no limit was met, it is the most that were seen."""
+        rules = self.model.rules
+        limits = [rules.requests, rules.kv and max(int(rules.kv / context_tokens), 1)]
+        return min(filter(None, limits), default=self.range.running)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:12]
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -66,7 +66,8 @@ def _profile(
     fit = fit_costs(loads, tested) if source == "probes" else fit_model(loads, given, tested)
     trials = [each.trial for each in tests]
     speed_error = max(_rms([math.log(each.slowdown) for each in trials]), _wander(fit))
-    gains = np.concatenate([each.gain for each in (held_out if source == "probes" else loads)])
+    typical = held_out if source == "probes" else loads  # the trials are the workload's own requests
+    gains = np.concatenate([each.gain for each in typical])
     quantiles = np.quantile(gains, (np.arange(GAIN_QUANTILES) + 0.5) / GAIN_QUANTILES).round(3)
     return Profile(
         source=source,
@@ -75,6 +76,8 @@ def _profile(
         given_limits=sorted(given),
         prefix_cache=True if any(each.cached.sum() > 0.05 * each.prompt.sum() for each in loads) else None,
         tokens_per_step=quantiles.tolist() if gains.mean() >= LEAST_GAIN else [1.0],
+        mean_prompt_tokens=round(np.concatenate([each.prompt for each in typical]).mean()),
+        mean_output_tokens=round(np.concatenate([each.output for each in typical]).mean()),
         range=_range(fit.model, loads),
         trials=trials,
         error_pct=_mean_errors_pct(trials),

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +16,10 @@ from llmbench.predict.model import Floats, Model
 from llmbench.predict.profile import Profile
 from llmbench.predict.server import Clock, PrefixCache, Request, Server
 
-SAMPLE_EVERY_S = 1.0
+LEAST_SAMPLE_GAP_S = 0.25
+SAMPLE_GAP_SHARE = 1 / 500  # of the time so far, so that a week takes few more samples than an hour
+TIMED_TOKENS = 400_000  # as under a real load, a sample of the replies gives ITL once there are more tokens
+FIRST_CHUNKS = 2
 
 
 @dataclass(frozen=True)
@@ -54,19 +57,16 @@ class _Sent:
 class Traffic:
     """One simulated run. `asks` has a row for each conversation of the plan, with a value for each turn.
 
-    Without `times_tokens`, records have no `chunk_ms`, which takes most of the time to make.
+    Without `times_chunks`, a record has only its first and last chunk, which is quicker and gives no ITL.
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        asks: Sequence[Sequence[Ask]],
-        fleet: Fleet,
-        on_record: Callable[[Record], None],
-        *,
-        times_tokens: bool = False,
+        self, plan: Plan, asks: Sequence[Sequence[Ask]], fleet: Fleet, *, times_chunks: bool = False
     ) -> None:
-        self.clock, self._plan, self._fleet, self._on_record = Clock(), plan, fleet, on_record
+        self.clock, self._plan, self._fleet = Clock(), plan, fleet
+        self._ended: list[Record] = []
+        self._sample_weight = 1 + sum(ask.output for row in asks for ask in row) // TIMED_TOKENS
+        self._sampler = random.Random(0)
         self._random = random.Random(plan.seed)
         self._has_cache = bool(fleet.profile.prefix_cache) and any(row[0].prefix for row in asks)
         # Where the cache's size is unknown, it holds at least what the server was seen to hold.
@@ -77,25 +77,30 @@ class Traffic:
                 self.clock,
                 self._end,
                 PrefixCache(room) if self._has_cache else None,
-                times_tokens=times_tokens,
+                times_tokens=times_chunks,
             )
             for _ in range(fleet.replicas)
         ]
-        self.is_draining = False
-        """Once set, no further conversation starts."""
         rows = iter(asks)
         for lane in plan.lanes:
             _Pacer(lane, [next(rows) for _ in lane.conversations], self)
 
-    def run(self, until_s: float = math.inf) -> bool:
-        """Returns whether the run goes on after that time."""
-        return self.clock.run(until_s)
+    def records(self, on_sample: Callable[[Sample], None] | None = None) -> Iterator[Record]:
+        """Runs the simulation as its records are read."""
+        until_s, goes_on = 0.0, True
+        while goes_on:
+            goes_on = self.clock.run(until_s)
+            if on_sample:
+                on_sample(self._sample(round(until_s if goes_on else self.clock.now_s, 3)))
+            yield from self._ended
+            self._ended.clear()
+            until_s += max(LEAST_SAMPLE_GAP_S, SAMPLE_GAP_SHARE * until_s)
 
     @property
     def logs(self) -> list[Floats]:
         return [server.log for server in self.servers]
 
-    def sample(self, at_s: float) -> Sample:
+    def _sample(self, at_s: float) -> Sample:
         values: dict[str, float] = {
             "running": sum(each.running for each in self.servers),
             "queued": sum(len(each.waiting) for each in self.servers),
@@ -147,14 +152,30 @@ class Traffic:
             record.ttft_ms, record.first_chunk_tokens = round(1000 * (request.first_s - sent_s), 3), 1
             record.first_answer_ms = record.ttft_ms
             if request.token_s:
-                record.chunk_ms = (1000 * (np.concatenate(request.token_s) - sent_s)).round(3).tolist()
-        self._on_record(record)
+                self._time_chunks(record, np.concatenate(request.token_s) - sent_s)
+            else:
+                record.chunks_timed, record.chunk_ms = (
+                    False,
+                    [record.ttft_ms, record.e2el_ms or record.ttft_ms],
+                )
+        self._ended.append(record)
         talk.lane.end_turn(talk, sent.turn, was_sent=True)
+
+    def _time_chunks(self, record: Record, times_s: Floats) -> None:
+        if self._sampler.random() * self._sample_weight < 1:
+            record.sample_weight = self._sample_weight
+        else:
+            record.chunks_timed, record.first_answer_ms = False, None
+            if len(times_s) > FIRST_CHUNKS:
+                record.untimed_chunks = len(times_s) - FIRST_CHUNKS
+                record.last_untimed_chunk_ms = round(1000 * float(times_s[-1]), 3)
+                times_s = times_s[:FIRST_CHUNKS]
+        record.chunk_ms = (1000 * times_s).round(3).tolist()
 
     def skip(self, talk: _Talk, turn: int) -> None:
         """The turn needs an answer that its user did not wait for."""
         talk.given_up.add(turn)
-        self._on_record(self._blank(talk, turn))
+        self._ended.append(self._blank(talk, turn))
         talk.lane.end_turn(talk, turn, was_sent=False)
 
     def _blank(self, talk: _Talk, turn: int) -> Record:
@@ -198,7 +219,7 @@ class _Pacer:
 
     def _start(self, position: int) -> bool:
         now_s, conversation = self._clock.now_s, self._lane.conversations[position]
-        if self._traffic.is_draining or (not self._is_open and now_s >= (self._lane.duration_s or math.inf)):
+        if not self._is_open and now_s >= (self._lane.duration_s or math.inf):
             return False
         talk = _Talk(conversation, self._asks[position], position, self, now_s)
         self._depart((talk, 0, now_s))

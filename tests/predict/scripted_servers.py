@@ -50,6 +50,8 @@ def exact_profile(model, **fields):
     defaults = {
         "source": "probes",
         "requests": 100,
+        "mean_prompt_tokens": 100,
+        "mean_output_tokens": 20,
         "range": Range(20_000, 22_000, 1000, 10**7),
         "prefix_cache": False,
         "trials": [Trial("2 users", 10, {"mean_e2el_ms": 100.0}, {"mean_e2el_ms": 102.0}, 0.98)],

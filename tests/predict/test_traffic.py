@@ -25,8 +25,8 @@ def plan_of(*conversations, **lane):
 
 
 def records_of(plan, replicas=1, routing="round_robin", **profile):
-    records, fleet = [], Fleet(exact_profile(MODEL, **profile), MODEL, replicas, routing)
-    Traffic(plan, asks_of(plan, None), fleet, records.append, times_tokens=True).run()
+    fleet = Fleet(exact_profile(MODEL, **profile), MODEL, replicas, routing)
+    records = Traffic(plan, asks_of(plan, None), fleet, times_chunks=True).records()
     return sorted(records, key=lambda each: each.id)
 
 
