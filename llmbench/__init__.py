@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from llmbench.api import (
         Comparison,
         Conversation,
+        Profile,
         Run,
         Sweep,
         Trend,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         open_run,
         open_sweep,
         plan,
+        profile,
         rerun,
         resume,
         run,
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Comparison",
     "Conversation",
+    "Profile",
     "Run",
     "Sweep",
     "Trend",
@@ -42,6 +45,7 @@ __all__ = [
     "open_run",
     "open_sweep",
     "plan",
+    "profile",
     "rerun",
     "resume",
     "run",

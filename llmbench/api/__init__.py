@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from llmbench.api import commands
 from llmbench.api.continuous import gate, import_result, trend
 from llmbench.api.guest import as_guest
+from llmbench.api.profiles import Profile, ProfileArguments, make_profile
 from llmbench.api.results import Comparison, Run, Sweep, Trend, wrapped
 from llmbench.core.errors import UserError, require_package
 from llmbench.core.plan import Conversation, Turn
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Comparison",
     "Conversation",
+    "Profile",
     "Run",
     "Sweep",
     "Trend",
@@ -31,6 +33,7 @@ __all__ = [
     "open_run",
     "open_sweep",
     "plan",
+    "profile",
     "rerun",
     "resume",
     "run",
@@ -126,6 +129,31 @@ def resume(saved: Location, *overrides: str, quiet: bool = False) -> Sweep:
         from llmbench.api.again import compose_resume
 
         return Sweep(commands.execute(compose_resume(Path(_name(saved)), _texts(overrides))).path.absolute())
+
+
+def profile(
+    *overrides: str,
+    output: str | os.PathLike[str] = "profile.json",
+    saved: Location | Sequence[Location] = (),
+    replicas: int | None = None,
+    limits: Mapping[str, int] | None = None,
+    budget_s: float | None = None,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+    quiet: bool = False,
+) -> Profile:
+    """Profiles a server, as `llmbench profile` does. `saved` is its `--from`: recordings, logs or saved runs.
+
+    A server that the model does not describe raises nothing: see `Profile.ok`.
+    """
+    with as_guest(quiet):
+        saved = [saved] if isinstance(saved, Run | Sweep | str | os.PathLike) else saved
+        names, folder = [_name(each) for each in saved], None if config_dir is None else os.fspath(config_dir)
+        return make_profile(
+            ProfileArguments(
+                _texts(overrides), Path(output), names, replicas, limits or {}, budget_s, folder, config_name
+            )
+        )
 
 
 def open_run(saved: Location, *overrides: str, tracking_uri: str | None = None) -> Run:

@@ -87,7 +87,7 @@ class Run:
         return _frame({"at_s": each.at_s, **each.values} for each in RunFolder(self.folder).read_samples())
 
     def _repr_html_(self) -> str | None:
-        return _inline(RunFolder(self.folder).report_path)
+        return inline_report(RunFolder(self.folder).report_path)
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ class Sweep:
         return _read_if_saved(folder.choice_path) or _read_if_saved(folder.comparison_path) or {}
 
     def _repr_html_(self) -> str | None:
-        return _inline(SweepFolder(self.folder).report_path)
+        return inline_report(SweepFolder(self.folder).report_path)
 
 
 class Comparison:
@@ -312,7 +312,7 @@ def _read_if_saved(path: Path) -> Json | None:
     return read_json(path, Json) if path.is_file() else None
 
 
-def _inline(report: Path) -> str | None:
+def inline_report(report: Path) -> str | None:
     """None makes the notebook show the repr."""
     return _framed(report.read_text(encoding="utf-8")) if report.is_file() else None
 

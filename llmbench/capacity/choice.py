@@ -45,7 +45,9 @@ def choose(candidates: Sequence[Candidate]) -> Choice:
     ]
     results = [result for _, result in found]
     targets = {each.target_rate for each in results}
-    usable = BASES if len(targets) == 1 else BASES[1:]
+    usable: tuple[str, ...] = BASES if len(targets) == 1 else BASES[1:]
+    if results and all(each.search == "replicas" for each in results):
+        usable = ("usd_per_hour", "replicas")
     basis = next(name for name in usable if all(getattr(each, name) is not None for each in results))
     found.sort(key=lambda pair: (_badness(pair[1], basis)[0], pair[1].usd_per_1000_requests or 0))
     ranked = [each for each, _ in found]

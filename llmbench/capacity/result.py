@@ -115,6 +115,8 @@ class Capacity(Struct, kw_only=True):
 
     format: int = FORMAT
     search: str
+    predicted: bool = False
+    """The search ran on `engine=predicted`, so its intervals are the ranges that the profile allows."""
     slo: SloConfig
     tenant_slos: dict[str, SloConfig] = {}
     tenant: str | None = None

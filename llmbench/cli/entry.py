@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from llmbench.api.guest import as_guest
-from llmbench.cli import benchmark, compare, gate, record, saved, trend
+from llmbench.cli import benchmark, compare, gate, profile, record, saved, trend
 from llmbench.cli.arguments import EXIT_MISTAKE
 from llmbench.config.rules import suggest
 from llmbench.core.errors import UserError
@@ -24,6 +24,7 @@ VERBS: dict[str, Callable[[list[str]], int]] = {
     "import": trend.import_results,
     "log": saved.log,
     "ui": saved.ui,
+    "profile": profile.profile,
     "record": record.record,
 }
 

@@ -16,6 +16,7 @@ from llmbench.comparison.intervals import ALPHA, mean_half_width
 from llmbench.comparison.labels import relabelled
 from llmbench.comparison.likeness import find_unlikeness
 from llmbench.comparison.matchups import DEFAULT_DRIFT_PCT, Lineup, Matchup, line_up
+from llmbench.comparison.predictions import PredictionError, prediction_errors
 from llmbench.comparison.speedup import Speedup, find_speedups
 from llmbench.comparison.variants import Repeats, SavedRun, differing_settings, read_runs
 from llmbench.core.checks import Check
@@ -78,6 +79,8 @@ class Comparison(Struct, kw_only=True):
     """For each variant that a check keeps from passing, a sentence that says why."""
     is_gate: bool = False
     """It was measured as a gate, so it stopped once it knew whether the variants are no worse."""
+    prediction_errors: list[PredictionError] = []
+    """Set where a prediction is compared with a measurement."""
 
 
 def compare(
@@ -134,6 +137,9 @@ def compare(
         answers=answers,
         speedups=[] if is_running else find_speedups(lineup.matchups),
         warnings=[*warnings, *unequal, *unlikeness],
+        prediction_errors=[
+            error for each in lineup.matchups for error in prediction_errors(each.baseline, each.variant)
+        ],
         deciding=deciding,
         is_gate=all(run.verdict.gate for run in latest),
         rounds=_rounds(lineup.matchups),

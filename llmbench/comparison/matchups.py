@@ -9,6 +9,7 @@ from statistics import fmean
 from llmbench.comparison.changes import Design, Evidence, Failures
 from llmbench.comparison.intervals import prediction_interval, ratio_interval
 from llmbench.comparison.pairing import Pairing, Side
+from llmbench.comparison.predictions import is_predicted, predicted_evidence
 from llmbench.comparison.variants import (
     Repeats,
     SavedRun,
@@ -87,6 +88,8 @@ class Matchup:
 
     def evidence(self, metric: Metric, alpha: float) -> Evidence | None:
         """None if a side has no value for the metric."""
+        if is_predicted(self.baseline) or is_predicted(self.variant):
+            return predicted_evidence(self.baseline, self.variant, metric, self.design)
         checks = [
             each for side in (self.baseline, self.variant) for run in side.counted for each in run.checks
         ]

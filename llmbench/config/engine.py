@@ -11,7 +11,7 @@ from llmbench.config.rules import Between, Needs, OneOf, Positive, Section, requ
 from llmbench.core.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENGINES = ["embedded", "vllm", "sglang", "llamacpp", "openai"]
+ENGINES = ["embedded", "vllm", "sglang", "llamacpp", "openai", "predicted"]
 SPECULATIVE_METHODS = ["none", "ngram", "draft", "eagle", "eagle3", "mtp"]
 LORA_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EXTENSIONS = [
@@ -25,18 +25,20 @@ EXTENSIONS = [
     "max_completion_tokens",
     "token_ids",
 ]
-ROUTINGS = ["round_robin", "sticky"]
+ROUTINGS = ["round_robin", "sticky", "least_loaded"]
 ONE_POOL = "workers"
 MAX_REPLICAS = 256
+MAX_PREDICTED_REPLICAS = 1024
 MAX_ADAPTERS = 1024
 MAX_RANK = 512
 MAX_DRAFT_TOKENS = 64
+PREDICTED_ONLY = Needs("engine=predicted", lambda it: it.is_predicted)
 RANDOM_ONLY = Needs("engine/lora=random", lambda it: it.name == "random")
 NGRAM_ONLY = Needs("engine/speculative=ngram", lambda it: it.method == "ngram")
 SPECULATION_ONLY = Needs("engine/speculative=METHOD", lambda it: it.method != "none")
 DRAFTER_ONLY = Needs("engine/speculative=draft, eagle or eagle3", lambda it: it.needs_model)
 OWN_ADAPTERS_ONLY = Needs("engine/lora=adapters", lambda it: it.name == "adapters")
-REPLICAS_ONLY = Needs("engine.url=[A,B,...]", lambda it: len(it.urls) > 1)
+REPLICAS_ONLY = Needs("engine.url=[A,B,...]", lambda it: len(it.urls) > 1 or it.is_predicted)
 PER_TOKEN_ONLY = Needs(
     "engine.usd_per_million_input_tokens", lambda it: it.usd_per_million_input_tokens is not None
 )
@@ -174,6 +176,10 @@ class EngineConfig(Section):
     metrics_urls: Any = field(default=None, repr=False)
     """The addresses of the workers behind a router, whose `/metrics` are sampled in place of the router's. It is a
     list, or a list for each pool, as in `{prefill:[A],decode:[B,C]}`."""
+    profile: Annotated[str | None, PREDICTED_ONLY] = None
+    """The file from `llmbench profile` that describes the simulated server."""
+    replicas: Annotated[int, Between(1, MAX_PREDICTED_REPLICAS), PREDICTED_ONLY] = 1
+    """How many simulated servers share the load. Their `routing` may also be `least_loaded`."""
     api_key_env: str | None = None
     """The name of the environment variable that holds the API key."""
     dtype: str | None = None
@@ -238,7 +244,13 @@ class EngineConfig(Section):
             raise UserError("engine.api_key_env must be the name of an environment variable, not the key")
         self._validate_prices()
         self._validate_router()
-        if self.url is None:
+        if self.is_predicted:
+            self._validate_prediction()
+        elif self.routing == "least_loaded":
+            raise UserError(
+                "engine.routing=least_loaded is only for engine=predicted. Put a router at engine.url"
+            )
+        elif self.url is None:
             self._validate_launch()
         else:
             _validate_urls(self.urls, "engine.url")
@@ -264,6 +276,20 @@ class EngineConfig(Section):
             _validate_urls(urls, "engine.metrics_urls")
         if not all(re.fullmatch(r"[A-Za-z][\w-]*", pool) for pool in self.pools):
             raise UserError("A pool in engine.metrics_urls needs a plain name, such as prefill or decode")
+
+    @property
+    def is_predicted(self) -> bool:
+        return self.name == "predicted"
+
+    def _validate_prediction(self) -> None:
+        if self.profile is None:
+            raise UserError("engine=predicted needs engine.profile: a file from `llmbench profile`")
+        others = {"engine.url": self.url, "engine.model": self.model} | self._launch_settings()
+        if used := [key for key, value in others.items() if value]:
+            raise UserError(
+                f"engine=predicted simulates the server as it was profiled, so it can't take {', '.join(used)}. "
+                "Profile a server that has that setting"
+            )
 
     def _validate_prices(self) -> None:
         per_token = [self.usd_per_million_input_tokens, self.usd_per_million_output_tokens]
@@ -293,8 +319,8 @@ class EngineConfig(Section):
         if self.speculative.needs_model and not self.speculative.model:
             raise UserError(f"engine/speculative={method} needs engine.speculative.model: a name or a folder")
 
-    def _refuse_launch_settings(self) -> None:
-        settings = {
+    def _launch_settings(self) -> dict[str, object]:
+        return {
             "engine.dtype": self.dtype,
             # A generic server has no standard way to tell its context length, so there the user may.
             "engine.max_model_len": self.max_model_len and self.name != "openai",
@@ -311,7 +337,9 @@ class EngineConfig(Section):
             f"engine/lora={self.lora.name}": self.lora.name != "none",
             f"engine/speculative={self.speculative.method}": self.speculative.method != "none",
         }
-        if used := [key for key, value in settings.items() if value]:
+
+    def _refuse_launch_settings(self) -> None:
+        if used := [key for key, value in self._launch_settings().items() if value]:
             raise UserError(
                 f"{', '.join(used)} can only be set when llmbench launches the server, but engine.url attaches "
                 "to one that is already running. Remove that setting, or remove engine.url"

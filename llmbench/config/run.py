@@ -74,6 +74,21 @@ class RunConfig(Section):
                 "verdict=paired compares variants at one load, and a search changes the load: choose one. "
                 "A sweep over searches gives each capacity its own interval"
             )
+        if self.search.name == "replicas" and not self.engine.is_predicted:
+            raise UserError(
+                "search=replicas needs engine=predicted and a profile from `llmbench profile`. On a real server, use "
+                "search=rate with search.target_rate"
+            )
+        if self.search.name == "replicas" and (self.search.target_rate or self.search.tenant):
+            raise UserError(
+                "search=replicas sizes for the workload as it is, so set its load with workload.rate or "
+                "workload.multiply, and leave out search.target_rate and search.tenant"
+            )
+        if self.engine.is_predicted and self.verdict.is_paired:
+            raise UserError(
+                "A prediction never passes a gate, and has no drift for verdict=paired to cancel. To compare "
+                "predictions, sweep with verdict=none"
+            )
         if self.measure.skip_s is not None and self.verdict.is_paired:
             raise UserError(
                 "Drop measure.skip_s: verdict=paired leaves out the start and the end of each block itself"

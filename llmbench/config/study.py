@@ -56,7 +56,7 @@ def require_labels(labels: Sequence[str]) -> None:
 class SearchConfig(Section):
     section = "search"
 
-    name: Annotated[str, OneOf(["none", "rate", "concurrency", "speedup", "multiply"])] = "none"
+    name: Annotated[str, OneOf(["none", "rate", "concurrency", "speedup", "multiply", "replicas"])] = "none"
     start: Annotated[float, Positive(), SEARCH_ONLY] = 1.0
     """The load of the first probe."""
     min: Annotated[float, Positive(), SEARCH_ONLY] = 0.01
@@ -80,3 +80,12 @@ class SearchConfig(Section):
         for key in ("target_rate", "tenant"):
             if self.name == "none" and getattr(self, key) is not None:
                 raise UserError(f"search.{key} has an effect only in a search: add search=rate")
+
+    @property
+    def key(self) -> str:
+        """The key that the search varies."""
+        return searched_key(self.name)
+
+
+def searched_key(search: str) -> str:
+    return "engine.replicas" if search == "replicas" else f"workload.{search}"

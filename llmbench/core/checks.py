@@ -147,6 +147,12 @@ CHECKS: dict[str, Consequence] = {
         "The replay had far fewer tokens than its log counts", nulls=f"{STATISTIC}_recorded_\\w+", stops_sizing=True),
     "estimated_lengths": Consequence("Many of a recording's replies had no usage, so their lengths are estimates"),
 
+    # A prediction
+    "predicted": Consequence("The figures come from a simulation of a profiled server", stops_pass="either_side"),
+    "beyond_profile": Consequence(
+        "The load is beyond the range of the profile",
+        nulls=rf"\w+_ms|{RATES}|{DECODING}|slo_\w+|cost_usd|duration", stops_pass="either_side", stops_sizing=True),
+
     # A comparison
     "lost_jobs": Consequence("A job of the sweep failed or never ran", stops_pass="either_side"),
     "shorter_answers": Consequence("One side cut answers that the other served in full", stops_pass="either_side"),

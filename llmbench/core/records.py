@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from llmbench.core.checks import Check
+from llmbench.core.prediction import Prediction
 
 Status = Literal["ok", "error", "timeout", "empty", "cancelled", "gave_up"]
 """`gave_up` means that a simulated user stopped waiting, as planned, and is not a failure. `cancelled` means
@@ -287,6 +288,8 @@ class Provenance(Struct):
     """Real text was sent behind a mark of six digits, so that no cache knew it."""
     has_private_text: bool = False
     """Its prompts came from a recording or a private file, so its text is not uploaded unless the user asks."""
+    prediction: Prediction | None = None
+    """Set if the records come from `engine=predicted`."""
     judged_s: tuple[float, float] | None = None
     """In a search's probe, the scheduled times of the requests that count. The others filled or drained the server."""
     budget_s: float | None = None

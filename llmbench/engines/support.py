@@ -21,6 +21,8 @@ REQUIRED_FIELDS = ("model", "messages", "prompt", "input", "query", "documents",
 
 def check_support(engine: EngineConfig, sampling: SamplingConfig, *endpoints: str) -> None:
     """`endpoints` are those that this sampling is sent to. Without them, chat is assumed."""
+    if engine.is_predicted:  # its profile says what it can honour
+        return
     dialect = dialect_of(engine)
     for name in endpoints:
         if dialect.endpoints is not None and name not in dialect.endpoints:

@@ -40,7 +40,10 @@ class Prices:
     def of(cls, engine: Mapping[str, Any]) -> "Prices":
         """From the `engine` group of a saved config."""
         given = {each.name: value for each in fields(cls) if (value := engine.get(each.name)) is not None}
-        return cls(**given | ({"replicas": len(url)} if isinstance(url := engine.get("url"), list) else {}))
+        simulated = engine["replicas"] if engine.get("name") == "predicted" else 1
+        return cls(
+            **given | {"replicas": len(url) if isinstance(url := engine.get("url"), list) else simulated}
+        )
 
     def of_group(self, kind: str) -> "Prices":
         """An hourly price cannot be split among groups that share it, such as tenants or a router's replicas."""

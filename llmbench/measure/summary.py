@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from llmbench.core.checks import Check
+from llmbench.core.prediction import summary_fields
 from llmbench.core.records import Metrics, Outcome, Provenance, Sample
 from llmbench.core.run_folder import RunFolder
 from llmbench.measure.checks import raise_checks, spoiling_checks
@@ -97,6 +98,7 @@ def summarise(measurement: Measurement, provenance: Provenance) -> Summary:
         "errors": [{"message": text, "count": count} for text, count in errors],
         "checks": msgspec.to_builtins(checks),
     }
+    summary |= summary_fields(provenance.prediction, summary)
     return Summary(
         imported_summary(summary, measurement, provenance.imported) if provenance.imported else summary
     )

@@ -172,8 +172,10 @@ def _finding(result: Capacity) -> str:
         return f"The capacity is at least {load(low)}. The search found no upper bound."
     if not _is_known(result):
         ends = f"between {load_figure(low)} and {load(high)}" if low else f"at most {load(high)}"
-        return f"The capacity is {ends}. A search with a larger search.budget_s would narrow that down."
-    interval = f" (95% interval {span(low, high, load_figure)})" if low < high else ""
+        advice = " A search with a larger search.budget_s would narrow that down." * (not result.predicted)
+        return f"The capacity is {ends}.{advice}"
+    kind = "range" if result.predicted else "95% interval"
+    interval = f" ({kind} {span(low, high, load_figure)})" if low < high else ""
     doubt = " The client fell behind, so the server may sustain more." if "client_limit" in caveats else ""
     return f"Capacity: {load(capacity)}{interval} is the highest load that the server sustains within the SLO.{doubt}"
 

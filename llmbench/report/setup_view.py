@@ -30,6 +30,7 @@ LOAD_UNITS = {
     "concurrency": "concurrent users",
     "speedup": "× the recorded pace",
     "multiply": "× the recorded traffic",
+    "replicas": "replicas",
     "conversation_rate": "conversations/s",
 }
 PRICES = {

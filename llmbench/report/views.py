@@ -9,6 +9,7 @@ from llmbench.report.choice_view import choice_page
 from llmbench.report.comparison_view import comparison_page
 from llmbench.report.curve_view import curves_page
 from llmbench.report.page import Fold, Page, Section
+from llmbench.report.prediction_view import as_prediction
 from llmbench.report.progress import is_quiet, say
 from llmbench.report.run_view import run_page
 from llmbench.report.trials_view import trials_page
@@ -34,17 +35,17 @@ def page_of(result: Result | Comparison | Choice, *, as_gate: bool = False) -> P
         case RunResult():
             return run_page(result.analysis)
         case Choice():
-            return choice_page(result)
+            return as_prediction(choice_page(result), result)
         case Comparison() if not (as_gate or result.is_gate) and (curves := find_curves(result)):
-            return curves_page(curves, result)
+            return as_prediction(curves_page(curves, result), result)
         case Comparison():
-            return comparison_page(result, as_gate=as_gate or result.is_gate)
+            return as_prediction(comparison_page(result, as_gate=as_gate or result.is_gate), result)
         case SearchResult():
-            page = search_page(result.capacity, result.path)
+            page = as_prediction(search_page(result.capacity, result.path), (result.capacity, result.path))
         case TrialsResult():
-            page = trials_page(result)
+            page = as_prediction(trials_page(result), result)
         case ChoiceResult():
-            page = choice_page(result.choice)
+            page = page_of(result.choice)
         case SweepResult():
             page = page_of(result.comparison, as_gate=as_gate)
         case _:

@@ -12,6 +12,7 @@ from llmbench.comparison.comparison import Comparison, compare
 from llmbench.comparison.curves import Curves, find_curves
 from llmbench.comparison.trials import Trials, read_trials
 from llmbench.comparison.variants import flatten
+from llmbench.config.study import searched_key
 from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.records import Outcome
@@ -121,7 +122,7 @@ class SearchResult(SweepResult):
     def name_of(self, child: "Result") -> str | None:
         probes = dict(enumerate(self.capacity.probes if self.has_answer else []))
         probe = probes.get(int(child.path.name))
-        return f"workload.{self.capacity.search}={probe.load}" if probe else None
+        return f"{searched_key(self.capacity.search)}={probe.load}" if probe else None
 
     def as_candidate(self, label: str) -> Candidate:
         if not self.has_answer:

@@ -13,6 +13,7 @@ from llmbench.runner.engine_host import EngineHost
 from llmbench.runner.freshness import Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.measure import ReadyJob, Watch, measure
+from llmbench.runner.predicted import PredictedEngine, predict
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.resuming import KnownServers
 
@@ -30,6 +31,12 @@ class Bench:
     def engine_for(self, job: Job, folder: RunFolder, host: EngineHost | None = None) -> Iterator[Engine]:
         """Starts or attaches the job's engine, unless it is up already. Its log goes to `folder`."""
         folder.path.mkdir(parents=True, exist_ok=True)
+        if job.config.engine.is_predicted:
+            self.known_servers.refuse_changed(
+                job, simulated := PredictedEngine(job.config, self.planner.plan(job.config))
+            )
+            yield simulated
+            return
         try:
             with (host or self.host).lend(job, folder.engine_log_path, self._endpoints(job)) as engine:
                 self.known_servers.refuse_changed(job, engine)
@@ -47,7 +54,10 @@ class Bench:
     ) -> RunResult:
         """Measures one whole run, and saves its records. With `marks`, real text is marked against caches."""
         with self.engine_for(job, folder) as engine:
-            measure(self.ready(job, engine, marks=marks), folder, watch)
+            if isinstance(engine, PredictedEngine):
+                predict(job, self.planner, folder)
+            else:
+                measure(self.ready(job, engine, marks=marks), folder, watch)
         if folder.read_provenance().state == "aborted":
             self.host.close()  # the engine may hang, or still hold the requests
         return RunResult(folder)

@@ -24,6 +24,8 @@ from llmbench.measure.scoring import score_run
 from llmbench.report.views import write_report
 from llmbench.results import Result, RunResult, SearchResult, StudyResult, TrialsResult, open_result
 from llmbench.runner.folders import JUDGED_NAME
+from llmbench.runner.predicted import predict
+from llmbench.runner.predicted_search import predict_capacity
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.studies.search import empty_state
 
@@ -85,7 +87,10 @@ def _copy(result: Result, target: Path, overrides: list[str], recompose: Recompo
             result.provenance.imported
         ):  # its config is not a whole one, and only the overridden keys are taken
             recipe = Recipe()
-        _copy_run(result, RunFolder(target), recompose(recipe, overrides), overrides)
+        if result.provenance.prediction:  # its ranges depend on the limits, and simulating sends nothing
+            predict(recompose(recipe, overrides), JobPlanner(), RunFolder(target))
+        else:
+            _copy_run(result, RunFolder(target), recompose(recipe, overrides), overrides)
 
 
 def _copy_run(run: RunResult, target: RunFolder, job: Job, overrides: list[str]) -> None:
@@ -108,6 +113,12 @@ def _copy_search(search: SearchResult, target: Path, overrides: list[str], recom
     if search.listing.recipe is None:
         raise UserError(f"The probes of {search.path} are too short to be judged again: search afresh")
     job, folder = recompose(search.listing.recipe, overrides), SweepFolder(target)
+    recipe = Recipe(saved_config=job.saved_config(), saved_command=job.command)
+    command = _joined(search.listing.command, overrides)
+    folder.write_listing(structs.replace(search.listing, recipe=recipe, command=command))
+    if search.capacity.predicted:
+        predict_capacity(job, JobPlanner(), folder, lambda run, _: run.save())
+        return
     with job.environment():
         state = empty_state(job, JobPlanner())
     probes: list[Probe] = []
@@ -123,9 +134,6 @@ def _copy_search(search: SearchResult, target: Path, overrides: list[str], recom
             # The search cut it short under the old SLO, so its slowest requests are missing.
             probe = structs.replace(probe, partial=True, evidence=None)
         probes.append(probe)
-    recipe = Recipe(saved_config=job.saved_config(), saved_command=job.command)
-    command = _joined(search.listing.command, overrides)
-    folder.write_listing(structs.replace(search.listing, recipe=recipe, command=command))
     found = conclude(replace(state, probes=tuple(probes)), Prices.of(asdict(job.config.engine)))
     found.caveats = [PROBES_TOO_FAR if each.name == "unfinished" else each for each in found.caveats]
     write_json(folder.capacity_path, found)

@@ -18,6 +18,7 @@ from llmbench.report.progress import say
 from llmbench.report.views import show_outputs, write_report
 from llmbench.results import Result, RunResult
 from llmbench.runner.bench import Bench
+from llmbench.runner.predicted import validate_prediction
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.resuming import ChangedError
 
@@ -37,6 +38,7 @@ class Study:
         for job in self.invocation.jobs:
             with job.environment(), job.named_in_errors():
                 _validate_metrics(job.config.verdict)
+                validate_prediction(job.config, planner)
                 self.validate_job(job, planner)
 
     def validate_job(self, job: Job, planner: JobPlanner) -> None:

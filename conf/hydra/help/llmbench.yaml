@@ -34,6 +34,7 @@ template: |
     plan [KEY=VALUE ...]   describe or export a workload without sending it
     serve [KEY=VALUE ...]  run the configured engine in the foreground
     record                 run a proxy that writes live traffic to a trace
+    profile                profile a server for engine=predicted
     report RUN             print a saved run or sweep, and rebuild its summary and report
     compare RUN ...        compare saved runs or sweeps, or gate a change on them
     gate KEY=A,B ...       measure two builds until the second is shown to be no worse, or worse

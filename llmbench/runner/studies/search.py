@@ -25,6 +25,7 @@ from llmbench.measure.cost import Prices
 from llmbench.report import capacity_view
 from llmbench.report.progress import say
 from llmbench.runner.freshness import needs_marks
+from llmbench.runner.predicted_search import predict_capacity
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.search_setup import searched_load
 from llmbench.runner.study import Session, Study
@@ -50,16 +51,22 @@ class Search(Study):
     def listing(self) -> Listing:
         (job,) = self.invocation.jobs
         recipe = Recipe(saved_config=job.saved_config(), saved_command=job.command)
-        return Listing([f"workload.{job.config.search.name}"], command=job.command, recipe=recipe)
+        return Listing([job.config.search.key], command=job.command, recipe=recipe)
 
     def saved_runs(self, planner: JobPlanner) -> Iterator[tuple[RunFolder, Job]]:
         """The first probe follows from the config alone, so it shows whether that is still the same."""
         (job,) = self.invocation.jobs
+        if job.config.engine.is_predicted:  # it keeps nothing, and simulates afresh
+            return
         if first := CapacitySearch(empty_state(job, planner), job.config.seed).choose():
             yield SweepFolder(self.invocation.folder).job(0), _probe_job(job, first, ())
 
     def conduct(self, session: Session) -> None:
         (job,), folder = self.invocation.jobs, session.folder
+        if job.config.engine.is_predicted:
+            with job.hooks():
+                predict_capacity(job, session.bench.planner, folder, session.keep)
+            return
         prices = Prices.of(asdict(job.config.engine))
         state = replace(empty_state(job, session.bench.planner), probes=_saved_probes(folder))
         search = CapacitySearch(state, job.config.seed)
