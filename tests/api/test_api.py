@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import llmbench
+from llmbench.report.html import without_links
 from tests.commands import FEW, attached, blank_charts, new_mlflow_store
 from tests.report.saved_runs import at_pace, record, save_run
 from tests.scripted import steady
@@ -69,7 +70,7 @@ def test_a_run_gives_its_summary_its_requests_and_its_report(serve, tmp_path):
     assert run.requests["cached_tokens"].dtype == float
     frame, _, page = run._repr_html_().partition('srcdoc="')
     assert "<iframe sandbox" in frame
-    assert html.unescape(page.partition('"')[0]) == (run.folder / "report.html").read_text()
+    assert html.unescape(page.partition('"')[0]) == without_links((run.folder / "report.html").read_text())
     assert llmbench.open_run(run.folder) == llmbench.open_run(str(run.folder)) == run
 
 
@@ -175,7 +176,7 @@ def test_conversations_built_in_python_are_sent_and_can_be_rerun(serve, conversa
         (lambda: llmbench.run(["seed=1"]), "string of its own"),
         (lambda: llmbench.run("workload=poisson", conversations=["a"]), "leave out workload="),
         (lambda: llmbench.open_run("nowhere"), "neither a folder"),
-        (lambda: llmbench.open_sweep("."), "holds no sweep"),
+        (lambda: llmbench.open_sweep("."), "holds no run"),
         (lambda: llmbench.compare(), "Name the runs"),
     ],
 )
