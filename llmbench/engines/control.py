@@ -23,7 +23,7 @@ import msgspec
 from llmbench.config.client import ClientConfig
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import Secrets, echoes_of, mask_patterns, private_texts
-from llmbench.core.target import USUAL_REPLICA_HEADERS, Target
+from llmbench.endpoints.target import USUAL_REPLICA_HEADERS, Target
 
 if TYPE_CHECKING:
     import aiohttp

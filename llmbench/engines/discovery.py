@@ -13,9 +13,9 @@ from llmbench.config.engine import EngineConfig
 from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import quoted
-from llmbench.core.target import Target
 from llmbench.endpoints import ENDPOINTS, error_message
 from llmbench.endpoints.advice import KEY_HINT
+from llmbench.endpoints.target import Target
 from llmbench.engines.control import AZURE_DEPLOYMENTS, Control, NoReplyError, Response
 from llmbench.engines.dialects import DIALECTS
 from llmbench.engines.dialects.base import Dialect, ServerInfo

@@ -16,8 +16,8 @@ from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.records import Acceptance
 from llmbench.core.redaction import mask_config
-from llmbench.core.target import USUAL_REPLICA_HEADERS
 from llmbench.endpoints import Reply
+from llmbench.endpoints.target import USUAL_REPLICA_HEADERS
 from llmbench.engines import counters, gpus
 from llmbench.engines.caches import clear_caches
 from llmbench.engines.control import Control, build_target

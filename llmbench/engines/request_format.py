@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from llmbench.config.sampling import CONSTRAINT_KEYS, SamplingConfig, merge_fields, overlay
-from llmbench.core.target import Route
 from llmbench.endpoints import ENDPOINTS, Endpoint, Prompt
 from llmbench.endpoints.base import Constraints, Fields, without
 from llmbench.endpoints.constraint import Constraint, output_schema
+from llmbench.endpoints.target import Route
 from llmbench.engines.dialects.base import Dialect, ServerInfo
 
 CHAT = ENDPOINTS["chat"]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from llmbench.core.plan import Conversation, Message, Turn
 from llmbench.core.records import Record, Status
 from llmbench.core.redaction import quoted
-from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS
+from llmbench.endpoints.target import Request
 from llmbench.load.exchange import Exchange, Patience
 from llmbench.load.http import Sender, new_exchange
 from llmbench.load.pacing import Arrival, Departure

@@ -21,7 +21,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from llmbench.config.client import ClientConfig
-from llmbench.core.target import Request, Route, Target
+from llmbench.endpoints.target import Request, Route, Target
 from llmbench.load import sockets
 from llmbench.load.batch_reader import BatchReader
 from llmbench.load.event_loop import EventLoop

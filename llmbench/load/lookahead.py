@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from llmbench.core.target import Request
+from llmbench.endpoints.target import Request
 from llmbench.load.shard import Bodies, Lane
 
 MAX_BODIES = 4096

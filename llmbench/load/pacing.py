@@ -14,7 +14,7 @@ from typing import Protocol
 
 from llmbench.core.plan import Conversation, Message
 from llmbench.core.records import Status
-from llmbench.core.target import Request
+from llmbench.endpoints.target import Request
 from llmbench.load.shard import Lane
 from llmbench.load.slots import Order, Slots
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from llmbench.core.plan import Message
 from llmbench.core.records import Record, ToolCall
-from llmbench.core.target import Request
 from llmbench.endpoints import ENDPOINTS, Reply
 from llmbench.endpoints.advice import explain_refusal
 from llmbench.endpoints.logprobs import read_positions
 from llmbench.endpoints.output import note_output
+from llmbench.endpoints.target import Request
 from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
 

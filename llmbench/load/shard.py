@@ -11,7 +11,7 @@ from llmbench.core.plan import Conversation, Message, Plan
 from llmbench.core.plan import Lane as PlannedLane
 from llmbench.core.records import Record
 from llmbench.core.redaction import Secrets
-from llmbench.core.target import Request, Target
+from llmbench.endpoints.target import Request, Target
 from llmbench.load.slots import Steps
 
 

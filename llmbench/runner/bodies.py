@@ -10,9 +10,9 @@ from llmbench.config.sampling import SamplingConfig
 from llmbench.config.tenants import TenantSettings
 from llmbench.core.plan import Conversation, Message, Plan, Recorded, Synthetic, Turn
 from llmbench.core.records import Record
-from llmbench.core.target import Request, Route, bearer_token
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt
 from llmbench.endpoints.base import parts_of
+from llmbench.endpoints.target import Request, Route, bearer_token
 from llmbench.engines.engine import Engine
 from llmbench.engines.request_format import RequestFormat
 from llmbench.workloads.prompts import PromptBuilder

@@ -14,6 +14,7 @@ from llmbench.capacity.probe_evidence import judge_probe
 from llmbench.capacity.probe_plan import ProbePlan
 from llmbench.capacity.result import Capacity, Probe, add_costs
 from llmbench.capacity.searched_load import SearchedLoad
+from llmbench.capacity.setup import searched_load
 from llmbench.capacity.state import rounded
 from llmbench.config.job import Job
 from llmbench.config.slo import Slos
@@ -33,7 +34,6 @@ from llmbench.predict.pace import Pace
 from llmbench.report.progress import say
 from llmbench.runner.predicted import Scenario, predict
 from llmbench.runner.preparation import JobPlanner
-from llmbench.runner.search_setup import searched_load
 from llmbench.workloads import scaling
 
 SCOUT_SHARE, SCOUT_PRECISION = 0.1, 0.15
@@ -98,7 +98,7 @@ class _Tries:
         self._given = self._latest = Scenario.of(job.config, planner)
         self._pace = Pace.of(self._given.engine.profile, self._given.asks)
         as_given = SearchedLoad(1.0 if self._given.plan.is_open_loop else None)
-        self.searched = as_given if self._sizes else searched_load(job.config, planner)
+        self.searched = as_given if self._sizes else searched_load(job.config, planner.plan)
         is_whole = self._sizes or self.searched.is_closed_loop
         self._axis = Axis(self._search.min, self._search.max, is_whole, is_load=not self._sizes)
 

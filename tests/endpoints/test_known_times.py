@@ -10,7 +10,7 @@ import pytest
 
 from llmbench.core.records import Record
 from llmbench.core.redaction import Secrets
-from llmbench.core.target import Request, Route
+from llmbench.endpoints.target import Request, Route
 from llmbench.load.exchange import Exchange
 from llmbench.load.recording import note_answer, note_times
 from llmbench.load.tape import Tape

@@ -7,7 +7,7 @@ import pytest
 
 from llmbench.config.client import ClientConfig
 from llmbench.core.errors import UserError
-from llmbench.core.target import MAX_NAMED_REPLICAS, Target
+from llmbench.endpoints.target import MAX_NAMED_REPLICAS, Target
 from llmbench.engines.monitors import finish_reading, sample_of
 from tests.commands import attached, llmbench
 from tests.scripted import steady

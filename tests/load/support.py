@@ -10,7 +10,7 @@ from llmbench.config.client import ClientConfig
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
 from llmbench.core.records import Record
 from llmbench.core.redaction import Secrets
-from llmbench.core.target import Request, Route, Target
+from llmbench.endpoints.target import Request, Route, Target
 from llmbench.load.coordinator import run_load
 from llmbench.load.driver import LoadHooks
 from llmbench.load.shard import Shard

@@ -7,7 +7,7 @@ import pytest
 
 from llmbench.config.client import ClientConfig
 from llmbench.core.errors import UserError
-from llmbench.core.target import Target
+from llmbench.endpoints.target import Target
 from llmbench.load import host, worker_count
 from tests.load.support import plan_of, shard_of, singles
 

@@ -9,10 +9,10 @@ import msgspec
 from llmbench.config.sampling import SamplingConfig
 from llmbench.core.errors import UserError
 from llmbench.core.redaction import quoted
-from llmbench.core.target import bearer_token
 from llmbench.endpoints import ENDPOINTS, Batch, Prompt, Reply
 from llmbench.endpoints.advice import explain_refusal, refused_fields
 from llmbench.endpoints.reply import MAX_MESSAGE_CHARS
+from llmbench.endpoints.target import bearer_token
 from llmbench.engines.control import NoReplyError, Response
 from llmbench.engines.engine import Engine
 from llmbench.engines.request_format import RequestFormat

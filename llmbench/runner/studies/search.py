@@ -12,6 +12,7 @@ from llmbench.capacity.probe_plan import ProbePlan, ProbeWatch
 from llmbench.capacity.probe_runs import judge_run
 from llmbench.capacity.result import Capacity, Probe
 from llmbench.capacity.search import CapacitySearch
+from llmbench.capacity.setup import searched_load
 from llmbench.capacity.state import SearchState
 from llmbench.config.job import Invocation, Job
 from llmbench.config.run import MeasureConfig
@@ -27,7 +28,6 @@ from llmbench.report.progress import say
 from llmbench.runner.freshness import needs_marks
 from llmbench.runner.predicted_search import predict_capacity
 from llmbench.runner.preparation import JobPlanner
-from llmbench.runner.search_setup import searched_load
 from llmbench.runner.study import Session, Study
 from llmbench.workloads import scaling
 
@@ -124,7 +124,9 @@ class SearchSweep(Study):
 
 
 def empty_state(job: Job, planner: JobPlanner) -> SearchState:
-    return SearchState(job.config.search, Slos.of(asdict(job.config)), searched_load(job.config, planner))
+    return SearchState(
+        job.config.search, Slos.of(asdict(job.config)), searched_load(job.config, planner.plan)
+    )
 
 
 def _saved_probes(folder: SweepFolder) -> tuple[Probe, ...]:

@@ -4,12 +4,9 @@ import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from llmbench.core.redaction import mask_config
-
-if TYPE_CHECKING:
-    from llmbench.endpoints.constraint import Constraint
+from llmbench.endpoints.constraint import Constraint
 
 USUAL_REPLICA_HEADERS = (
     # nginx and HAProxy, as they are usually configured
@@ -91,7 +88,7 @@ class Request:
     least_prompt_tokens: int | None = None
     results: int | None = None
     """How many embeddings or scores the reply must hold."""
-    constraint: "Constraint | None" = None
+    constraint: Constraint | None = None
     optional_fields: tuple[str, ...] = ()
     """The body's fields that `sampling.omit` can leave out."""
     prompt_digest: str | None = None
