@@ -2,8 +2,6 @@
 
 from collections import Counter
 from functools import cached_property
-from string import ascii_uppercase
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,29 +10,38 @@ from llmbench.config.workload import MAX_OUTPUT_TOKENS, MAX_SPAN_S, DatasetConfi
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Message, Recorded, Turn
 from llmbench.endpoints import ENDPOINTS
-from llmbench.sources.columns import PROMPT_ROLES, NamedRow, label
-from llmbench.sources.files import MMLU_FIELDS, FieldError, plain_name
+from llmbench.sources.columns import PROMPT_ROLES, NamedRow, Roles, label
+from llmbench.sources.dataset_fields import (
+    BODY_FIELDS,
+    SAMPLING_FIELDS,
+    add_choices,
+    batch_inputs,
+    body_turn,
+    earlier_steps,
+    final_answer,
+    has_failed,
+    prompt_text,
+    recorded_answer,
+    row_endpoint,
+    row_sampling,
+)
+from llmbench.sources.files import FieldError, plain_name
 from llmbench.sources.images import ImageReader
 from llmbench.sources.ledger import FAILED, UnusableRowError
 from llmbench.sources.messages import (
     API_KEYS,
     TIMING_KEYS,
     brings_tool_result,
+    holds_messages,
     message_text,
     read_messages,
     uses_tools,
 )
 from llmbench.sources.nested import Row, as_text, parse_cell, split_path
 from llmbench.sources.requests import (
-    ROW_KEYS,
     Reading,
     Request,
     as_count,
-    checked_sampling,
-    endpoint_named,
-    sampling_of_body,
-    sampling_of_cell,
-    text_turn,
 )
 from llmbench.sources.transcripts import Call, agent_calls, answer_text, chat_calls, one_call
 
@@ -45,17 +52,9 @@ ROLES = (
 NUMBER_ROLES = dict.fromkeys(("input_len", "output_len", "max_tokens"), True)
 NUMBER_ROLES |= dict.fromkeys(("think_s", "delay_ms", "ttft_ms", "e2el_ms"), False)
 """The roles that hold numbers, and whether each must be a whole number."""
-SAMPLING_FIELDS = {plain_name(key): key for key in ROW_KEYS}
-BODY_FIELDS = {
-    plain_name(name): name
-    for name in ("response_format", "reasoning_effort", "parallel_tool_calls", "chat_template_kwargs")
-}
 CHAT_FIELDS = ("conversations", "conversation", "turns")
 RUN_FIELDS = ("traj", "trajectory", "history")
-FAILED_STATUSES = ("error", "failed", "failure", "timeout")
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"  # in SPEED-Bench, until its script fills the row
-ONE_ANSWER = "must be 1: each request is measured as one answer"
-CHOICE_INSTRUCTION = "Answer with the letter of the correct choice."
 RUNS_NOTE = (
     "Rows that hold an agent's run are replayed as the calls that it made, one before each of the assistant's "
     "messages. To send each row as one request, set workload.split_turns=false."
@@ -72,31 +71,14 @@ class DatasetReader:
         self.reading, self.workload, self.columns = reading, reading.workload, reading.columns
         roles, present = dict(reading.roles), {*map(plain_name, reading.file.fields)}
         if not {*PROMPT_ROLES, "query"} & {*self.columns}:
-            if "history" not in present or "messages" not in roles:  # SWE-agent's name for its messages
+            # Other data sets use these names for other things, so they count only where there is no other prompt.
+            roles["messages"] = [name for name in ("history", "trajectory") if name in present]
+            if not roles["messages"]:
                 raise UserError(
                     f"No prompts: {reading.file.describe()}. Name their column with +workload.columns.prompt=NAME, "
                     "or use workload=trace for a file of lengths"
                 )
-            roles["messages"] = ["history"]
-        self._known = {name for names in roles.values() for name in names} | {
-            "",
-            "sampling",
-            "id",
-            "customid",
-            "method",
-        }
-        self._known |= {
-            plain_name(step) for each in self.workload.columns.values() for step in split_path(each)[:1]
-        }
-        self._known |= {*SAMPLING_FIELDS, *BODY_FIELDS, *(["context"] if "instruction" in present else [])}
-        self._known |= (
-            {"a", "b", "c", "d", "subject"}
-            if {"question", "answer"} <= present and present & {"choices", "d"}
-            else set()
-        )
-        self._known -= (
-            set() if "query" in self.columns or self.workload.endpoint == "rerank" else {*roles["documents"]}
-        )
+        self._known = self._used_fields(roles, present)
         # The preferred name comes last, and a role that the user named takes its column from any other.
         ordered = sorted(roles, key=lambda role: role in self.workload.columns)
         self._names = [(name, role) for role in ordered for name in reversed(roles[role])]
@@ -108,26 +90,38 @@ class DatasetReader:
         if "system" in self.columns:
             reading.ledger.remarks[f"The field {self.columns['system']} is sent as the system prompt."] = None
 
+    def _used_fields(self, roles: Roles, present: set[str]) -> set[str]:
+        used = {"", "sampling", "id", "customid", "method", *SAMPLING_FIELDS, *BODY_FIELDS}
+        used.update(
+            *roles.values(), (plain_name(split_path(each)[0]) for each in self.workload.columns.values())
+        )
+        if "instruction" in present:
+            used.add("context")
+        if {"question", "answer"} <= present and present & {"choices", "d"}:
+            used |= {"a", "b", "c", "d", "subject"}
+        is_ranking = "query" in self.columns or self.workload.endpoint == "rerank"
+        return used if is_ranking else used - {*roles["documents"]}
+
     def __call__(self, raw: Row) -> Request:
         """Raises FieldError for a mistake, and UnusableRowError for a row that has nothing to send."""
         row = self._named(self.reading.file.plain(raw))
         body = parse_cell(row.get("body"))
         body = body if isinstance(body, dict) and not {"prompt", "messages"} & {*row.names} else None
-        endpoint = _endpoint(row, body, self.workload)
+        endpoint = row_endpoint(row, body, self.workload)
         generates = ENDPOINTS[endpoint or "chat"].generates
-        if "time" in row.names and _has_failed(row, generates):
+        if "time" in row.names and has_failed(row, generates):
             raise UnusableRowError(FAILED)
 
         model, reference = None, None if row.get("reference") is None else as_text(row.get("reference"))
         if body is not None:
-            shape, model = _body_turn(row, body, endpoint or "chat")
+            shape, model = body_turn(row, body, endpoint or "chat")
             calls = [Call(shape.prompt if isinstance(shape.prompt, str | list) else "")]
             self.reading.ledger.remarks[BODIES_NOTE] = None
-        elif inputs := _inputs(row, endpoint or self.workload.endpoint):
+        elif inputs := batch_inputs(row, endpoint or self.workload.endpoint):
             query = (row.label("query") or row.label("prompt")) if "documents" in row.names else None
             shape, calls = Turn("", 0, endpoint=endpoint or "", inputs=inputs), [Call(query or "")]
         else:
-            reference = _add_choices(row) or reference or _final_answer(row)
+            reference = add_choices(row) or reference or final_answer(row)
             shape, calls = Turn("", 0, endpoint=endpoint or ""), self._calls(row)
         if not calls:
             raise UnusableRowError("have no user's message")
@@ -138,7 +132,7 @@ class DatasetReader:
             shape,
             max_tokens=(forced or cap or shape.max_tokens or self.reading.default_tokens) if generates else 0,
             exact_output=bool(forced),
-            sampling=merge_fields(shape.sampling or {}, _sampling(row)) or None,
+            sampling=merge_fields(shape.sampling or {}, row_sampling(row)) or None,
         )
         turns = self._turns(shape, calls, row)
         # A prompt is the next turn of its session. Any other row brings its own history.
@@ -161,7 +155,10 @@ class DatasetReader:
             and brings_tool_result(turns[0].prompt)
         )
         if self._has_steps:
-            request.step, request.after = row.label("step") or str(self.reading.ledger.rows - 1), _after(row)
+            request.step, request.after = (
+                row.label("step") or str(self.reading.ledger.rows - 1),
+                earlier_steps(row),
+            )
         return request
 
     def _named(self, cells: Row) -> NamedRow:
@@ -182,27 +179,19 @@ class DatasetReader:
         return "session" in row.names and self._session_sizes[row.label("session")] > 1
 
     def _calls(self, row: NamedRow) -> list[Call]:
-        given = row.get("prompt")
-        if "messages" not in row.names and isinstance(given, str) and given.startswith(('[{"', "[{'")):
-            given = parsed if isinstance(parsed := parse_cell(given), list) and "role" in parsed[0] else given
-        is_prompt = (
-            "messages" not in row.names
-            and isinstance(given, list)
-            and bool(given)
-            and isinstance(given[0], dict)
-        )
+        is_prompt = "messages" not in row.names and holds_messages(row.get("prompt"))
         if is_prompt:
             row.names["messages"] = row.names["prompt"]
         elif "messages" not in row.names:
-            prompt = _prompt(row)
+            prompt = prompt_text(row)
             messages = self._with_context(row, plain := [{"role": "user", "content": prompt}])
-            return [Call(prompt if messages == plain else messages, _answer(row))]
+            return [Call(prompt if messages == plain else messages, recorded_answer(row))]
         messages = self._with_context(row, read_messages(row.names["messages"], row.get("messages")))
         is_transcript = not (is_prompt or self._has_steps) and self._is_transcript(row, messages)
         if not (is_transcript if self.workload.split_turns is None else self.workload.split_turns):
             calls = one_call(messages)
             for call in calls:
-                call.answer = call.answer or _answer(row)
+                call.answer = call.answer or recorded_answer(row)
         elif uses_tools(messages) or row.names["messages"] in RUN_FIELDS:
             calls = agent_calls(messages)
             self.reading.ledger.remarks[RUNS_NOTE] = None
@@ -283,133 +272,3 @@ class DatasetReader:
                 )
             )
         return turns
-
-
-def _endpoint(row: NamedRow, body: Row | None, workload: DatasetConfig) -> str | None:
-    """The row's endpoint.
-
-    A `url` may also be the source of the row's text, so it counts only if it is an API's path.
-    """
-    named = row.label("endpoint")
-    if named and body is None and row.names["endpoint"] != "endpoint" and "/v1/" not in named:
-        named = None
-    if named and (endpoint := endpoint_named(named)):
-        return endpoint
-    if named and (body is not None or named.startswith("/v1/")):
-        raise UnusableRowError(f"go to {named.partition('?')[0][:60]}, which llmbench doesn't send to")
-    if body is None:
-        is_ranking = {"query", "documents"} <= row.names.keys() and not {"prompt", "messages"} & {*row.names}
-        return "rerank" if is_ranking and workload.endpoint in (None, "rerank") else None
-    for name, endpoint in (("messages", "chat"), ("prompt", "completions"), ("documents", "rerank")):
-        if name in body:
-            return endpoint
-    if workload.endpoint not in ("responses", "embeddings"):
-        problem = (
-            "doesn't show its API. Give the row a `url`, or set workload.endpoint to responses or embeddings"
-        )
-        raise FieldError(row.names["body"], problem)
-    return workload.endpoint
-
-
-def _has_failed(row: NamedRow, generates: bool) -> bool:
-    status = (row.label("status") or "").lower()
-    is_refused = len(status) == 3 and status.isdecimal() and status >= "400"
-    return is_refused or status in FAILED_STATUSES or (generates and row.get("output_len") == 0)
-
-
-def _body_turn(row: NamedRow, body: Row, endpoint: str) -> tuple[Turn, str | None]:
-    """The turn and the model of a request body. Fields that llmbench doesn't know are sent unchanged."""
-    try:
-        asked = ENDPOINTS[endpoint].read_request(body)
-        if isinstance(asked.prompt, list) and endpoint == "chat":
-            asked.prompt = read_messages(row.names["body"], asked.prompt)
-    except ValueError as error:
-        raise FieldError(row.names["body"], str(error)) from None
-    sampling, problems = sampling_of_body(asked.rest)
-    for name, problem in (problems if str(body.get("n") or 1) == "1" else {"n": ONE_ANSWER}).items():
-        raise FieldError(name, problem)
-    if (turn := text_turn(endpoint, asked, sampling)) is None:
-        raise UnusableRowError("don't hold their whole prompt as text")
-    is_batch_file = "customid" in row.cells
-    stream = False if body.get("stream") is False and not is_batch_file else None
-    return replace(turn, stream=stream, verbatim=True), None if is_batch_file else asked.model
-
-
-def _inputs(row: NamedRow, endpoint: str | None) -> tuple[str, ...] | None:
-    """The documents to rank, or several texts to embed."""
-    role = {"rerank": "documents", "embeddings": "prompt"}.get(endpoint or "")
-    texts = parse_cell(row.get(role or ""))
-    if isinstance(texts, list) and texts and all(isinstance(each, str) for each in texts):
-        return tuple(texts)
-    if role == "documents" and {"documents", "endpoint"} & {*row.names}:
-        raise FieldError(row.names.get(role, role), "must be a list of texts to rank")
-    return None
-
-
-def _prompt(row: NamedRow) -> str:
-    name = row.names.get("prompt") or row.names.get("query", "prompt")
-    prompt = row.cells.get(name)
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise FieldError(name, "must be a text" if prompt else "has no value")
-    parts = [str(row.cells[part]) for part in ("input", "context") if part in row.cells]
-    return (
-        "\n\n".join([prompt, *parts]) if name == "instruction" else prompt
-    )  # Alpaca's and Dolly's two parts
-
-
-def _add_choices(row: NamedRow) -> str | None:
-    """Puts the choices of a multiple-choice question, as MMLU has them, into its prompt. Returns the right letter."""
-    lettered = [row.cells.get(letter.lower()) for letter in MMLU_FIELDS[1:-1]]
-    choices = lettered if any(lettered) and lettered.count(None) < 2 else parse_cell(row.get("choices"))
-    if row.names.get("prompt") != "question" or not isinstance(choices, list) or not 1 < len(choices) <= 26:
-        return None
-    if any(isinstance(each, dict | list) for each in choices):  # a logged reply's choices
-        return None
-    lines = (
-        f"{letter}. {'' if each is None else each}"
-        for letter, each in zip(ascii_uppercase, choices, strict=False)
-    )
-    row.cells["question"] = "\n".join([_prompt(row), *lines, CHOICE_INSTRUCTION])
-    row.names.setdefault("category", "subject")
-    right = row.label("reference") or row.label("answer")
-    row.names.pop("answer", None)
-    return ascii_uppercase[int(right)] if right and right in map(str, range(len(choices))) else right
-
-
-def _final_answer(row: NamedRow) -> str | None:
-    """GSM8K's worked answers end in a line such as `#### 72`."""
-    last_line = (_answer(row) or "").rstrip().rpartition("\n")[2]
-    return last_line if last_line.startswith("#### ") and last_line[-1].isdigit() else None
-
-
-def _answer(row: NamedRow) -> str | None:
-    return answer if isinstance(answer := row.get("answer"), str) else None
-
-
-def _after(row: NamedRow) -> list[str] | None:
-    if (given := row.get("after")) is None:
-        return None
-    names = (
-        parsed if isinstance(parsed := parse_cell(given), list) else str(given).replace(";", ",").split(",")
-    )
-    return [str(each).strip() for each in names]
-
-
-def _sampling(row: NamedRow) -> dict[str, Any]:
-    if str(row.cells.get("n", 1)) != "1":
-        raise FieldError("n", ONE_ANSWER)
-    nested = parse_cell(row.cells.get("sampling", {}))
-    if not isinstance(nested, dict):
-        raise FieldError("sampling", "must be an object")
-    values: dict[str, Any] = {}
-    given = [
-        (name, SAMPLING_FIELDS[name], cell) for name, cell in row.cells.items() if name in SAMPLING_FIELDS
-    ]
-    given += [("sampling", key, value) for key, value in nested.items() if value is not None]
-    for name, key, cell in given:
-        try:
-            values |= checked_sampling({key: sampling_of_cell(key, cell)})
-        except ValueError as error:
-            raise FieldError(name, str(error)) from None
-    extras = {BODY_FIELDS[name]: parse_cell(cell) for name, cell in row.cells.items() if name in BODY_FIELDS}
-    return merge_fields(values, {"extra_body": extras}) if extras else values

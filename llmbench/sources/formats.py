@@ -9,8 +9,9 @@ from pathlib import Path
 from llmbench.config.workload import DatasetConfig, TraceConfig
 from llmbench.sources import datasets, gateways, session_traces, spans
 from llmbench.sources.columns import ROLES, find_columns, roles_for
-from llmbench.sources.files import open_rows, plain_name
+from llmbench.sources.files import plain_name
 from llmbench.sources.nested import Row, split_path
+from llmbench.sources.opening import open_rows
 from llmbench.sources.requests import Reading, Request
 
 TRACE_ROLES = (
@@ -23,6 +24,7 @@ CONTENT_NAMES = {
     for role in ("prompt", "messages", "body", "query", "input_len", "output_len")
     for name in ROLES[role]
 }
+SWE_AGENT_NAMES = {"history", "trajectory"}  # one run, whose steps are no rows of their own
 LOG_HEADER_NAMES = {
     "calltype",
     "starttime",
@@ -115,7 +117,7 @@ def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Read
 
     def likeness(fields: Collection[str]) -> int:
         names = {*map(plain_name, fields)}
-        is_format = any(each.matches(names) for each in SELF_EVIDENT)
+        is_format = names >= SWE_AGENT_NAMES or any(each.matches(names) for each in SELF_EVIDENT)
         return 3 if names & own_content else 2 if is_format else int(bool(names & CONTENT_NAMES))
 
     known = {name for names in roles.values() for name in names} | {*named.values()}

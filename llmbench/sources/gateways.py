@@ -6,12 +6,12 @@ from typing import Any
 from llmbench.sources.cells import is_true, word
 from llmbench.sources.columns import label
 from llmbench.sources.files import plain_name
-from llmbench.sources.ledger import FAILED, NOT_A_REQUEST, UnusableRowError
+from llmbench.sources.ledger import FAILED, UnusableRowError
 from llmbench.sources.logged import PROMPT_FIELDS, logged_request
 from llmbench.sources.messages import is_definition, part_types
 from llmbench.sources.nested import Row, as_mapping, as_text, dig, parse_cell
 from llmbench.sources.requests import Reading, Request
-from llmbench.sources.spans import endpoint_of, span_parameters, span_prompt, traced_parameters
+from llmbench.sources.spans import endpoint_of, span_parameters, span_prompt, traced_parameters, why_not_sent
 
 LITELLM_LOST_TEXT = ("redacted-by-litellm", "litellm_truncated", "[base64_data truncated: ")
 LITELLM_FIELDS = (
@@ -76,7 +76,7 @@ def read_langfuse(reading: Reading, raw: Row) -> Request:
     """An observation, from a downloaded trace, the UI's export, the blob storage export or the API."""
     row = reading.file.plain(raw)
     if (kind := word(row.get("type"))) not in ("generation", "embedding"):
-        raise UnusableRowError(NOT_A_REQUEST)
+        raise UnusableRowError(why_not_sent(kind))
     if word(row.get("level")) == "error":
         raise UnusableRowError(FAILED)
     prompt, beside = _langfuse_input(parse_cell(row.get("input")))

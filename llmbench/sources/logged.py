@@ -15,7 +15,7 @@ from llmbench.endpoints import ENDPOINTS, Asked, Batch
 from llmbench.endpoints.usage import Usage, read_counts
 from llmbench.sources.files import FieldError
 from llmbench.sources.ledger import UnusableRowError
-from llmbench.sources.messages import brings_tool_result, message_text, read_messages
+from llmbench.sources.messages import brings_tool_result, holds_messages, message_text, read_messages
 from llmbench.sources.nested import Row, as_mapping
 from llmbench.sources.requests import (
     KEY_OF_FIELD,
@@ -118,6 +118,10 @@ def _counts_in(usage: Row) -> Row:
 def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
     """Puts the logged prompt back into its API's body. None if the log has no prompt that can be read."""
     if not prompt or not isinstance(prompt, str | list):
+        return None
+    if (
+        isinstance(prompt, str) and endpoint != "completions" and holds_messages(prompt)
+    ):  # it could not be parsed
         return None
     items = prompt if isinstance(prompt, list) else [prompt]
     try:

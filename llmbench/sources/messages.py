@@ -1,11 +1,14 @@
 """Reads messages of any dialect as OpenAI's chat messages, with their parts, tool calls and tools' definitions."""
 
+import re
 from typing import Any
 
 from llmbench.core.plan import Message
 from llmbench.sources.files import FieldError
 from llmbench.sources.nested import as_mapping, as_text, parse_cell
 
+MESSAGES_START = re.compile(r"""\s*"?\[\s*\{\s*\\?["']""")
+ROLE_KEY = re.compile(r"""role\\?["']\s*:""")
 SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "ai", "bot", "model", "function_call"), "assistant"
 )
@@ -24,6 +27,13 @@ API_KEYS = frozenset(
 """The fields of a message that servers read. In a data set, any other is an annotation."""
 SPELT_KEYS = API_KEYS | TIMING_KEYS | {"from", "value", "text", "type", "parts"}
 """The fields that are recognised in any letter case."""
+
+
+def holds_messages(cell: Any) -> bool:
+    """Whether a prompt is messages, or their JSON text. Text that is damaged counts too, so that it is never sent."""
+    if isinstance(cell, str):
+        return bool(MESSAGES_START.match(cell)) and bool(ROLE_KEY.search(cell))
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
 
 
 def read_messages(field: str, value: Any) -> list[Message]:

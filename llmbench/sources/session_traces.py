@@ -83,7 +83,8 @@ def weka_requests(trace: Row) -> Iterator[Row]:
             continue
         for inner in weka_requests(trace | {"requests": request.get("requests") or []}):
             at_s, spawned_s = (
-                NamedRow(each, {"t": "t"}).number("t", 0, MAX_SPAN_S) or 0 for each in (inner, request)
+                NamedRow({"t": parse_cell(each.get("t"))}, {"t": "t"}).number("t", 0, MAX_SPAN_S) or 0
+                for each in (inner, request)
             )
             # Some files count a subagent's times from its own start.
             yield inner | {"t": at_s + spawned_s if at_s < spawned_s else at_s, "trace": trace}
@@ -95,7 +96,13 @@ class WekaReader(_Lengths):
     def __call__(self, raw: Row) -> Request:
         trace = raw["trace"]
         names = WEKA_NAMES | {name: name for name in ("t", "api_time", "ttft", "block_size")}
-        row = NamedRow(raw | {"block_size": parse_cell(trace.get("block_size"))}, names)
+        row = NamedRow(
+            {
+                name: parse_cell(cell)
+                for name, cell in (raw | {"block_size": trace.get("block_size")}).items()
+            },
+            names,
+        )
         session = trace["id"] if isinstance(trace["id"], Hashable) else str(trace["id"])
         scope = None if trace.get("hash_id_scope") == "global" else session
         turn = self.turn(row, row.number("block_size", 1, MAX_INPUT_TOKENS, whole=True) or 1, scope)

@@ -1,5 +1,6 @@
 """OpenTelemetry's spans: those of the GenAI convention, of OpenInference (Phoenix), and of vLLM and SGLang."""
 
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -7,11 +8,12 @@ from msgspec.structs import replace
 from llmbench.core.plan import Recorded
 from llmbench.sources.cells import is_true, word
 from llmbench.sources.columns import label
+from llmbench.sources.files import plain_name
 from llmbench.sources.ledger import FAILED, NOT_A_REQUEST, UnusableRowError
 from llmbench.sources.logged import logged_request
 from llmbench.sources.messages import read_tools
 from llmbench.sources.nested import MAX_NESTING, Row, as_mapping, dig, parse_cell
-from llmbench.sources.requests import Reading, Request, sampling_of_cell
+from llmbench.sources.requests import ROW_KEYS, Reading, Request, sampling_of_cell
 
 # The names that the two conventions and LiteLLM give to each API.
 OPERATIONS = {
@@ -24,13 +26,42 @@ PARAMETERS = {"stop_sequences": "stop", "choice.count": "n", "previous_response.
 TEXT_FIELDS = ("instructions", "system", "model")
 UNSET = (None, "", "null", "None", "[]", '{"arrayValue":{}}')
 PROMPT_ATTRIBUTES = ("llm.input_messages", "gen_ai.prompt", "embedding.embeddings", "llm.prompts")
-COUNTS = {
+OTHER_KINDS = (
+    *("span", "event", "agent", "tool", "chain", "retriever", "reranker", "evaluator", "guardrail", "prompt"),
+    *("unknown", "invoke_agent", "create_agent", "invoke_workflow", "execute_tool", "retrieval"),
+)
+"""The kinds of spans and observations that are not themselves calls of a model."""
+COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens")
+_ATTRIBUTES = {
     "prompt_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
     "completion_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens llm.token_count.completion",
     "total_tokens": "gen_ai.usage.total_tokens llm.token_count.total",
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cached_tokens "
     "llm.token_count.prompt_details.cache_read",
+    "operation": "gen_ai.operation.name openinference.span.kind",
+    "model": "gen_ai.request.model llm.model_name embedding.model_name gen_ai.response.model",
+    "session": "gen_ai.conversation.id session.id",
+    "ttft_s": "gen_ai.response.time_to_first_chunk gen_ai.latency.time_to_first_token",
+    "server_latency": "gen_ai.latency.e2e gen_ai.latency.time_to_first_token gen_ai.latency.time_in_queue",
+    "stream": "llm.is_streaming",
+    "error": "error.type",
 }
+ATTRIBUTES = {meaning: names.split() for meaning, names in _ATTRIBUTES.items()}
+SPELLINGS = {
+    plain_name(name): name
+    for name in (
+        *chain(*ATTRIBUTES.values(), PROMPT_ATTRIBUTES),
+        *(f"gen_ai.request.{key}" for key in (*ROW_KEYS, *PARAMETERS, "max_tokens", "n", "stream")),
+        *(
+            "gen_ai.input.messages",
+            "gen_ai.system_instructions",
+            "gen_ai.tool.definitions",
+            "gen_ai.output.type",
+        ),
+        *("llm.invocation_parameters", "llm.tools", "input.value"),
+    )
+}
+"""A database or a spreadsheet may change the dots and the case in a column's name."""
 WRAPPERS = ("message", "message_content", "tool_call", "tool", "image", "embedding", "json_schema", "prompt")
 
 
@@ -39,47 +70,50 @@ def endpoint_of(operation: str) -> str | None:
     return OPERATIONS.get(operation) or OPERATIONS.get(operation.removeprefix("a"))
 
 
+def why_not_sent(kind: str) -> str:
+    """A row of an unknown kind may be a call of a model, so it counts as a lost request."""
+    return NOT_A_REQUEST if kind in OTHER_KINDS else f"are of the kind {kind[:40]!r}"
+
+
 def read_span(reading: Reading, raw: Row) -> Request:
     row, attributes = reading.file.plain(raw), _attributes(raw)
 
-    def first(names: str) -> Any:
-        return next((attributes[name] for name in names.split() if name in attributes), None)
+    def first(meaning: str) -> Any:
+        return next((attributes[name] for name in ATTRIBUTES[meaning] if name in attributes), None)
 
-    usage = {count: first(names) for count, names in COUNTS.items()}
-    operation = first("gen_ai.operation.name openinference.span.kind") or row.get("spankind")
-    is_servers = any(name.startswith("gen_ai.latency.") for name in attributes)
-    if not first("gen_ai.operation.name openinference.span.kind") and endpoint_of(word(operation)) is None:
-        has_request = "gen_ai.request.model" in attributes or usage["prompt_tokens"] is not None
-        operation = "text_completion" if is_servers and has_request else "chat" if has_request else None
-    if (endpoint := endpoint_of(word(operation))) is None:
-        raise UnusableRowError(NOT_A_REQUEST)
+    usage = {count: first(count) for count in COUNTS}
+    is_servers = first("server_latency") is not None
+    operation = word(first("operation"))
+    if not operation and word(row.get("spankind")) in (*OPERATIONS, *OTHER_KINDS):  # Phoenix's column
+        operation = word(row.get("spankind"))
+    elif not operation and is_servers and usage["prompt_tokens"] is not None:
+        operation = "embeddings" if usage["completion_tokens"] is None else "text_completion"
+    elif not operation and ("gen_ai.request.model" in attributes or usage["prompt_tokens"] is not None):
+        operation = "chat"
+    if (endpoint := endpoint_of(operation)) is None:
+        has_tokens = usage["prompt_tokens"] is not None
+        raise UnusableRowError(why_not_sent(operation) if has_tokens else NOT_A_REQUEST)
     status = as_mapping(row.get("status"))
     code = word(status.get("code") or status.get("status_code") or row.get("statuscode"))
-    if "error.type" in attributes or code == "2" or code.endswith("error"):
+    if first("error") or code == "2" or code.endswith("error"):
         raise UnusableRowError(FAILED)
 
     prompt, parameters = span_prompt(attributes), traced_parameters(span_parameters(attributes))
-    if is_servers and usage["completion_tokens"] is None and "gen_ai.operation.name" not in attributes:
-        endpoint = "embeddings"
-    elif endpoint == "responses" and "gen_ai.input.messages" in attributes:
+    if endpoint == "responses" and "gen_ai.input.messages" in attributes:
         endpoint = "chat"  # the span holds messages, and not that API's items
-    stream = parameters.get("stream", first("llm.is_streaming"))
+    stream = parameters.get("stream", first("stream"))
     request = logged_request(reading, endpoint, prompt, parameters, usage, stream=stream and is_true(stream))
-    ttft_s = parse_cell(first("gen_ai.response.time_to_first_chunk gen_ai.latency.time_to_first_token"))
-    if type(ttft_s) in (int, float):
+    if type(ttft_s := parse_cell(first("ttft_s"))) in (int, float):
         recorded = replace(request.turns[0].recorded or Recorded(), ttft_ms=ttft_s * 1e3)
         request.turns = (replace(request.turns[0], recorded=recorded),)
     request.start = row.get("starttimeunixnano") or row.get("starttime")
     request.end = row.get("endtimeunixnano") or row.get("endtime")
-    request.model = label(
-        first("gen_ai.request.model llm.model_name embedding.model_name gen_ai.response.model")
-    )
     request.trace, request.identity = (
         label(row.get(f"{name}id") or row.get(f"context{name}id") or dig(row.get("context"), f"{name}_id"))
         for name in ("trace", "span")
     )
     request.parent = label(row.get("parentspanid") or row.get("parentid"))
-    request.session = label(first("gen_ai.conversation.id session.id")) or request.trace
+    request.model, request.session = label(first("model")), label(first("session")) or request.trace
     request.is_servers_view = is_servers
     return request
 
@@ -141,6 +175,8 @@ def _attributes(raw: Row) -> Row:
         if (name := word(column)) == "attributes":
             given = parse_cell(value)
             add("", _any_value({"kvlistValue": {"values": given}}) if isinstance(given, list) else given)
+        elif known := SPELLINGS.get(plain_name(column).removeprefix("attributes")):
+            add(known, value)
         elif "." in name:
             add(name.removeprefix("attributes."), value)
     return found

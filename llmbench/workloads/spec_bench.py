@@ -12,7 +12,8 @@ from llmbench.core.errors import UserError
 from llmbench.core.paths import TRACES_DIR
 from llmbench.core.plan import Conversation, Lane, Source, Turn
 from llmbench.sources import downloads
-from llmbench.sources.files import file_digest, open_rows
+from llmbench.sources.files import file_digest
+from llmbench.sources.opening import open_rows
 from llmbench.workloads.arrivals import random_stream, schedule_untimed
 from llmbench.workloads.replay import assemble, require_categories
 

@@ -252,3 +252,37 @@ def test_a_span_that_holds_only_the_end_of_its_prompt_is_not_sent_as_the_whole(w
     kind = {"openinference.span.kind": "LLM"}
     plan = with_text(write([span(0, TRACED | kind), span(1, lost | kind)]))
     assert (plan.num_requests, "no prompt text" in notes(plan)) == (1, True)
+
+
+def test_a_table_of_spans_may_have_lost_the_dots_in_its_names(write):
+    header = "Start Time,Span Kind,attributes_llm_token_count_prompt,Attributes.Llm.Token Count.Completion\n"
+    (turn,) = as_lengths(write(header + "1700000000,LLM,9,2\n1700000000,AGENT,9,2\n")).turns()
+    assert (turn.prompt.length, turn.max_tokens) == (9, 2)
+
+
+def test_a_row_of_an_unknown_kind_counts_as_a_lost_request(write):
+    plan = with_text(write([observation("a", 0, 1), observation("b", 2, 3, type="GENERATON")]))
+    assert ("'generaton'" in notes(plan), "rows_left_out" in plan.source.warnings) == (True, True)
+
+
+def test_messages_whose_json_is_damaged_are_never_sent_as_a_text(write):
+    whole, cut = " " + json.dumps(HELLO), json.dumps(HELLO)[:-3]
+    assert sent(with_text(write([{"prompt": whole}]))) == [HELLO]
+    with pytest.raises(UserError, match="line 1, field prompt: must be a list of messages"):
+        with_text(write([{"prompt": cut}]))
+    rows = [spend_row(0, proxy_server_request={}, messages=each) for each in (whole, cut)]
+    assert with_text(write(rows)).num_requests == 1
+
+
+def test_a_bodys_limit_may_be_spelt_as_text_or_with_a_point(write):
+    rows = [{"body": {"messages": HELLO, "max_tokens": cap}} for cap in ("58", 58.0, -1)]
+    assert [turn.max_tokens for turn in with_text(write(rows)).turns()] == [58, 58, 128]
+    with pytest.raises(UserError, match="field max_tokens"):
+        with_text(write([{"body": {"messages": HELLO, "max_tokens": "many"}}]))
+
+
+def test_swe_agents_file_is_one_run_and_not_its_list_of_steps(write):
+    run = [said("user", "Q", agent="main"), calls("a", thought="x"), result("a"), calls("b"), result("b")]
+    file = {"trajectory": [{"query": run[:1], "response": "x"}], "history": run, "info": {}}
+    prompts = sent(with_text(write(json.dumps(file, indent=1), "run.traj")))
+    assert prompts == [[said("user", "Q")], [said("user", "Q"), calls("a"), result("a")]]
