@@ -14,6 +14,7 @@ import tempfile
 import urllib.request
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 from filelock import FileLock
@@ -22,7 +23,7 @@ from llmbench.config.engine import DEFAULT_MODEL, EngineConfig, LoraConfig
 from llmbench.engines.adapters import prepare_adapters
 from llmbench.engines.prometheus import read_series
 from tests import gguf_convert
-from tests.commands import llmbench, start
+from tests.commands import MODULE, llmbench
 from tests.endpoints.replies import GENERATING
 
 NAMED = shlex.split(os.environ.get("LLMBENCH_CONFORMANCE", ""))
@@ -99,23 +100,23 @@ def converted(pytest_config):
 
 
 @pytest.fixture(scope="module")
-def attach(subject):
+def attach(subject, tmp_path_factory):
     """The overrides that attach to a running server, with adapters and a logits processor."""
     if not subject.launch:
         yield subject.attach
         return
     features = [*subject.adapters, *PROCESSORS.get(subject.name, [])]
     # The embedded engine can do all at once, and is slow to start, so one server serves all its tests.
-    with start(
-        "serve", *subject.launch, *features, *(SPECULATION if subject.name == "embedded" else [])
-    ) as server:
+    features += SPECULATION if subject.name == "embedded" else []
+    log = tmp_path_factory.mktemp("serve") / "log"  # a pipe would fill with SGLang's
+    command = [*MODULE, "serve", *subject.launch, *features]
+    with log.open("w") as errors, Popen(command, stdout=PIPE, stderr=errors, text=True) as server:
         try:
             announcement = server.stdout.readline()
-            assert announcement.startswith("Serving"), server.communicate()[1]
+            assert announcement.startswith("Serving"), log.read_text()
             yield [*subject.attach, f"engine.url={announcement.split()[-1]}"]
         finally:
             server.terminate()
-            server.communicate()
 
 
 def dataset(folder, prompts):
@@ -178,7 +179,7 @@ def counted_by(url):
 def test_on_every_api_adapters_change_the_answer_or_are_refused(subject, attach, tmp_path, endpoint):
     if not subject.launch or subject.name == "embedded":
         pytest.skip("this test needs the adapters of a launched server that counts its tokens")
-    names = [None, None, "random-0", "random-1"]
+    names = ["base", "random-0", "random-1"]
     rows = [
         {"prompt": "Make up a poem about a lighthouse. It begins: The light, the", "adapter": each}
         for each in names
