@@ -31,7 +31,7 @@ http {{
     upstream workers {{ hash $http_x_session_id consistent; {servers} }}
     server {{
         listen 127.0.0.1:{port};
-        location / {{ proxy_pass http://workers; proxy_buffering off; add_header X-Upstream $upstream_addr; }}
+        location / {{ proxy_pass http://workers; proxy_buffering off; add_header X-Upstream $upstream_addr always; }}
     }}
 }}
 """

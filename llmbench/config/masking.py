@@ -77,13 +77,18 @@ def _short_hash(text: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", text.encode(errors="replace"), b"llmbench", 20_000).hex()[:5]
 
 
-def comparable(saved: Mapping[str, Any]) -> dict[str, Any]:
+def comparable(saved: Mapping[str, Any], beside: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """A saved config in which each masked value ends in its fingerprint, as in `***#3fa9c`.
 
-    A config that an earlier release saved is first masked by today's rule.
+    A config that an earlier release saved is first masked by today's rule. It has no fingerprint of what it had masked
+    itself, so with `beside`, only the fingerprints that both configs have are used.
     """
-    saved = saved if MASKED_KEY in saved else config_to_save(saved, {})
-    fingerprints = saved.get(MASKED_KEY, {})
+    saved, beside = (
+        each if MASKED_KEY in each else config_to_save(each, {}) for each in (saved, beside or saved)
+    )
+    fingerprints = {
+        key: each for key, each in saved.get(MASKED_KEY, {}).items() if key in beside.get(MASKED_KEY, {})
+    }
 
     def marked(value: Any, path: KeyPath) -> Any:
         if fingerprint := fingerprints.get(".".join(path)):

@@ -13,6 +13,7 @@ from llmbench.config.rules import (
     require_range,
 )
 from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_config
 from llmbench.endpoints.constraint import schema_mistake
 
 MAX_BIAS_ENTRIES = 1_000_000
@@ -196,7 +197,8 @@ def _as_chat_tool(tool: dict[str, Any]) -> dict[str, Any]:
         return tool  # a provider's own tool, such as a web search
     function = tool.get("function", tool)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise UserError(f"Each function in sampling.tools needs a name, and this has none: {tool!r:.200}")
+        shown = mask_config(tool, ("tools",))
+        raise UserError(f"Each function in sampling.tools needs a name, and this has none: {shown!r:.200}")
     renamed = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
     return {"type": "function", "function": {key: renamed[key] for key in renamed if key != "type"}}
 

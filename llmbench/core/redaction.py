@@ -43,12 +43,14 @@ class Secrets:
     values: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of_config(cls, config: Mapping[str, Any], written: Mapping[str, Any] | None = None) -> "Secrets":
+    def of_config(
+        cls, config: Mapping[str, Any], written: Mapping[str, Any] | None = None, more: Iterable[str] = ()
+    ) -> "Secrets":
         """`written` is the config before its `${...}` expressions were resolved."""
         variables = [config["engine"].get("api_key_env") or "", *SECRET_VARIABLES]
         found = [os.environ.get(name, "").strip() for name in variables]
         found += private_texts(os.environ.get("MLFLOW_TRACKING_URI", ""), ("tracking_uri",))
-        found += [*private_texts(config), *environment_secrets(written or {})]
+        found += [*more, *private_texts(config), *environment_secrets(written or {})]
         # A header may repeat the model's name, as a router's does, and that name is no secret.
         return cls.of({part for text in found for part in echoes_of(text)} - {config["engine"].get("model")})
 

@@ -19,19 +19,13 @@ Hide = Callable[[str, bool], str]
 """Takes a private text and whether its name or place shows it to be a credential. Returns what stands in for it."""
 
 BODY_PLACES = {"extra_body", "extra_args", "tools"}
-OPEN_PLACES = {*BODY_PLACES, "env", "env_set", "args", "command", "callbacks"}
+OPEN_PLACES = {*BODY_PLACES, "env", "env_set", "args", "command", "callbacks", "scorer"}
 ADDRESS_KEYS = {"url", "metrics_urls", "tracking_uri", "ray_address"}
 COMMAND_LINES = (("engine", "args"), ("engine", "command"))
-# Under these keys, `password` is the name of a column, an adapter or a schema's property.
-NAMING_KEYS = {
-    "columns",
-    "adapters",
-    "properties",
-    "json_schema",
-    "input_schema",
-    "schema",
-    "response_format",
-}
+# Under these keys of llmbench's own, `password` is the name of a column or of an adapter.
+NAMING_KEYS = {"columns", "adapters"}
+SCHEMA_KEYS = {"json_schema", "input_schema", "response_format"}
+SCHEMA_WORDS = ("type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const")
 SECRET_NAME = re.compile(
     r"(key|token|secret|pass(word|wd)?|pwd|credentials?|auth(orization)?|cookie|^hft)$", re.I
 )
@@ -117,12 +111,16 @@ def is_local_path(text: str) -> bool:
 
 def is_verbatim(value: Mapping[Any, Any], path: KeyPath) -> bool:
     """A JSON schema is a part of the prompt, and a bias is only numbers."""
-    return path[-1:] == ("logit_bias",) or (value.get("type") == "object" and "properties" in value)
+    fields = value.get("properties")
+    is_schema = isinstance(fields, Mapping) and all(
+        isinstance(each, Mapping) and any(map(each.__contains__, SCHEMA_WORDS)) for each in fields.values()
+    )
+    return path[-1:] == ("logit_bias",) or (is_schema and (bool(fields) or value.get("type") == "object"))
 
 
 def _hide_in_text(text: str, path: KeyPath, hide: Hide) -> str:
     name = path[-1] if path else ""
-    if not NAMING_KEYS.isdisjoint(path) and not is_header(path):
+    if not SCHEMA_KEYS.isdisjoint(path) or not (NAMING_KEYS.isdisjoint(path) or is_open(path)):
         return hide_in_patterns(text, hide)
     is_short_field = len(text) < MIN_SECRET_CHARS and text != MASK and not BODY_PLACES.isdisjoint(path)
     is_credential = bool(SECRET_NAME.search(name)) and not is_short_field

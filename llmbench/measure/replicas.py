@@ -82,9 +82,8 @@ class _Contrast:
 def find_uneven_replica(run: Run) -> tuple[UnevenReplica, Mask] | None:
     """The replica that stands out most, with its requests."""
     groups = {key: rows for key, _ in run.table.split("replica") if (rows := _rows_of(run, key)).any()}
-    named = np.any([*groups.values()], axis=0)
-    contrasts = {key: _Contrast(run, own, named & ~own, len(groups)) for key, own in groups.items()}
-    for finding, test in FINDINGS.items() if len(groups) > 1 else ():
+    contrasts = dict(_contrasts(run, groups)) if len(groups) > 1 else {}
+    for finding, test in FINDINGS.items():
         found = {key: result for key, each in contrasts.items() if (result := test(each))}
         if found:
             key = max(found, key=found.__getitem__)
@@ -92,6 +91,22 @@ def find_uneven_replica(run: Run) -> tuple[UnevenReplica, Mask] | None:
             evidence = found[key][1] + f" The same holds for {', '.join(also[:3])}." * bool(also)
             return UnevenReplica(str(key), replica_name(run, key), finding, evidence), groups[key]
     return _busiest_worker(run)
+
+
+def _contrasts(run: Run, groups: dict[int | str, Mask]) -> Iterator[tuple[int | str, _Contrast]]:
+    """A gateway may send each tenant or API to servers of its own, so only the traffic that they share is compared."""
+    kinds = np.zeros(len(run.table), int)
+    for label in ("tenant", "endpoint"):
+        values = list(run.table.count_by(label))
+        kinds = len(values) * kinds + sum(
+            code * run.table.has(label, each) for code, each in enumerate(values)
+        )
+    named = np.any([*groups.values()], axis=0)
+    for key, own in groups.items():
+        shared = np.isin(kinds, np.intersect1d(kinds[own], kinds[named & ~own]))
+        if shared.any():
+            peers = sum(bool((each & shared).any()) for each in groups.values())
+            yield key, _Contrast(run, own & shared, named & ~own & shared, peers)
 
 
 def replica_name(run: Run, key: int | str) -> str:

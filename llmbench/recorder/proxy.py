@@ -14,6 +14,7 @@ from aiohttp import web
 from yarl import URL
 
 from llmbench.core.errors import UserError
+from llmbench.core.redaction import mask_config
 from llmbench.recorder.journal import TOO_LARGE, UNREADABLE, Journal
 from llmbench.recorder.relay import Relay
 from llmbench.recorder.rows import RowMaker
@@ -102,7 +103,8 @@ async def _serve_until_stopped(
         loop.add_signal_handler(number, stop)
     async with serving(upstream, journal, host, port, tls) as address:
         kept = "with their text" if text else "without their text"
-        print(f"Listening on {address} and passing requests on to {upstream}.", flush=True)
+        shown = mask_config(str(upstream), ("url",))
+        print(f"Listening on {address} and passing requests on to {shown}.", flush=True)
         print(f"Recording them in {journal.path}, {kept}. Ctrl-C stops.", flush=True)
         await stopped.wait()
 

@@ -1,18 +1,27 @@
-"""Keeps a result as private as the file that its prompts came from."""
+"""Keeps a result as private as the file that its prompts came from, and the secrets in that file out of it."""
 
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from llmbench.config.run import RunConfig
-from llmbench.core.plan import Plan
-from llmbench.core.redaction import leaves
+from llmbench.core.plan import Plan, Turn
+from llmbench.core.redaction import body_without_secrets, leaves
 from llmbench.core.run_folder import RunFolder
+from llmbench.core.secrecy import BODY_PLACES, MASK, hide_private
 from llmbench.runner.folders import is_own
 from llmbench.sources.saved import RECORDING_FORMAT
 
+REPLACED_NOTE = (
+    "Some rows had fields that may be secrets. In this saved plan, their credentials are left out and other such text "
+    "has a stand-in."
+)
+MAX_ROW_SECRETS = 64  # every reply is searched for each of them
 OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -30,6 +39,32 @@ def has_private_text(config: RunConfig, plan: Plan) -> bool:
         or any(each.source.format == RECORDING_FORMAT and not each.is_synthetic for each in plan.lanes)
         or any(each.holds_run() and each.read_provenance().has_private_text for each in earlier)
     )
+
+
+def without_row_secrets(plan: Plan) -> tuple[Plan, list[str]]:
+    """The plan as a run saves it, and the secrets in its rows' own request fields, which a server may echo."""
+    kept: dict[str, dict[str, Any]] = {}
+    secrets: dict[str, bool] = {}
+
+    def note(text: str, is_credential: bool) -> str:
+        secrets[text] = is_credential
+        return text
+
+    def cleaned(turn: Turn) -> Turn:
+        if not turn.sampling or BODY_PLACES.isdisjoint(turn.sampling):
+            return turn
+        if (key := repr(turn.sampling)) not in kept:  # rows repeat their tools, which are slow to search
+            hide_private(turn.sampling, ("extra_body",), note)
+            kept[key] = body_without_secrets(turn.sampling)
+        return replace(turn, sampling=kept[key])
+
+    if not any(turn.sampling for turn in plan.turns()):
+        return plan, []
+    saved = plan.map_lanes(lambda lane: lane.map_turns(cleaned))
+    if not (found := [each for each in secrets if MASK not in each]):
+        return plan, []
+    found.sort(key=lambda each: not secrets[each])
+    return saved.map_lanes(lambda lane: lane.noting(REPLACED_NOTE)), found[:MAX_ROW_SECRETS]
 
 
 def restrict(path: Path) -> None:

@@ -81,9 +81,12 @@ def test_a_secret_in_every_place_reaches_the_server_and_no_file_message_or_store
         "headers": {"X-Tenant": planted["tenant-header"]},
         "sampling": {"extra_body": {"ticket": planted["tenant-body"]}},
     }
+    row = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "api_key": planted["row"]}
+    (tmp_path / "batch.jsonl").write_text(f"{json.dumps({'url': '/v1/chat/completions', 'body': row})}\n" * 2)
+    tenants = {"shop": tenant, "log": {"workload": {"name": "dataset", "path": f"{tmp_path}/batch.jsonl"}}}
     experiment = {
         "defaults": [{"override /workload": "mix"}],
-        "workload": {"tenants": {"shop": tenant}},
+        "workload": {"tenants": tenants},
         "sampling": {"extra_body": body, "extra_args": {"licence": planted["extra-args"]}},
         "client": {"headers": {"X-From-Env": "Token ${oc.env:HEADER}"}},
     }
@@ -222,6 +225,9 @@ def test_a_run_is_as_private_as_its_recording_and_uploads_no_text_unless_asked(s
         [f"+client.headers.X-Key={SECRET}=="],
         [f"+client.headers={{X-Key:{SECRET}}}", "--cfg", "job"],
         [f"client.headers={SECRET}"],
+        [f"sampling.extra_body={SECRET}"],
+        ["+sampling.extra_body.ticket=Bearer", f"{SECRET}=1"],
+        [f"+sampling.tools=[{{function:{{pin:{SECRET}}}}}]"],
         [f"engine.api_key={SECRET}"],
         [f"engine.api_key_env={SECRET}"],
         ["-m", f"+client.headers.X-Key={SECRET},{SECRET}2", "seed=-1"],

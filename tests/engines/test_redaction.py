@@ -48,6 +48,8 @@ def test_an_override_hides_a_secret_in_any_form(override):
         "+workload.tenants.chat.workload={name:poisson,rate:2}",
         "+sampling.extra_body={bos_token:x,prompt_cache_key:y}",
         "+workload.columns.api_key=user_key",
+        "++workload.category=math_reasoning",
+        "answers.scorer=contains",
         "engine.args=[--max-num-batched-tokens,4096]",
     ],
 )
@@ -174,6 +176,8 @@ def test_settings_stay_readable():
         "engine.args='--gate {} --seed 1'",
         "+sampling.extra_body={{a:{{b:{}}}}}",
         "+workload.dsn={}",
+        "+answers.scorer.judge={}",
+        "+sampling.extra_body.properties.columns={}",
         "+sampling.tools=[{{type:mcp,pin:{}}}]",
         "+workload.tenants={{a:{{sampling:{{extra_body:{{ticket:{}}}}}}}}}",
         "+engine.env.A=a,{}",
@@ -209,6 +213,14 @@ def test_configs_that_differ_in_a_masked_setting_stay_distinct_but_a_new_key_cha
         return comparable(config_to_save(config, {}))
 
     assert saved(SECRET, "old-key") == saved(SECRET, "new-key") != saved(f"{SECRET}2", "old-key")
+
+
+def test_a_header_that_an_earlier_release_masked_equals_any_value_beside_it():
+    before, now = (
+        {"client": {"headers": {"X": MASK}}},
+        config_to_save({"client": {"headers": {"X": "a"}}}, {}),
+    )
+    assert comparable(before, now) == comparable(now, before)
 
 
 def test_a_value_from_the_environment_is_saved_as_its_expression_but_a_models_name_is_shown(monkeypatch):

@@ -86,6 +86,12 @@ def test_longer_prompts_and_long_sticky_conversations_blame_no_replica():
     assert named(long + short) is None
 
 
+def test_servers_of_different_tenants_are_not_replicas_of_each_other():
+    large = [served(at, [500, 600], replica=f"large-{at % 2}", tenant="a") for at in range(20)]
+    small = [served(at, [50, 60], replica="small", tenant="b") for at in range(90)]
+    assert named(large + small) is None
+
+
 @pytest.mark.parametrize(("second", "name"), [(9, "http://b"), (3, None)])
 def test_without_a_header_the_workers_gauges_name_the_busiest_of_a_pool(second, name):
     gauges = {"running@0": 2, "running@1": second, "running@2": 40}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
@@ -10,9 +11,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from llmbench.config.masking import as_words
+from llmbench.config.workload import WORKLOADS
 from llmbench.core.redaction import mask_config, mask_patterns, private_texts
 from llmbench.core.secrecy import CREDENTIALS_WITHOUT_SCHEME, MASK, KeyPath, is_header
 
+WORKLOAD_KEYS = {each.name for schema in WORKLOADS.values() for each in fields(schema)}
 BARE_TEXT = re.compile(r"(?!(true|false|null|inf|nan|[-+]?[\d_.e-]+)$)[\w*./:@?+-]+", re.I | re.ASCII)
 
 
@@ -21,8 +24,8 @@ def mask_override(override: str) -> str:
     """Masks one `key=value` of the command line, so that it still parses and only its secrets are lost."""
     key, equals, text = override.partition("=")
     path = tuple(key.lstrip("+~").split("."))
-    if re.fullmatch(r"\++workload\.\w+", key) and not text.startswith("{"):
-        path = ("workload", "args", path[1])  # a new key there is an argument of a Python workload
+    if key.startswith("+") and path[0] == "workload" and not WORKLOAD_KEYS.issuperset(path[1:2]):
+        path = ("workload", "args", *path[1:])  # a new key there is an argument of a Python workload
     try:
         (parsed,) = OverridesParser.create().parse_overrides([override])
         values = list(parsed.sweep_iterator()) if parsed.is_choice_sweep() else [parsed.value()]
