@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -42,11 +42,11 @@ class Job:
         except UserError as fault:
             raise UserError(f"{fault} (in the job {self.name})" if self.name else str(fault)) from None
 
-    def secrets(self) -> Secrets:
+    def secrets(self, more: Iterable[str] = ()) -> Secrets:
         config = asdict(self.config)
         config["engine"]["env"] |= self.env
         with self.environment():
-            return Secrets.of_config(config, self.written)
+            return Secrets.of_config(config, self.written, more)
 
     def saved_config(self) -> dict[str, Any]:
         return config_to_save(asdict(self.config), self.written)

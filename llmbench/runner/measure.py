@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import median_low
 from typing import Literal, Protocol
@@ -17,6 +18,7 @@ from llmbench.core.checks import Check
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan
 from llmbench.core.records import PreflightFinding, Provenance, Record, Sample
+from llmbench.core.redaction import Secrets
 from llmbench.core.run_folder import RunFolder, line_writer
 from llmbench.engines.counters import acceptance_between
 from llmbench.engines.engine import Engine
@@ -32,6 +34,7 @@ from llmbench.runner.bodies import RequestBodies
 from llmbench.runner.freshness import MARK_NOTE, REPEATS_NOTE, Fresh, Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.preparation import PreparedPlan
+from llmbench.runner.privacy import without_row_secrets
 from llmbench.runner.provenance import describe_run
 from llmbench.sources.saved import write_trace
 from llmbench.workloads.arrivals import repeats_warning
@@ -83,7 +86,7 @@ class ReadyJob:
 
     def begin(self, folder: RunFolder) -> Provenance:
         """Runs the preflight, and saves the config, the provenance and the plan before any load is sent."""
-        plan, secrets = self.prepared.plan, self.job.secrets()
+        plan, (saved_plan, secrets) = self.prepared.plan, self._plan_and_secrets
         provenance = describe_run(self.job, plan, self.engine, self.prepared.sampling.logit_bias)
         provenance.checks = list(self.engine.checks)
         if any(map(repeats_to_fill, plan.lanes)) and not self.freshness.may_cache_repeats(self.engine):
@@ -102,7 +105,7 @@ class ReadyJob:
             ]
         folder.write_config(self.job.saved_config())
         folder.write_provenance(provenance)
-        write_trace(plan, folder.plan_path)
+        write_trace(saved_plan, folder.plan_path)
         _stop_on_failed_preflight(provenance.preflight)
         return provenance
 
@@ -173,6 +176,12 @@ class ReadyJob:
             prober = prober_for(self.engine, self.prepared.plan.endpoints[0], self.prepared.sampling, None)
             provenance.engine["upload_bytes_per_s"] = upload_bytes_per_s(prober, median_low(request_bytes))
 
+    @cached_property
+    def _plan_and_secrets(self) -> tuple[Plan, Secrets]:
+        """The plan as it is saved, and every value that must not be."""
+        plan, in_rows = without_row_secrets(self.prepared.plan)
+        return plan, self.job.secrets(in_rows)
+
     def _shard(self, plan: Plan, *, in_this_process: bool = False) -> Shard:
         config, engine, prepared = self.job.config, self.engine, self.prepared
         client = replace(config.client, workers=1, ray_address=None) if in_this_process else config.client
@@ -181,7 +190,7 @@ class ReadyJob:
         )
         bodies = replace(bodies, keeps_positions=self.keeps_positions)
         sticky = config.engine.routing == "sticky"
-        return Shard.of(plan, engine.targets, bodies, client, self.job.secrets(), sticky=sticky)
+        return Shard.of(plan, engine.targets, bodies, client, self._plan_and_secrets[1], sticky=sticky)
 
 
 def measure(ready: ReadyJob, folder: RunFolder, watch: Watch | None = None) -> None:

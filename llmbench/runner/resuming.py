@@ -31,9 +31,8 @@ class ChangedError(UserError):
 
 def changed_keys(folder: RunFolder, job: Job) -> list[str]:
     """The dotted keys in which the job would measure something else than the saved run did."""
-    changed = _changed_keys(
-        job.config, comparable(job.saved_config()), comparable(with_defaults(folder.read_config()))
-    )
+    wanted, saved = job.saved_config(), with_defaults(folder.read_config())
+    changed = _changed_keys(job.config, comparable(wanted, saved), comparable(saved, wanted))
     return [key for key in changed if not key.startswith(UNMEASURED_KEYS)]
 
 

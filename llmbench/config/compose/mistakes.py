@@ -25,7 +25,7 @@ from llmbench.core.redaction import mask_patterns
 
 GROUPS = ("engine/gpu", "engine/lora", "engine/speculative")
 MAY_HOLD_SECRET = re.compile(
-    r"header|auth|secret|passw|credential|(^|\.)(client|engine|mlflow|tenants(\.[^.]*)?)$"
+    r"header|auth|secret|passw|credential|extra_|tools|scorer|(^|\.)(client|engine|mlflow|tenants(\.[^.]*)?)$"
     r"|[._](key|token|env|env_set|args|command|url|uri|address|storage)($|[.\[])",
     re.I,
 )

@@ -25,6 +25,7 @@ from llmbench.comparison.answers.verdict import AnswersVerdict
 from llmbench.comparison.blocks import OpenBlock, TimedShape, is_timed, users
 from llmbench.comparison.comparison import compare
 from llmbench.core.records import Record
+from llmbench.core.redaction import quoted
 from llmbench.core.run_folder import append_lines, drop_torn_line
 from llmbench.core.sweep_folder import SweepFolder
 from llmbench.engines.counters import acceptance_between
@@ -147,7 +148,7 @@ class Questioning:
         if 2 * len(refused) > len(records) and number not in self._refuses_logprobs:
             self._refuses_logprobs.add(number)
             say(
-                f"{ready.job.name} gives no token probabilities, so its text is compared ({refused[0].error})."
+                f"{ready.job.name} gives no token probabilities, so its text is compared ({quoted(refused[0].error)})."
             )
             return self._send(number, ready, questions)
         return records
