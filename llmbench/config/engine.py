@@ -121,6 +121,7 @@ class SpeculativeConfig(Section):
     section = "engine.speculative"
 
     method: Annotated[str, OneOf(SPECULATIVE_METHODS)] = "none"
+    """The drafter. `engine/speculative=METHOD` sets it, together with its usual length of a draft."""
     num_tokens: Annotated[int, Between(1, MAX_DRAFT_TOKENS), SPECULATION_ONLY] = 4
     """The length of a draft. The options `eagle` and `eagle3` set 3, and `mtp` sets 1."""
     model: Annotated[str | None, DRAFTER_ONLY] = None

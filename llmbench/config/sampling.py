@@ -48,32 +48,56 @@ RESERVED_FIELDS = {
 
 @dataclass
 class SamplingConfig(Section):
+    """Once it is validated, ids are numbers, files are read, and tools have the shape of OpenAI's chat API."""
+
     section = "sampling"
 
     temperature: Annotated[float, Between(0)] = 0.0
+    """0 is greedy."""
     top_p: Annotated[float, Positive(1)] = 1.0
-    top_k: Annotated[int, Between(-1)] = 0  # 0 or -1: off
+    """Only the likeliest tokens whose probabilities add up to this are sampled."""
+    top_k: Annotated[int, Between(-1)] = 0
+    """Only this many of the likeliest tokens are sampled. 0 and -1 turn that off."""
     min_p: Annotated[float, Between(0, 1)] = 0.0
+    """Tokens below this share of the likeliest one's probability are not sampled."""
     seed: Annotated[int | None, Between(0, 2**63 - 1)] = None
+    """The seed of the server's sampler."""
     frequency_penalty: Annotated[float, Between(-2, 2)] = 0.0
+    """Lowers a token's logit by this much for each time that it has appeared."""
     presence_penalty: Annotated[float, Between(-2, 2)] = 0.0
+    """Lowers a token's logit by this much once it has appeared."""
     repetition_penalty: Annotated[float, Positive()] = 1.0
-    logit_bias: dict[Any, float] = field(default_factory=dict)  # Hydra gives ids as text or as numbers
+    """Scales the logits of tokens that have appeared. 1 turns that off."""
+    logit_bias: dict[Any, float] = field(default_factory=dict)
+    """Maps token ids to biases from -100 to 100, as in `+sampling.logit_bias.ID=VALUE`."""
     logit_bias_file: str | None = None
+    """A JSON file with such a mapping, of up to a million entries. An entry in `logit_bias` wins."""
     random_bias_count: Annotated[int, Between(0, MAX_BIAS_ENTRIES)] = 0
+    """How many seeded random tokens get a bias. Special tokens are never chosen."""
     random_bias_value: Annotated[
         float, Between(-100, 100), Needs("sampling.random_bias_count=N", lambda it: it.random_bias_count > 0)
     ] = -100.0
-    stop: Any = field(default_factory=list)  # one string or several; a list once validated
+    """The bias of those tokens."""
+    stop: Any = field(default_factory=list)
+    """One stop string, or a list of them."""
     ignore_eos: bool = False
+    """Whether every answer goes on to `workload.output_len` tokens."""
     min_tokens: Annotated[int, Between(0)] = 0
+    """The model may not stop before this many tokens."""
     truncate_prompt_tokens: Annotated[int | None, Positive()] = None
+    """The server keeps only this many tokens from the end of the prompt."""
     extra_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the engine's logits processors."""
     extra_body: dict[str, Any] = field(default_factory=dict)
-    json_schema: Any = None  # a schema, or the path of a JSON file; the schema once validated
-    tools: Any = None  # a list, or the path of a JSON file; the list once validated
-    tool_choice: Any = None  # one of TOOL_CHOICES or a tool's name; in OpenAI's shape once validated
-    omit: Any = field(default_factory=list)  # one name or several; a list once validated
+    """More top-level fields of the request. Text in them is masked unless it looks like a setting."""
+    json_schema: Any = None
+    """A JSON schema that every answer must fit, or the path of a file that holds one. A `$ref` must point inside it."""
+    tools: Any = None
+    """A list of functions in the shape of any of the APIs, or the path of a JSON file that holds one."""
+    tool_choice: Any = None
+    """`auto`, `none`, `required` or one tool's name."""
+    omit: Any = field(default_factory=list)
+    """The fields to leave out of every request, by their `sampling` key or their name in the request."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
