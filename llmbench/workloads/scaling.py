@@ -163,6 +163,11 @@ def _changes(
         length_s = recorded[0] / changes["speedup"] if axis in FACTORS else recorded[1] / load
         return changes | {"laps": max(math.ceil(duration_s / length_s), 1)}
     if isinstance(workload, RecordingConfig):
+        if workload.start_s == "busiest":
+            raise UserError(
+                "A search by concurrency ignores the rows' times, so it can't go with workload.start_s=busiest. "
+                "Give the window's start in seconds, which llmbench plan shows"
+            )
         changes |= {"keep_times": False, "speedup": 1.0, "multiply": 1.0, "laps": 1}
         # A probe may end early, so any first part must be a fair sample. Rows with times keep their order,
         # which decides what the prefix cache still holds.

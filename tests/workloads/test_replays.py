@@ -34,6 +34,17 @@ def test_a_batch_files_bodies_get_only_the_sampling_that_the_user_sets(serve, wr
     assert (len(server.calls), sampling_sent()) == (6, chosen)
 
 
+def test_an_aiperf_sessions_later_request_carries_its_history_after_its_pause(serve, write, tmp_path):
+    row, server = {"session_id": "a", "output_length": 2}, serve()
+    first = row | {"timestamp": 0, "input_length": 60, "hash_ids": [1]}
+    path = write([first, row | {"delay": 200.0, "input_length": 20, "hash_ids": [2]}])
+    llmbench(*attached(server), "workload=trace", f"workload.path={path}", folder=tmp_path / "run")
+    earlier, later = server.calls
+    assert later.body["prompt"].startswith(earlier.body["prompt"])
+    assert later.prompt_tokens >= earlier.prompt_tokens + 20 >= 80
+    assert later.arrived - earlier.ended >= 0.2
+
+
 def logged(prompt_tokens):
     times = {"startTime": 1.7e9, "completionStartTime": 1.7e9 + 0.25, "endTime": 1.7e9 + 1}
     counts = {"prompt_tokens": prompt_tokens, "completion_tokens": 2}

@@ -136,6 +136,8 @@ def test_the_busiest_window_has_the_most_tokens_and_not_the_most_rows(write):
         assert "start 50.000 s after" in " ".join(plan.source.notes)
     with pytest.raises(UserError, match="duration_s"):
         TraceConfig(start_s="busiest")
+    with pytest.raises(UserError, match="start in seconds"):
+        at_load(TraceConfig(start_s="busiest", duration_s=5), "concurrency", 2, duration_s=1)
 
 
 def test_the_two_lengths_scale_separately_and_with_length_scale(write, tmp_path):
