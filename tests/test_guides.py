@@ -68,18 +68,21 @@ def test_gate_a_pull_request():
 
 def test_replay_my_traffic():
     with Queueing(FAST) as server:
-        record, replay = commands_of("replay-my-traffic.md", server.url)
+        record, plan, replay, search = commands_of("replay-my-traffic.md", server.url)
         proxy = start(*record, "--port", "0")
         url = proxy.stdout.readline().split()[2]
         body = b'{"model": "queueing", "stream": true, "messages": [{"role": "user", "content": "Hi"}]}'
-        with urlopen(
-            Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
-        ) as reply:
-            reply.read()
-        wait_for(lambda: line_count(Path("day.jsonl")) == 2)
+        for _ in range(2):
+            with urlopen(
+                Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+            ) as reply:
+                reply.read()
+        wait_for(lambda: line_count(Path("day.jsonl")) == 3)
         proxy.send_signal(signal.SIGINT)
         assert finish(proxy).status == 0
         assert "When this traffic was recorded" in " ".join(answer_of(*replay, "engine=vllm").split())
+        assert "recorded_ttft_ms" in answer_of(*plan)
+        assert "× the recorded traffic" in answer_of(*search, "engine=vllm", "search.max_probes=1")
 
 
 def test_is_speculation_worth_it(tmp_path):
