@@ -36,7 +36,9 @@ class Doubt:
         return replace(fleet, model=fleet.model.scaled(self.prompts, self.decoding))
 
     def faster(self, fleet: Fleet) -> Fleet:
-        return replace(fleet, model=fleet.model.scaled(1 / self.prompts, 1 / self.decoding))
+        return replace(
+            fleet, model=fleet.model.scaled(1 / self.prompts, 1 / self.decoding), is_cache_endless=True
+        )
 
 
 def lengths_beyond(profile: Profile, asks: Sequence[Sequence[Ask]]) -> list[str]:

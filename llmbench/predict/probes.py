@@ -93,7 +93,9 @@ class Profiler:
         if len(failed) > 0.1 * len(records) or not records:
             cause = (failed[0].error or failed[0].status) if failed else "none was sent"
             raise UserError(
-                f"{len(failed)} of the {len(records)} requests of the probe `{probe.name}` failed: {cause}"
+                f"{len(failed)} of the {len(records)} requests of the probe `{probe.name}` failed: {cause}\n"
+                f"Its longest request had {(probe.prompts + probe.outputs).max():,} tokens. If the server's context "
+                "is shorter and it does not say so, set engine.max_model_len with engine=openai"
             )
         load = load_of(probe.name, records, speculates=self.speculates)
         if not np.isfinite(load.ttft_s).any():

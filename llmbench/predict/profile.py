@@ -55,7 +55,7 @@ class Trial(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Profile(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    format: int = PROFILE_FORMAT
+    format: Annotated[int, Meta(ge=1)] = PROFILE_FORMAT
     server: Profiled = Profiled()
     source: Literal["probes", "recordings"]
     requests: int

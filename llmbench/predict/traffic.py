@@ -30,6 +30,8 @@ class Fleet:
     model: Model
     replicas: int = 1
     routing: str = "round_robin"
+    is_cache_endless: bool = False
+    """The best case for a cache of unknown size. Otherwise it holds only what the server was seen to hold."""
 
 
 @dataclass(slots=True)
@@ -69,8 +71,9 @@ class Traffic:
         self._sampler = random.Random(0)
         self._random = random.Random(plan.seed)
         self._has_cache = bool(fleet.profile.prefix_cache) and any(row[0].prefix for row in asks)
-        # Where the cache's size is unknown, it holds at least what the server was seen to hold.
-        room = fleet.model.rules.kv or fleet.profile.range.held_tokens
+        room = fleet.model.rules.kv or (
+            math.inf if fleet.is_cache_endless else fleet.profile.range.held_tokens
+        )
         self.servers = [
             Server(
                 fleet.model,

@@ -29,13 +29,14 @@ from llmbench.measure.metrics import METRICS
 from llmbench.measure.result import RunResult
 from llmbench.predict.boundary import Axis, Boundary
 from llmbench.predict.forecast import Doubt, doubt_of
-from llmbench.predict.model import Model
 from llmbench.predict.pace import Pace
+from llmbench.predict.traffic import Fleet
 from llmbench.report.progress import say
 from llmbench.runner.predicted import Scenario, predict
 from llmbench.runner.preparation import JobPlanner
 from llmbench.workloads import scaling
 
+USUAL_LOAD = 0.7  # of what full replicas complete
 SCOUT_SHARE, SCOUT_PRECISION = 0.1, 0.15
 PRECISION_SHARE = 0.2  # of search.precision, so that bisection adds little to the profile's own uncertainty
 
@@ -108,22 +109,30 @@ class _Tries:
         if self._given.beyond:  # at any load, as the one saved run will say
             return (_Found(Boundary(start, None)),) * 3
         say(f"Simulating the search over {self._search.key}")
-        if self._sizes:
-            span_s = max(each.turns[0].at_s or 0 for each in self._given.plan.conversations)
-            start = len(self._given.asks) / span_s / self._pace.full_rate if span_s else start
-        else:
-            scouted = self._find(fleet.model, start, 4, SCOUT_SHARE)[0].ends
+        start = self._first_guess()
+        if not (self._sizes or self.searched.trace):  # a trace's try is whole however short it should be
+            scouted = self._find(fleet, start, 2, SCOUT_SHARE)[0].ends
             start = scouted.met or scouted.missed or start
-        found, doubt = self._find(fleet.model, start, 1.07)
+        found, doubt = self._find(fleet, start, 1.2 if self.searched.trace else 1.07)
         if not (found.met and doubt) or doubt.beyond:
             return found, found, found
         gain = math.sqrt(doubt.prompts * doubt.decoding) ** (-1 if self._sizes else 1)
-        fast, _ = self._find(doubt.faster(fleet).model, found.met.load * gain, 1.04)
-        slow, _ = self._find(doubt.slower(fleet).model, found.met.load / gain, 1.04)
+        fast, _ = self._find(doubt.faster(fleet), found.met.load * gain, 1.04)
+        slow, _ = self._find(doubt.slower(fleet), found.met.load / gain, 1.04)
         return found, fast, slow
 
+    def _first_guess(self) -> float:
+        """The value at which the replicas would be nearly full."""
+        pace, replicas = self._pace, self._given.fleet.replicas
+        if self._sizes:
+            span_s = max(each.turns[0].at_s or 0 for each in self._given.plan.conversations)
+            return len(self._given.asks) / span_s / (USUAL_LOAD * pace.full_rate) if span_s else 1
+        if (rate_per_load := self.searched.rate_per_load) is None:
+            return replicas * pace.full_batch
+        return USUAL_LOAD * replicas * pace.full_rate / rate_per_load
+
     def _find(
-        self, model: Model, start: float, stride: float, share: float = 1
+        self, servers: Fleet, start: float, stride: float, share: float = 1
     ) -> tuple[_Found, Doubt | None]:
         passed: dict[float | None, tuple[Probe, Doubt]] = {}
 
@@ -131,7 +140,7 @@ class _Tries:
             config = self.job_at(value, share).config
             if config.workload != self._latest.config.workload:
                 self._latest = Scenario.of(config, self._planner)
-            fleet = replace(self._latest.fleet, model=model, replicas=config.engine.replicas)
+            fleet = replace(servers, replicas=config.engine.replicas)
             measured, traffic = self._latest.measure(fleet)
             if (probe := self.judge(value, measured)).passed:
                 passed[value] = probe, doubt_of(fleet.profile, traffic.logs)

@@ -24,6 +24,7 @@ from llmbench.predict.profile import Profile, Profiled
 from llmbench.report.progress import say
 from llmbench.runner.bench import Bench
 from llmbench.runner.engine_host import open_host
+from llmbench.runner.freshness import Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.measure import ReadyJob
 
@@ -112,7 +113,7 @@ def _ready(job: Job) -> Iterator[ReadyJob]:
         open_host() as host,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        bench, folder = Bench(host, interrupts), RunFolder(Path(scratch))
+        bench, folder = Bench(host, interrupts, Freshness(is_study=True)), RunFolder(Path(scratch))
         bench.planner.validate(config)
         require_text_generation(bench.planner.plan(config))
         with bench.engine_for(job, folder) as engine:

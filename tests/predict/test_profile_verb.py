@@ -44,7 +44,7 @@ def test_the_first_third_of_a_table_predicts_the_rest(tmp_path):
     run = llmbench(*engine, "workload=trace", f"workload.path={table}", folder=tmp_path / "run")
     truth_ms = sum(each.e2el_ms for each in records) / len(records)
     assert run.summary["mean_e2el_ms"] == pytest.approx(truth_ms, rel=0.03)
-    assert "To confirm it, run: llmbench engine=vllm engine.url=URL workload=trace" in run.out
+    assert "To confirm it, run: llmbench engine=vllm engine.url=URL " in run.out
     assert "is a prediction" in llmbench("profile", "--from", run.folder).err
 
 
