@@ -58,8 +58,13 @@ class StudyResult:
     def failures(self) -> list[str]:
         """Why the status is not `ok`."""
         found = list(self.listing.failures)
+        ended_together = self.listing.kind == "paired" and bool(
+            found
+        )  # then that one cause is every variant's
         for child in self.children:
-            if child.status != "ok":
+            if child.status != "ok" and not (
+                ended_together and isinstance(child, RunResult) and child.summary["partial"]
+            ):
                 name = f"Job {int(child.path.name) + 1} ({self.name_of(child)})"
                 found.append(f"{name} failed. {' '.join(child.failures)}".strip())
         return found or [f"{job.path} holds no result." for job in self.folder.lost_jobs()]
