@@ -128,7 +128,10 @@ def compare_in_simulation(scenario, seed):
     def change(paired):
         # The first window of an open loop can be empty.
         evidence = paired.evidence(metric, ALPHA) or Evidence("paired", 0, 0)
-        return judge(evidence, metric, scenario.margin_pct, Failures())
+        judged = judge(evidence, metric, scenario.margin_pct, Failures())
+        if scenario.is_gate:
+            paired.add_outlook(judged, metric, ALPHA)
+        return judged
 
     def look():
         paired = pairing()  # an interval is slow to compute, and can decide nothing before this holds
@@ -137,7 +140,6 @@ def compare_in_simulation(scenario, seed):
         latest = change(paired)
         if not scenario.is_gate or latest.decision != "undecided":
             return latest.decision != "undecided"
-        paired.add_outlook(latest, metric, ALPHA)
         return latest.no_worse or is_hopeless([latest], budget.spent_s / budget.total_s)
 
     budget = Budget(scenario.budget_s)

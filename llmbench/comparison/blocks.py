@@ -97,6 +97,8 @@ class OpenBlock:
     """The ids of the measured conversations. A closed-loop tenant's conversation is added when it ends, if it
     began within the window."""
     records: list[Record] = field(default_factory=list)
+    pause_s: float = 0.0
+    """The time by the clock that it took to start and to end, in which it sent no load."""
 
     def __post_init__(self) -> None:
         self._turns_left = Counter({each.id: len(each.turns) for each in self.plan.conversations})

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from statistics import median_low
 
 from llmbench.comparison.blocks import (
     CountedShape,
@@ -21,6 +22,8 @@ from llmbench.core.plan import Plan
 from llmbench.measure.measurement import measure_records
 
 MIN_BLOCK_S = 0.5  # shorter blocks would cancel more drift, but starting each one takes time too
+MAX_PAUSE_SHARE = 0.125  # of a block's length
+MIN_PAUSES = 4  # the first ones hold a warm-up, and say little
 MIN_ARRIVALS = 4  # an open loop's window is long enough for this many arrivals, on average
 # A block is padded if its users are busy for less than this share of it, since idle users make the others faster.
 MIN_BUSY_SHARE = 0.9
@@ -138,7 +141,12 @@ class PairedStudy:
 
     @property
     def _shortest_block_s(self) -> float:
-        return self._longest_block_s if self.relaunches else min(MIN_BLOCK_S, self._longest_block_s)
+        """A distant server, a slow reset of its cache or several workers lengthen each pause, and so the blocks."""
+        pauses_s = [each.pause_s for blocks in self._recent.values() for each in blocks]
+        wanted_s = max(
+            MIN_BLOCK_S, (median_low(pauses_s) if len(pauses_s) >= MIN_PAUSES else 0) / MAX_PAUSE_SHARE
+        )
+        return self._longest_block_s if self.relaunches else min(wanted_s, self._longest_block_s)
 
     def _pilot_shape(self) -> Shape:
         if not any(map(is_timed, self.plans.values())):

@@ -1,19 +1,25 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from random import Random
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from llmbench.comparison.blocks import cut_block
 from llmbench.comparison.changes import Change
 from llmbench.comparison.comparison import compare
 from llmbench.comparison.outlook import is_hopeless
 from llmbench.comparison.pairing import Pairing, Side
 from llmbench.comparison.rounds import ONE_SERVER, SEPARATE_SERVERS, uncertainty
+from llmbench.comparison.schedule import Budget, PairedStudy
 from llmbench.config.study import VerdictConfig
 from llmbench.core.records import Block, Provenance
+from llmbench.core.study import conduct
 from llmbench.measure.measurement import measure_records
 from llmbench.measure.metrics import find_metric
+from tests.queueing import Simulation
 from tests.report.saved_runs import record, save_run
+from tests.simulated_pairing import QUICK, Scenario, compare_in_simulation, send
 
 
 def width_of_mean(values, alpha=0.05, drift_prior=1e-9, load_s=120):
@@ -171,3 +177,49 @@ def test_a_goodput_that_falls_to_zero_is_a_regression_and_no_failures_on_either_
     assert (change.value, change.decision, change.high_pct) == (0, "regression", pytest.approx(-100))
     changes = paired_changes(tmp_path / "none", [noisy(3, 8)], metrics=["failure_rate"])
     assert changes["failure_rate"].decision == "equivalent"
+
+
+def rounds_within(budget, pause_s, clock=None):
+    """Each block of 0.5 s or more is followed by a pause. Returns the last round's shape, and the time by the clock."""
+    scenario, clock = Scenario(), clock or [0.0]
+    plan, server, shapes = scenario.plan(0), Simulation(scenario.model), []
+
+    def take(chosen):
+        blocks = {
+            each: cut_block(plan, chosen.shape, chosen.number, lambda it, _: it) for each in chosen.order
+        }
+        for block in blocks.values():
+            send(server, block, penalty=False)
+            block.pause_s = pause_s
+            clock[0] += block.load_s + pause_s
+        shapes.append(chosen.shape)
+        return blocks
+
+    conduct(PairedStudy({0: plan, 1: plan}, budget, lambda: False, Random(0)), take)
+    return shapes[-1], clock[0]
+
+
+def test_long_pauses_between_blocks_make_the_blocks_longer():
+    (quick, _), (slow, took_s) = (rounds_within(Budget(100), pause_s) for pause_s in (0.02, 0.4))
+    assert (quick.conversations, slow.conversations > 40) == (8, True)
+    assert took_s < 120
+
+
+def test_a_deadline_shrinks_the_budget_so_that_the_last_round_is_the_last_look():
+    clock = [0.0]
+    budget = Budget(600, time_left_s=lambda: 50 - clock[0])
+    assert 47 < rounds_within(budget, 0.06, clock)[1] <= 50
+    assert 0.95 * budget.total_s < budget.spent_s < 46
+
+
+def test_a_gate_that_cannot_decide_gives_up_early_and_one_that_can_needs_less_than_a_comparison():
+    def load_s(**options):
+        return compare_in_simulation(Scenario(replace(QUICK, penalty_cost=-0.03), budget_s=60, **options), 1)
+
+    (gated, gate_s), (_, full_s) = load_s(is_gate=True), load_s()
+    assert (gated.no_worse, gate_s < full_s / 2) == (True, True)
+    changes = [
+        compare_in_simulation(Scenario(budget_s=60, margin_pct=0.01, is_gate=True), seed) for seed in range(3)
+    ]
+    assert sorted(load_s for _, load_s in changes)[1] < 45
+    assert all(0.3 < change.resolvable_pct < 3 for change, _ in changes)

@@ -1,6 +1,6 @@
 """Finds where a series of runs stepped or crept.
 
-The logarithms of the values are fitted as a level, some shifts and independent noise. Shifts are added one at a time,
+The logarithms of the values are fitted as a level, some shifts and noise. Shifts are added one at a time,
 each where it explains the most. A shift is kept only if noise would rarely explain as much, wherever it was tried.
 """
 
@@ -19,7 +19,9 @@ MIN_FREEDOM = 2
 MIN_RUNS = MIN_FREEDOM + 2  # with fewer, no step can be told from noise
 MIN_NOISE = 0.001  # equal values must not make every last digit a change
 MIN_CREEP_RUNS = 10
-CREEP_HANDICAP = 4.5  # a creep has a length to choose as well, so it must fit this much better than a step
+CREEP_HANDICAP = 6.0  # a creep has a length to choose as well, so it must fit this much better than a step
+MAX_LINGERING = 0.6
+MAX_LAG = 12
 PATIENCE = 1  # one shift can hide another, so the search tries this many more after the last that paid
 ZERO_SHARE = 1e-4  # a zero has no logarithm, and counts as this share of the largest value
 
@@ -82,6 +84,16 @@ class Fit:
         """The standard deviation of a run's logarithm."""
         return math.sqrt(self.misfit / self.freedom)
 
+    @cached_property
+    def lingering(self) -> float:
+        """The correlation of a run's noise with the next one's, as when a machine is slow for some days.
+
+        It widens the intervals. Each fitted term hides some of it, so that is added back.
+        """
+        residuals = self.logs - self.levels
+        seen = float(residuals[1:] @ residuals[:-1]) / self.misfit
+        return float(np.clip(seen + (1 + len(self.shifts)) / len(self.logs), 0, MAX_LINGERING))
+
     def size(self, shift: Shift, alpha: float) -> Ratio:
         return self._ratio(np.eye(len(self.shifts) + 1)[1 + self.shifts.index(shift)], alpha)
 
@@ -98,7 +110,9 @@ class Fit:
     def _ratio(self, weights: Floats, alpha: float) -> Ratio:
         of_runs = weights @ np.linalg.pinv(self.terms)
         centre = float(of_runs @ self.logs)
-        width = t_quantile(self.freedom, 1 - alpha / 2) * self.noise * float(np.linalg.norm(of_runs))
+        lags = np.abs(np.arange(-MAX_LAG, MAX_LAG + 1))
+        spread = float(of_runs @ np.convolve(of_runs, self.lingering**lags)[MAX_LAG:-MAX_LAG])
+        width = t_quantile(self.freedom, 1 - alpha / 2) * self.noise * math.sqrt(max(spread, 0))
         return Ratio(math.exp(centre), math.exp(centre - width), math.exp(min(centre + width, 700)))
 
     @cached_property
