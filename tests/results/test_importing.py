@@ -195,6 +195,7 @@ def test_what_sglang_measures_otherwise_is_null_and_its_servers_secrets_stay_beh
         ("guidellm.json", {"benchmarks": [{}]}, "has a shape that llmbench does not know"),
         ("guidellm.json", {"benchmarks": []}, "holds no benchmark"),
         ("vllm.json", {"duration": "long"}, "$.duration"),
+        ("vllm.json", {"request_rate": "n/a"}, "'n/a'"),
         ("vllm.json", {"median_ttft_ms": -1}, "$.median_ttft_ms"),
         ("vllm.json", {"date": "Monday"}, "has a shape that llmbench does not know"),
         ("vllm-detailed.json", {"ttfts": [0.1]}, "differ in length"),

@@ -55,11 +55,10 @@ class Serving(Struct, kw_only=True):
 
     @property
     def rate(self) -> float | None:
-        return (
-            self.request_rate
-            if isinstance(self.request_rate, float) and self.request_rate < math.inf
-            else None
-        )
+        rate = math.inf if self.request_rate == "trace" else float(self.request_rate)
+        if not rate > 0:
+            raise ValueError("Expected a number above 0 - at `$.request_rate`")
+        return rate if rate < math.inf else None
 
 
 class Vllm(Serving):
@@ -76,7 +75,7 @@ class Sglang(Serving):
 
 
 def read_vllm(document: dict[str, Any]) -> Iterator[Foreign]:
-    result = msgspec.convert(document, Vllm)
+    result = msgspec.convert(document, Vllm, strict=False)
     figures = _figures(result, document, "e2el")
     figures["failed"] = (
         max(result.num_prompts - result.completed, 0) if result.failed is None else result.failed
@@ -102,7 +101,7 @@ def read_vllm(document: dict[str, Any]) -> Iterator[Foreign]:
 
 
 def read_sglang(document: dict[str, Any]) -> Iterator[Foreign]:
-    result = msgspec.convert(document, Sglang)
+    result = msgspec.convert(document, Sglang, strict=False)
     figures, records, info = (
         _figures(result, document, "e2e_latency"),
         _records(result),
