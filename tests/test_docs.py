@@ -5,6 +5,7 @@ import shlex
 from dataclasses import fields, is_dataclass
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from llmbench.cli.entry import VERBS
 from llmbench.config.run import RunConfig
 from llmbench.config.workload import WORKLOADS
 from llmbench.core.checks import CHECKS
+from llmbench.core.errors import UserError
 from tests.commands import llmbench
 
 ROOT = Path(__file__).parents[1]
@@ -60,11 +62,16 @@ def test_every_command_composes(arguments, tmp_path, monkeypatch):
         config = re.sub(r"--json|--export \S+", "", shlex.join(arguments[bool(verb) :]))
         result = llmbench(*shlex.split(config), "--cfg", "job")
         assert result.status == 0, result.err
+    elif verb == "gate" and "=" in arguments[1]:
+        monkeypatch.setattr("llmbench.api.commands.execute", Mock(side_effect=UserError("It composed")))
+        assert "It composed" in llmbench(*arguments).err
     elif verb == "record":
         monkeypatch.setattr("llmbench.recorder.proxy.record", lambda *_, **__: 0)  # or it would listen
         assert llmbench(*arguments).status == 0
     else:  # its arguments are taken, and it gets as far as looking for the run
-        assert re.search("neither a folder|holds no run|no MLflow store", llmbench(*arguments).err)
+        assert re.search(
+            "neither a folder|holds no run|no MLflow store|There is no file", llmbench(*arguments).err
+        )
 
 
 @pytest.mark.slow

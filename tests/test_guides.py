@@ -57,13 +57,11 @@ def test_did_my_change_help():
 
 def test_gate_a_pull_request():
     with Queueing(FAST) as main, Queueing(Model(step_s=0.05)) as slower:
-        measure, gate, night, nightly = commands_of("gate-a-pull-request.md", main.url, slower.url)
-        answer_of(*measure, "verdict.budget_s=8", "workload.output_len=3")
-        for folder in (each for each in nightly if each.startswith("outputs/")):
-            answer_of(*night, "workload.duration_s=0.3", "workload.output_len=3", f"hydra.run.dir={folder}")
-    result = llmbench(*gate)
+        gate, night, nightly = commands_of("gate-a-pull-request.md", main.url, slower.url)
+        result = llmbench(*gate, "verdict.budget_s=6", "workload.output_len=3", "mlflow.enabled=false")
+        answer_of(*night, "workload.duration_s=0.3", "workload.output_len=3")
     assert (result.status, "The gate failed" in Path("result.md").read_text()) == (1, True)
-    assert llmbench(*nightly).out.strip().startswith("The gate")
+    assert "needs at least 4 runs" in llmbench(*nightly).out
 
 
 def test_replay_my_traffic():

@@ -1,5 +1,6 @@
 """One variant of a paired sweep: it sends blocks, and adds their records to an ordinary run folder."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -145,6 +146,7 @@ class PairedVariant:
     def send_block(self, chosen: Round) -> OpenBlock:
         """The block is kept until `save_blocks`."""
         provenance, samples, workers = self._started[0], list[Sample](), list[WorkerStats]()
+        started_s = time.monotonic()
         with self.lent() as ready:
             engine, is_new_launch = ready.engine, False
             if engine is not self._warm_engine:
@@ -164,11 +166,14 @@ class PairedVariant:
                     )
                 workers = result.workers
             self._watch_for_loss(block.records)
-            if not self._is_stuck:  # a server that others use too is waited for only once
+            # Only padding is cancelled, so without any, a server of the variant's own has nothing left to do.
+            may_be_busy = block.is_padded or self._shares_server
+            if may_be_busy and not self._is_stuck:  # a server that others use too is waited for only once
                 self._is_stuck = engine.wait_until_drained(DRAIN_WAIT_S) is False
             noted = [*fresh.checks, *[NEVER_IDLE] * (self._is_stuck and self._shares_server)]
             provenance.checks += [each for each in noted if each not in provenance.checks]
             counted = acceptance_between(counters_before, engine.read_acceptance())
+        block.pause_s = time.monotonic() - started_s - block.load_s
         provenance.prompt_salt = provenance.prompt_salt or fresh.salt
         is_varied = fresh.salt is not None or fresh.mark is not None
         self._unsaved.append(_SentBlock(chosen, block, samples, workers, counted, is_varied, is_new_launch))
