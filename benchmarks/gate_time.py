@@ -33,7 +33,7 @@ STATUSES = ("passed", "regression", "nothing to compare", "can't tell")
 
 
 def run(checkout: Path, words: list[str], slowness: float) -> tuple[int, float, dict, float]:
-    """Returns the exit status, the time by the clock, the rounds, and the servers' mean idle time between blocks."""
+    """Returns the exit status, the time by the clock, the rounds, and the median pause as the servers change turns."""
     with (
         Scripted(steady(TTFT_S, GAP_S)) as old,
         Scripted(steady(slowness * TTFT_S, slowness * GAP_S)) as new,
@@ -46,10 +46,11 @@ def run(checkout: Path, words: list[str], slowness: float) -> tuple[int, float, 
         status = subprocess.run(command, cwd=checkout, stdout=sys.stderr, check=False).returncode
         took_s = time.monotonic() - started_s
         rounds = json.loads(Path(scratch, "pr/comparison.json").read_text())["rounds"]
-    calls = sorted((each for each in old.calls + new.calls if each.ended), key=lambda each: each.arrived)
-    idle_s = [later.arrived - earlier.ended for earlier, later in pairwise(calls[len(calls) // 3 :])]
-    blocks = 2 * rounds["count"] * 2 / 3  # the first third has the preflight and the questions
-    return status, took_s, rounds, sum(each for each in idle_s if each > 0.005) / blocks
+    calls = sorted(
+        (call.arrived, call.ended, server.url) for server in (old, new) for call in server.calls if call.ended
+    )
+    pauses_s = [later[0] - earlier[1] for earlier, later in pairwise(calls) if earlier[2] != later[2]]
+    return status, took_s, rounds, median(pauses_s)
 
 
 def main() -> None:

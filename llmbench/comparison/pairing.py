@@ -25,6 +25,8 @@ SMOOTHING_ERRORS = 3.0  # a percentile is averaged over the ranks within this ma
 HARMLESS_CONGESTION = 0.04
 CONGESTION_FACTOR = 12.0
 MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper end
+TOO_FEW_ROUNDS = "There are too few rounds in which both sides have a value to give an interval."
+TOO_SHORT = "The comparison has been too short to tell a change from a slow drift."
 
 Values = Callable[[list[int]], tuple[float | None, float | None]]
 """Gives the baseline's and the variant's value, for any set of rounds."""
@@ -79,13 +81,12 @@ class Pairing:
             _is_percentile(metric) and not (before and _is_central(after / before, interval))
         ):
             interval = self.interval(self._values(metric), self.rounds, alpha)
+        evidence = Evidence("paired", before, after, interval, load_s=self.load_s)
         if interval is None:
-            obstacle = "There are too few rounds in which both sides have a value to give an interval."
-        elif self.is_long_enough or (self.may_show_harm and _is_worse(metric, interval)):
-            obstacle = None
-        else:
-            obstacle = "The comparison has been too short to tell a change from a slow drift."
-        return Evidence("paired", before, after, interval, obstacle=obstacle, load_s=self.load_s)
+            return replace(evidence, obstacle=TOO_FEW_ROUNDS)
+        if not self.may_show_harm:
+            return replace(evidence, obstacle=TOO_SHORT)
+        return evidence if self.is_long_enough else replace(evidence, pass_obstacle=TOO_SHORT)
 
     def interval(self, values: Values, rounds: list[int], alpha: float) -> tuple[float, float] | None:
         """The interval of the variant's value over the baseline's."""
@@ -211,10 +212,6 @@ def _log_ratio(values: Values) -> Callable[[list[int]], float | None]:
 def _is_percentile(metric: Metric) -> bool:
     """Of the requests' latencies. The gaps between chunks are so many that their percentiles need no smoothing."""
     return metric.own_key.partition("_")[0] in PERCENTILES and not metric.key.endswith("_itl_ms")
-
-
-def _is_worse(metric: Metric, interval: tuple[float, float]) -> bool:
-    return interval[1] < 1 if metric.better == "higher" else interval[0] > 1
 
 
 def _is_central(ratio: float, interval: tuple[float, float]) -> bool:

@@ -57,6 +57,11 @@ def imported_summary(summary: Metrics, measurement: Measurement, imported: Impor
         untold, f"The result file of {imported.tool} does not hold it."
     )
     found = summary | dict.fromkeys(untold) | figures
+    for key in filter(
+        found.get, figures
+    ):  # by another rule for percentiles, a part could come out above its whole
+        if found.get(scheduled := key.replace("_", "_scheduled_", 1)) and scheduled != key:
+            found[scheduled] = max(found[scheduled], found[key])
     return found | {
         "measured_by": " ".join(filter(None, [imported.tool, imported.version])),
         "unknown": {key: reason for key, reason in reasons.items() if found[key] is None},

@@ -31,9 +31,8 @@ GATE_WORDS = {
     GateStatus.CANNOT_TELL: "The gate can't tell: no regression is shown, but one is not ruled out.",
 }
 METHOD = (
-    "Each series is fitted as a level with steps and creeps. A change is reported only if the runs' own noise would "
-    "rarely explain it, so fewer than 1 in 20 series that never changed report one. What else changed at the same run "
-    "is a lead, and no proof of a cause."
+    "Each series is fitted as a level with steps and creeps. A change is reported only if noise that is new each night "
+    "would explain it in fewer than 1 of 20 series. What else changed there is a lead, and no proof of a cause."
 )
 
 
@@ -51,7 +50,7 @@ def trend_page(trend: Trend, latest: Sequence[SavedRun], command: Sequence[str])
         Section(
             _title(each), [_levels_grid(each)], charts=partial(_charts, each, trend.changes), note=CHART_NOTE
         )
-        for each in trend.series[:MAX_CHARTED_SERIES]
+        for each in [each for each in trend.series if each.metrics][:MAX_CHARTED_SERIES]
     ]
     page.answer, page.method = [*_gate_answer(trend.gate), *_answer(trend)], METHOD
     page.sections = [
@@ -83,13 +82,13 @@ def _standing(standing: Standing) -> str:
         unit = " points" if find_metric(standing.metric).own_key == "score" else "%"
         sentences.append(
             f"Since {standing.since_run}, {find_metric(standing.metric).label_in_sentence} has changed by "
-            f"{standing.change_pct:+.1f}{unit} (95% interval: {standing.low_pct:+.1f} to {standing.high_pct:+.1f}), "
-            f"and its margin is {standing.margin_pct:g}{unit}."
+            f"{standing.change_pct:+.1f}{unit} (95% interval: {standing.low_pct:+.1f}{unit} to "
+            f"{standing.high_pct:+.1f}{unit}), and its margin is {standing.margin_pct:g}{unit}."
         )
     if standing.reason:
         sentences.append(standing.reason)
     if standing.status == "regression":
-        sentences.append(f"If that is intended, add --accept {standing.since_run}.")
+        sentences.append(f"If that is intended, add --accept {standing.run_to_accept}.")
     text = " ".join(sentences) or f"No regression of {standing.metric} is shown."
     return f"{standing.series}: {text}" if standing.series else text
 

@@ -75,7 +75,13 @@ def test_the_gate_keeps_failing_until_the_regression_is_mended_or_accepted(month
     ],
 )
 def test_the_gate_holds_today_against_the_best_level(tmp_path, paces, status):
-    assert api.trend(*save_nights(tmp_path, paces), gate=GATE).status == status
+    trend = api.trend(*save_nights(tmp_path, paces), gate=GATE)
+    assert trend.status == status
+    if status == "regression":
+        assert (
+            api.trend(tmp_path, gate=GATE, accept=trend.to_dict()["gate"][0]["run_to_accept"]).status
+            == "passed"
+        )
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,12 @@ def test_an_early_decision_needs_eight_rounds_and_on_two_servers_half_a_minute(
     assert change.change_pct == pytest.approx(-50, abs=1)
 
 
+@pytest.mark.parametrize("slowness", [0.9, 1.1])
 @pytest.mark.parametrize(("block_s", "passes"), [(1.5, False), (2, True)])
-def test_a_pass_on_two_servers_needs_a_minute(tmp_path, block_s, passes):
-    changes = paired_changes(tmp_path, [noisy(0.9, 16)], two_servers=True, block_s=block_s)
+def test_a_pass_on_two_servers_needs_a_minute(tmp_path, slowness, block_s, passes):
+    changes = paired_changes(
+        tmp_path, [noisy(slowness, 16)], two_servers=True, block_s=block_s, margin_pct=20
+    )
     assert changes["output_throughput"].no_worse == passes
 
 

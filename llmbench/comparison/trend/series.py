@@ -152,10 +152,10 @@ def _names(traits: Sequence[dict[str, str]]) -> list[str]:
             keys.append(key)
     return [
         " ".join(
-            each[key] if key == "variant" else f"{short_name(key, keys)}={each.get(key, UNSET)}"
+            each[key] if key == "variant" else f"{short_name(key, keys)}={each[key]}"
             for key in keys
-            if each.get(key) != ""
+            if each.get(key)
         )
-        or "single runs"
+        or "other runs"
         for each in traits
     ]

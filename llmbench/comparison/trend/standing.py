@@ -38,6 +38,8 @@ class Standing(Struct, kw_only=True):
     high_pct: float | None = None
     since_run: str | None = None
     """The first run after the reference level, or the first of those that look worse."""
+    run_to_accept: str | None = None
+    """For a regression, the first run at today's level."""
     reason: str | None = None
     """Why the status is not what the figures alone would give."""
 
@@ -101,6 +103,7 @@ def _judge(standing: Standing, series: Series, metric: Metric, start: int, famil
         harm_pct, most_harm_pct = note(ratio, best + 1)
         if most_harm_pct > standing.margin_pct:
             standing.status = "regression" if harm_pct > standing.margin_pct else "cannot_tell"
+            standing.run_to_accept = nights[kept[max(each.last for each in fit.shifts)]].name
             return
     if suspect := _suspect(fit, first, best, sign, standing.margin_pct / scale):
         note(*suspect)
@@ -143,7 +146,7 @@ def _overrule(standing: Standing, nights: Sequence[Night]) -> None:
     failures = Failures(_failure_counts(reference), _failure_counts([latest]))
     if reference and failures.are_clearly_more:
         failed, sent = failures.variant
-        standing.status, standing.since_run = "regression", latest.name
+        standing.status, standing.run_to_accept = "regression", latest.name
         standing.reason = (
             f"{failed:,} of its {sent:,} requests failed, against {failures.rates[0]:.1%} at first."
         )

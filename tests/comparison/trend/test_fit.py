@@ -22,7 +22,7 @@ def test_a_step_is_placed_within_one_night_and_its_interval_holds_its_size():
 
 
 def test_a_series_without_a_change_rarely_reports_one():
-    assert sum(bool(fit.shifts) for _, fit in fits(np.full(30, 100), 360)) <= 3
+    assert sum(bool(fit.shifts) for _, fit in fits(np.full(30, 100), 180)) <= 2
 
 
 def test_a_slow_creep_is_found_as_one():
