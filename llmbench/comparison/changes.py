@@ -82,6 +82,8 @@ class Evidence:
     """A decision must hold even if the ratio is off by this further factor."""
     obstacle: str | None = None
     """A sentence that says why no decision can be made, whatever the interval is."""
+    pass_obstacle: str | None = None
+    """Like `obstacle`, but a regression can still be decided."""
     load_s: float | None = None
     in_points: bool = False
     """The interval is instead that of 1 + `value` - `baseline`."""
@@ -189,6 +191,9 @@ def _decide(
         return
     low, high = interval[0] / evidence.unseen_drift - 1, interval[1] * evidence.unseen_drift - 1
     least_harm, most_harm = (-high, -low) if metric.better == "higher" else (low, high)
+    if evidence.pass_obstacle and (metric.better is None or least_harm <= margin):
+        change.reason = evidence.pass_obstacle
+        return
     change.no_worse = metric.better is not None and most_harm <= margin
     if -margin <= least_harm and most_harm <= margin:
         change.decision = "equivalent"

@@ -275,7 +275,7 @@ def result_word(change: Change) -> str:
         "no worse"
         if change.no_worse
         else "needs repeats"
-        if change.verdict == "needs_repeats"
+        if change.verdict == "needs_repeats" and not change.stopped_by
         else "undecided"
     )
 
