@@ -172,7 +172,8 @@ def _finding(result: Capacity) -> str:
         return f"The capacity is at least {load(low)}. The search found no upper bound."
     if not _is_known(result):
         ends = f"between {load_figure(low)} and {load(high)}" if low else f"at most {load(high)}"
-        advice = " A search with a larger search.budget_s would narrow that down." * (not result.predicted)
+        would_help = not (result.predicted or result.obstacles)
+        advice = " A search with a larger search.budget_s would narrow that down." * would_help
         return f"The capacity is {ends}.{advice}"
     kind = "range" if result.predicted else "95% interval"
     interval = f" ({kind} {span(low, high, load_figure)})" if low < high else ""
