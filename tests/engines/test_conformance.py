@@ -19,8 +19,10 @@ from subprocess import PIPE, Popen
 import pytest
 from filelock import FileLock
 
+from llmbench.config.client import ClientConfig
 from llmbench.config.engine import DEFAULT_MODEL, EngineConfig, LoraConfig
 from llmbench.engines.adapters import prepare_adapters
+from llmbench.engines.engine import open_engine
 from llmbench.engines.prometheus import read_series
 from tests import gguf_convert
 from tests.commands import MODULE, llmbench
@@ -177,9 +179,12 @@ def counted_by(url):
 
 @pytest.mark.parametrize("endpoint", GENERATING)
 def test_on_every_api_adapters_change_the_answer_or_are_refused(subject, attach, tmp_path, endpoint):
-    if not subject.launch or subject.name == "embedded":
-        pytest.skip("this test needs the adapters of a launched server that counts its tokens")
-    names = ["base", "random-0", "random-1"]
+    url = dict(each.split("=", 1) for each in attach)["engine.url"]
+    if subject.name in ("embedded", "openai"):
+        pytest.skip("this test needs a server that counts its tokens")
+    with open_engine(EngineConfig(subject.name, url=url), ClientConfig(), tmp_path / "log") as engine:
+        if len(names := ["base", *engine.adapters[:2]]) < 3:
+            pytest.skip("this test needs a server with two adapters")
     rows = [
         {"prompt": "Make up a poem about a lighthouse. It begins: The light, the", "adapter": each}
         for each in names
@@ -191,7 +196,6 @@ def test_on_every_api_adapters_change_the_answer_or_are_refused(subject, attach,
         "workload.concurrency=1",
         "workload.output_len=16",
     ]
-    url = attach[-1].partition("=")[2]
     before = counted_by(url)
     result = llmbench(
         *attach,
