@@ -36,13 +36,13 @@ def _was_on_uneven_replica(miss: MissContext) -> Mask:
     """Where the other replicas miss too, removing this one would not help."""
     if miss.uneven_replica is None:
         return np.zeros(len(miss.missed), bool)
-    rows = miss.uneven_replica[1]
+    rows = miss.run.table.has("replica", miss.uneven_replica.replica) & miss.run.measured
     others = miss.run.measured & ~rows
     return rows & bool(rows.any() and miss.missed[rows].mean() > 3 * miss.missed[others].mean())
 
 
 def _replica_evidence(miss: MissContext, rows: Mask) -> str:
-    found = miss.uneven_replica and miss.uneven_replica[0]
+    found = miss.uneven_replica
     return f"{rows.sum():,} of them went to replica {found.name}, which {found.finding}." if found else ""
 
 

@@ -45,7 +45,7 @@ def explain_miss(whole: Measurement) -> SloMiss | None:
     missed = np.zeros(len(m.run.table), bool)
     missed[m.requests.row_numbers[reasons[limit]]] = True
     start_s, end_s, when = _when(m, m.bad)
-    cause, evidence = _likely_cause(MissContext(m.run, limit, missed))
+    cause, evidence = _likely_cause(MissContext(m.run, limit, missed, whole.uneven_replica))
     return SloMiss(
         tenant=tenant, limit=limit, start_s=start_s, end_s=end_s, when=when, cause=cause, evidence=evidence
     )

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from llmbench.measure.latencies import upload_ms
-from llmbench.measure.replicas import UnevenReplica, find_uneven_replica
+from llmbench.measure.replicas import UnevenReplica
 from llmbench.measure.run import Run
 from llmbench.measure.slo import JUDGED_LATENCY
 from llmbench.measure.table import Floats, Mask
@@ -26,16 +26,13 @@ class MissContext:
     """`ttft`, `tpot`, `e2el` or `failures`."""
     missed: Mask
     """The requests that exceeded that limit."""
+    uneven_replica: UnevenReplica | None
 
     @cached_property
     def first_s(self) -> Floats:
         """When the reply began, or when the request ended if it never did."""
         table = self.run.table
         return np.fmin(table["sent_s"] + table["ttft_ms"] / 1000, table["ended_s"])
-
-    @cached_property
-    def uneven_replica(self) -> tuple[UnevenReplica, Mask] | None:
-        return find_uneven_replica(self.run)
 
     @cached_property
     def client_ms(self) -> Floats:

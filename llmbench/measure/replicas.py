@@ -22,8 +22,8 @@ BUSIER_RATIO = 2.0
 
 
 class UnevenReplica(Struct, frozen=True):
-    replica: str
-    """Its key in the summary's `groups.replica`, or the address of its metrics."""
+    replica: int | str
+    """As the records have it, or the address of its metrics."""
     name: str
     finding: str
     """Completes a sentence that begins "Replica NAME"."""
@@ -79,17 +79,17 @@ class _Contrast:
             yield own & (part == number), self.others & rows & (part == number)
 
 
-def find_uneven_replica(run: Run) -> tuple[UnevenReplica, Mask] | None:
-    """The replica that stands out most, with its requests."""
+def find_uneven_replica(run: Run) -> UnevenReplica | None:
+    """The replica that stands out most."""
     groups = {key: rows for key, _ in run.table.split("replica") if (rows := _rows_of(run, key)).any()}
     contrasts = dict(_contrasts(run, groups)) if len(groups) > 1 else {}
     for finding, test in FINDINGS.items():
         found = {key: result for key, each in contrasts.items() if (result := test(each))}
         if found:
             key = max(found, key=found.__getitem__)
-            also = [replica_name(run, each) for each in found if each != key]
+            also = [_name_of(run, each) for each in found if each != key]
             evidence = found[key][1] + f" The same holds for {', '.join(also[:3])}." * bool(also)
-            return UnevenReplica(str(key), replica_name(run, key), finding, evidence), groups[key]
+            return UnevenReplica(key, _name_of(run, key), finding, evidence)
     return _busiest_worker(run)
 
 
@@ -109,7 +109,7 @@ def _contrasts(run: Run, groups: dict[int | str, Mask]) -> Iterator[tuple[int | 
             yield key, _Contrast(run, own & shared, named & ~own & shared, peers)
 
 
-def replica_name(run: Run, key: int | str) -> str:
+def _name_of(run: Run, key: int | str) -> str:
     urls = run.provenance.engine.get("replicas", ()) if run.provenance else ()
     return urls[key] if isinstance(key, int) and key < len(urls) else str(key)
 
@@ -215,7 +215,7 @@ def _is_crowded(it: _Contrast) -> tuple[float, str] | None:
     )
 
 
-def _busiest_worker(run: Run) -> tuple[UnevenReplica, Mask] | None:
+def _busiest_worker(run: Run) -> UnevenReplica | None:
     """Behind a router that names no replica, the workers' own gauges can still show an uneven load."""
     pool_of = run.provenance.engine.get("metrics_urls", {}) if run.provenance else {}
     for pool in dict.fromkeys(pool_of.values()):
@@ -230,8 +230,7 @@ def _busiest_worker(run: Run) -> tuple[UnevenReplica, Mask] | None:
                 f"By its own metrics it had {own.mean():.1f} requests running or queued on average, against "
                 f"{others.mean():.1f} on each of the others. It is slower, or it gets more than its share."
             )
-            found = UnevenReplica(urls[busiest], urls[busiest], "was busier than the others", evidence)
-            return found, np.zeros(len(run.table), bool)
+            return UnevenReplica(urls[busiest], urls[busiest], "was busier than the others", evidence)
     return None
 
 

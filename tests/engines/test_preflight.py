@@ -11,9 +11,9 @@ from llmbench.config.engine import LimitsConfig, SpeculativeConfig
 from llmbench.config.sampling import SamplingConfig
 from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Turn
-from llmbench.engines import link
 from llmbench.engines.control import Response
 from llmbench.engines.preflight import preflight_plan
+from llmbench.engines.preflight import server as server_probes
 from llmbench.engines.preflight.prober import Prober
 from tests.endpoints.replies import Answer
 
@@ -181,10 +181,10 @@ def test_a_slow_upload_is_told_from_a_slow_model(serve_toy, opened, monkeypatch)
 
     toy = serve_toy(routes={"/v1/chat/completions": slow_link})
     prober = Prober(opened(url=toy.url), SamplingConfig(), "chat")
-    monkeypatch.setattr(link, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    assert link.upload_bytes_per_s(prober, 200_000) == pytest.approx(1e6)
+    monkeypatch.setattr(server_probes, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    assert server_probes.upload_bytes_per_s(prober, 200_000) == pytest.approx(1e6)
     clock.bytes_per_s = 1e9
-    assert link.upload_bytes_per_s(prober, 200_000) is None
+    assert server_probes.upload_bytes_per_s(prober, 200_000) is None
 
 
 @pytest.mark.slow

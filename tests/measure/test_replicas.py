@@ -33,7 +33,7 @@ def behind_a_router(models, rate, requests, seed, weights=None):
 
 def named(records):
     found = find_uneven_replica(measurement_of(records, SLO).run)
-    return found and (found[0].name, found[0].finding)
+    return found and (found.name, found.finding)
 
 
 @pytest.mark.parametrize(("replicas", "rate", "requests"), [(2, 2, 40), (4, 3, 200), (3, 5, 300)])
@@ -60,14 +60,14 @@ def test_the_replica_that_differs_is_named(third, weights, finding):
 def test_the_replica_with_all_the_misses_is_the_cause_and_is_named_by_its_address():
     records = [served(at, [700 if at % 4 == 1 and at % 3 else 500, 720], replica=at % 4) for at in range(240)]
     summary = summary_of(records, SLO, engine={"replicas": [f"http://gpu-{each}" for each in range(4)]})
-    assert (summary["slo_miss"]["cause"], summary["uneven_replica"]["replica"]) == ("replica", "1")
+    assert (summary["slo_miss"]["cause"], summary["uneven_replica"]["replica"]) == ("replica", 1)
     assert "40 of them went to replica http://gpu-1" in summary["slo_miss"]["evidence"]
 
 
 def test_a_slow_replica_is_not_the_cause_when_the_others_miss_too():
     records = [served(at, [3000, 3010] if at % 2 else [700, 710], replica=at % 2) for at in range(60)]
     summary = summary_of(records, SLO)
-    assert (summary["uneven_replica"]["replica"], summary["slo_miss"]["cause"] == "replica") == ("1", False)
+    assert (summary["uneven_replica"]["replica"], summary["slo_miss"]["cause"] == "replica") == (1, False)
 
 
 def test_a_replica_that_fails_is_named():

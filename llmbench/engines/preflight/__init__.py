@@ -15,7 +15,6 @@ from llmbench.core.plan import Plan, Turn
 from llmbench.core.records import PreflightFinding
 from llmbench.endpoints import ENDPOINTS
 from llmbench.engines.engine import Engine
-from llmbench.engines.preflight.defaults import drop_refused_defaults
 from llmbench.engines.preflight.prober import ProbeError, Prober
 from llmbench.engines.preflight.probes import (
     PROBES,
@@ -25,6 +24,7 @@ from llmbench.engines.preflight.probes import (
     probe_speculation,
     refusal_of,
 )
+from llmbench.engines.preflight.server import drop_refused_defaults
 from llmbench.engines.request_format import sent_keys
 
 # A server accepts or refuses some keys only in pairs, so the probe of each key here also sends its companion.
