@@ -13,6 +13,7 @@ from llmbench.core.records import Provenance, Record, Sample
 from llmbench.measure.cost import Bill, Prices
 from llmbench.measure.latencies import MIN_BUFFERED_SHARE, find_delivery, latencies_ms, task_times_ms
 from llmbench.measure.recovery import Recovery, recovery_in
+from llmbench.measure.replicas import UnevenReplica, find_uneven_replica
 from llmbench.measure.run import Run
 from llmbench.measure.slo import is_met, judge
 from llmbench.measure.speculation import Speculation, speculation_of
@@ -307,6 +308,10 @@ class Measurement:
             return recovery_in(self.run, index) if kind == "stage" and self.run.stages else None
         found = filter(None, (recovery_in(self.run, index) for index in range(len(self.run.stages))))
         return max(found, key=lambda each: np.inf if each.after_s is None else each.after_s, default=None)
+
+    @cached_property
+    def uneven_replica(self) -> UnevenReplica | None:
+        return find_uneven_replica(self.run) if self.is_whole_run else None
 
     @cached_property
     def bill(self) -> Bill:

@@ -14,7 +14,6 @@ from llmbench.measure.diagnosis import explain_miss
 from llmbench.measure.imported import imported_checks, imported_summary
 from llmbench.measure.measurement import Measurement, measure_records
 from llmbench.measure.metrics import GROUP_KINDS, METRICS
-from llmbench.measure.replicas import find_uneven_replica
 from llmbench.measure.table import RequestTable
 
 MAX_LISTED_ERRORS = 5
@@ -89,10 +88,9 @@ def summarise(measurement: Measurement, provenance: Provenance) -> Summary:
         groups["endpoint"] = {}
     errors = table.columns.errors.most_common(MAX_LISTED_ERRORS)
     finish_reasons = measurement.requests.count_by("finish_reason")
-    uneven = find_uneven_replica(measurement.run)
     summary |= {
         "slo_miss": msgspec.to_builtins(explain_miss(measurement)),
-        "uneven_replica": msgspec.to_builtins(uneven[0]) if uneven else None,
+        "uneven_replica": msgspec.to_builtins(measurement.uneven_replica),
         "finish_reasons": {reason: count for reason, count in finish_reasons.most_common() if reason},
         "groups": {kind: {name: metrics_of(each) for name, each in groups[kind].items()} for kind in groups},
         "errors": [{"message": text, "count": count} for text, count in errors],

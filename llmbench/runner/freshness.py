@@ -12,7 +12,7 @@ from llmbench.config.job import Job
 from llmbench.core.checks import Check
 from llmbench.core.plan import Plan, Synthetic
 from llmbench.engines.engine import Engine
-from llmbench.engines.preflight.forgetting import is_shown_to_forget
+from llmbench.engines.preflight.server import is_shown_to_forget
 from llmbench.workloads.synthesis import count_images
 from llmbench.workloads.variation import marked, redrawn, salt_of, with_distinct_repeats
 

@@ -22,8 +22,8 @@ from llmbench.core.redaction import Secrets
 from llmbench.core.run_folder import RunFolder, line_writer
 from llmbench.engines.counters import acceptance_between
 from llmbench.engines.engine import Engine
-from llmbench.engines.link import upload_bytes_per_s
 from llmbench.engines.preflight import preflight_plan, prober_for
+from llmbench.engines.preflight.server import upload_bytes_per_s
 from llmbench.engines.telemetry import sample_telemetry
 from llmbench.load.coordinator import LoadResult, run_load
 from llmbench.load.driver import LoadHooks

@@ -4,7 +4,6 @@ import numpy as np
 
 from llmbench.core.records import Provenance
 from llmbench.measure.measurement import Measurement
-from llmbench.measure.replicas import find_uneven_replica
 from llmbench.measure.telemetry import Telemetry
 
 TEMPLATE_TOKENS = 64  # a chat template's preamble, which every prompt shares and any cache serves
@@ -64,9 +63,8 @@ def counter_reset(m: Measurement, _: Provenance) -> str | None:
 
 
 def uneven_replica(m: Measurement, _: Provenance) -> str | None:
-    if not m.is_whole_run or not (found := find_uneven_replica(m.run)):
-        return None
-    return f"Replica {found[0].name} {found[0].finding}. {found[0].evidence}"
+    found = m.uneven_replica
+    return f"Replica {found.name} {found.finding}. {found.evidence}" if found else None
 
 
 def replica_header(m: Measurement, provenance: Provenance) -> str | None:
