@@ -20,10 +20,10 @@ from llmbench.measure.metrics import Metric
 # somebody looks into a false alarm, while nobody looks into a false pass.
 MIN_ROUNDS = 8
 MIN_DRIFTING_LOAD_S = 60.0
-SMOOTHING_ERRORS = 3.0  # a percentile is averaged over the ranks within this many standard errors of its own
+SMOOTHING_ERRORS = 7.0  # a percentile is averaged over the ranks within this many standard errors of its own
 # How congestion widens an open loop's interval. Both were fitted to the scenarios of benchmarks/verdict_accuracy.py.
-HARMLESS_CONGESTION = 0.04
-CONGESTION_FACTOR = 12.0
+HARMLESS_CONGESTION = 0.065
+CONGESTION_FACTOR = 14.0
 MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper end
 TOO_FEW_ROUNDS = "There are too few rounds in which both sides have a value to give an interval."
 TOO_SHORT = "The comparison has been too short to tell a change from a slow drift."
@@ -76,10 +76,8 @@ class Pairing:
         if before is None or after is None:
             return None
         interval = self._ratios(self._log_change(metric), alpha)
-        # If a percentile's neighbours changed otherwise than it did, they can't speak for it.
-        if interval is None or (
-            _is_percentile(metric) and not (before and _is_central(after / before, interval))
-        ):
+        # If a percentile's own change is outside its neighbours' interval, they can't speak for it.
+        if interval is None or not interval[0] * before <= after <= interval[1] * before:
             interval = self.interval(self._values(metric), self.rounds, alpha)
         evidence = Evidence("paired", before, after, interval, load_s=self.load_s)
         if interval is None:
@@ -155,7 +153,7 @@ class Pairing:
     def _smoothed(self, metric: Metric) -> Metric:
         """A percentile rests on one or two requests. The mean of its neighbours changes alike, with less noise.
 
-        The neighbours are the ranks that can't be told from the percentile's own, so they narrow as requests add up.
+        The neighbours narrow as requests add up, and never reach further than halfway to the maximum.
         """
         if not _is_percentile(metric):
             return metric
@@ -212,9 +210,3 @@ def _log_ratio(values: Values) -> Callable[[list[int]], float | None]:
 def _is_percentile(metric: Metric) -> bool:
     """Of the requests' latencies. The gaps between chunks are so many that their percentiles need no smoothing."""
     return metric.own_key.partition("_")[0] in PERCENTILES and not metric.key.endswith("_itl_ms")
-
-
-def _is_central(ratio: float, interval: tuple[float, float]) -> bool:
-    """Whether the ratio lies in the middle half of the interval."""
-    low, high = interval
-    return bool(low**0.75 * high**0.25 <= ratio <= low**0.25 * high**0.75)
