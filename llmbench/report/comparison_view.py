@@ -125,7 +125,7 @@ def method(comparison: Comparison) -> str:
 def progress_line(comparison: Comparison) -> str:
     """The line that a paired sweep prints as it runs. It shows the undecided change with the widest interval."""
     changes, rounds = gated_changes(comparison), comparison.rounds
-    lead = f"Round {rounds.count}, {rounds.load_s:.0f} of {rounds.budget_s:g} s" if rounds else "Round 1"
+    lead = f"Round {rounds.count}, {rounds.load_s:.0f} of {rounds.budget_s:.0f} s" if rounds else "Round 1"
     if not changes:
         return f"{lead}: {' '.join(comparison.uncompared)}"
     undecided = [each for each in changes if each.decision == "undecided"]
