@@ -25,15 +25,7 @@ CONTENT_NAMES = {
     for name in ROLES[role]
 }
 SWE_AGENT_NAMES = {"history", "trajectory"}  # one run, whose steps are no rows of their own
-LOG_HEADER_NAMES = {
-    "calltype",
-    "starttime",
-    "modelparameters",
-    "starttimeunixnano",
-    "attributes",
-    "spankind",
-    "blocksize",
-}
+LOG_NAMES = {"calltype", "starttime", "starttimeunixnano", "attributes", "spankind", "blocksize"}
 
 RowReader = Callable[[Row], Request]
 
@@ -54,7 +46,7 @@ class Format:
     rows_of: Callable[[Row], Iterable[Row]] = lambda row: (row,)
     """Gives the requests that one row of the file holds."""
     has_pauses_in_times: bool = False
-    fields: tuple[str, ...] = ()
+    fields: str = ""
     """If its rows are large, the only fields that the reader needs."""
 
     @property
@@ -121,7 +113,7 @@ def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Read
         return 3 if names & own_content else 2 if is_format else int(bool(names & CONTENT_NAMES))
 
     known = {name for names in roles.values() for name in names} | {*named.values()}
-    file = open_rows(path, known | LOG_HEADER_NAMES | {"prompt", "messages"}, workload.rows, likeness)
+    file = open_rows(path, known | LOG_NAMES | {"prompt", "messages"}, workload.rows, likeness)
     reading = Reading(file, workload, roles, find_columns(file, roles, workload))
     names, time = {*map(plain_name, file.fields)}, reading.columns.get("time")
     if {"sessionid", "inputlength"} <= names and any(time not in file.plain(row) for row in file.sample()):
@@ -134,5 +126,5 @@ def open_source(path: Path, workload: TraceConfig | DatasetConfig) -> tuple[Read
     )
     layout = next(each for each in usable if each.matches(names))
     if layout.fields:
-        file.keep_only([*layout.fields, *workload.columns.values()])
+        file.keep_only([*layout.fields.split(), *workload.columns.values()])
     return reading, layout

@@ -15,25 +15,9 @@ from llmbench.sources.spans import endpoint_of, span_parameters, span_prompt, tr
 
 LITELLM_LOST_TEXT = ("redacted-by-litellm", "litellm_truncated", "[base64_data truncated: ")
 LITELLM_FIELDS = (
-    *(
-        "id",
-        "request_id",
-        "session_id",
-        "trace_id",
-        "status",
-        "cache_hit",
-        "call_type",
-        "model",
-        "model_group",
-    ),
-    *("startTime", "endTime", "completionStartTime", "stream", "messages", "model_parameters"),
-    *(
-        "proxy_server_request",
-        "prompt_tokens",
-        "completion_tokens",
-        "metadata.usage_object",
-        "response.usage",
-    ),
+    "id request_id session_id trace_id status cache_hit call_type model model_group stream messages "
+    "startTime endTime completionStartTime model_parameters proxy_server_request "
+    "prompt_tokens completion_tokens metadata.usage_object response.usage"
 )
 LANGFUSE_PROMPTS = ("messages", "input", "prompt", "contents")
 
@@ -53,14 +37,13 @@ def read_litellm(reading: Reading, raw: Row) -> Request:
     text = as_text([prompt, parameters.get("system"), parameters.get("documents")])
     if any(map(text.__contains__, LITELLM_LOST_TEXT)):
         prompt = None
-    usage = as_mapping(row.get("metadata")).get("usage_object") or as_mapping(row.get("response")).get(
-        "usage"
-    )
+    metadata, response = as_mapping(row.get("metadata")), as_mapping(row.get("response"))
+    usage = as_mapping(metadata.get("usage_object") or response.get("usage"))
     counts = {"prompt_tokens": row.get("prompttokens"), "completion_tokens": row.get("completiontokens")}
     streamed = is_true(row.get("stream")) or is_true(parameters.get("stream"))
     stream = streamed if streamed or body or "modelparameters" in row else None
 
-    request = logged_request(reading, endpoint, prompt, parameters, as_mapping(usage) | counts, stream=stream)
+    request = logged_request(reading, endpoint, prompt, parameters, usage | counts, stream=stream)
     request.start, request.end = row.get("starttime"), row.get("endtime")
     # Without streaming, LiteLLM gives the end's time as the first token's.
     if stream is not False and row.get("completionstarttime") != request.end:
@@ -82,12 +65,10 @@ def read_langfuse(reading: Reading, raw: Row) -> Request:
     prompt, beside = _langfuse_input(parse_cell(row.get("input")))
     # An observation that came from a span keeps its attributes, which often hold more of the request.
     attributes = as_mapping(dig(row.get("metadata"), "attributes"))
-    prompt = max(
-        prompt, span_prompt(attributes), key=lambda each: len(each) if isinstance(each, list) else bool(each)
-    )
-    parameters = traced_parameters(
-        span_parameters(attributes) | _parameters(row.get("modelparameters")) | beside
-    )
+    if _size(traced := span_prompt(attributes)) > _size(prompt):
+        prompt = traced
+    logged = span_parameters(attributes) | _parameters(row.get("modelparameters"))
+    parameters = traced_parameters(logged | beside)
     endpoint = "embeddings" if kind == "embedding" else _endpoint_of_prompt(prompt, parameters)
 
     request = logged_request(reading, endpoint, prompt, parameters, _langfuse_usage(row))
@@ -101,15 +82,21 @@ def read_langfuse(reading: Reading, raw: Row) -> Request:
     return request
 
 
+def _size(prompt: Any) -> int:
+    return len(prompt) if isinstance(prompt, list) else bool(prompt)
+
+
 def _endpoint_of_prompt(prompt: Any, parameters: Row) -> str:
     """Langfuse doesn't log which API was called."""
     items = [each for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else []
     parts = {kind for item in items for kind in part_types(item)}
     has_items = any("type" in item and not item.keys() & {"role", "content", "kwargs"} for item in items)
-    lacks_instructions = parameters.get("instructions") and not any(
-        item.get("role") == "system" for item in items
-    )
-    if has_items or lacks_instructions or parts & {"input_text", "output_text"}:
+    has_system = any(item.get("role") == "system" for item in items)
+    if (
+        has_items
+        or (parameters.get("instructions") and not has_system)
+        or parts & {"input_text", "output_text"}
+    ):
         return "responses"
     has_own_system = parameters.get("system") and isinstance(prompt, list)
     return "messages" if has_own_system or parts & {"tool_use", "tool_result"} else "chat"
@@ -143,11 +130,9 @@ def _langfuse_input(given: Any) -> tuple[Any, Row]:
 
 def _without_attributes(message: Any) -> Any:
     """A message that was traced as an event has the event's attributes, such as `event.name`."""
-    return (
-        {key: each for key, each in message.items() if "." not in key}
-        if isinstance(message, dict)
-        else message
-    )
+    if not isinstance(message, dict):
+        return message
+    return {key: each for key, each in message.items() if "." not in key}
 
 
 def _langfuse_usage(row: Row) -> Row:

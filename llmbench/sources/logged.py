@@ -85,9 +85,8 @@ def logged_request(
 def _settings(encoded: bytes) -> _Settings:
     """A log repeats a few sets of parameters, so each is checked once, and its turns share the result."""
     fields = msgspec.json.decode(encoded)
-    on_the_wire = body_without_secrets(
-        as_mapping(fields.pop("extra_body", None))
-    )  # an SDK sends these as they are
+    # An SDK puts the fields of `extra_body` into the request as they are.
+    on_the_wire = body_without_secrets(as_mapping(fields.pop("extra_body", None)))
     sampling, problems = sampling_of_body(on_the_wire | fields)
     extras = sampling.pop("extra_body", {})
     allowed = SENT_FIELDS | (on_the_wire.keys() - GATEWAY_FIELDS)
@@ -117,11 +116,8 @@ def _counts_in(usage: Row) -> Row:
 
 def _asked(endpoint: str, prompt: Any, parameters: Row) -> Asked | None:
     """Puts the logged prompt back into its API's body. None if the log has no prompt that can be read."""
-    if not prompt or not isinstance(prompt, str | list):
-        return None
-    if (
-        isinstance(prompt, str) and endpoint != "completions" and holds_messages(prompt)
-    ):  # it could not be parsed
+    is_damaged = isinstance(prompt, str) and endpoint != "completions" and holds_messages(prompt)
+    if is_damaged or not prompt or not isinstance(prompt, str | list):
         return None
     items = prompt if isinstance(prompt, list) else [prompt]
     try:

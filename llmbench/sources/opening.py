@@ -19,6 +19,7 @@ from llmbench.sources.files import (
 )
 from llmbench.sources.nested import Row, lists_within, rows_under, split_path
 
+MAX_PAGES_SEARCHED = 100
 MAX_HEADER_LINE = 100
 SEPARATORS = ",;\t|"
 # It also matches JSON under a comment or in a code fence, which must not be taken for a table.
@@ -45,7 +46,12 @@ def open_rows(
             raise UserError(f"workload.rows is a path into JSON, and {path} is a table")
         return file
     page = next(file.sample(), {})
-    file.wrapper = _find_wrapper(path, page, likeness) if wrapper is None else split_path(wrapper)
+    if wrapper is not None:
+        file.wrapper = split_path(wrapper)
+    else:  # the first page may be empty, or hold only rows of another kind
+        file.wrapper = _find_wrapper(path, [page], likeness)
+        if not file.wrapper and not likeness(page):
+            file.wrapper = _find_wrapper(path, [*islice(file.sample(), MAX_PAGES_SEARCHED)], likeness)
     file.fields = list({key: None for row in file.sample() for key in row})
     if not file.fields:
         found = ", ".join(map(".".join, islice(lists_within(page), 10))) or "none"
@@ -54,18 +60,18 @@ def open_rows(
     return file
 
 
-def _find_wrapper(path: Path, page: Row, likeness: Callable[[Collection[str]], int]) -> list[str]:
-    """The list whose items are most like rows. It is empty if the page itself is as much like one."""
+def _find_wrapper(path: Path, pages: list[Row], likeness: Callable[[Collection[str]], int]) -> list[str]:
+    """The list whose items are most like rows. It is empty if a page itself is as much like one."""
+    paths = sorted({steps: None for page in pages for steps in lists_within(page)}, key=len)
+    rows = {steps: [row for page in pages for row in rows_under(page, [*steps])] for steps in paths}
     rated = {
-        steps: likeness({key for row in rows_under(page, [*steps])[:FIELD_SAMPLE_ROWS] for key in row})
-        for steps in sorted(lists_within(page), key=len)
+        steps: likeness({key for row in rows[steps][:FIELD_SAMPLE_ROWS] for key in row}) for steps in paths
     }
-    if (best := max(rated.values(), default=0)) <= likeness(page):
+    if (best := max(rated.values(), default=0)) <= likeness({key for page in pages for key in page}):
         return []
     found: list[tuple[str, ...]] = []
-    for steps in (each for each in rated if rated[each] == best):
-        rows = rows_under(page, [*steps])
-        if not any(steps[: len(each)] == each or rows == rows_under(page, [*each]) for each in found):
+    for steps in (each for each in paths if rated[each] == best):
+        if not any(steps[: len(each)] == each or rows[steps] == rows[each] for each in found):
             found.append(steps)
     if len(found) > 1:
         names = ", ".join(map(".".join, found[:10]))

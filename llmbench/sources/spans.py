@@ -42,7 +42,7 @@ _ATTRIBUTES = {
     "model": "gen_ai.request.model llm.model_name embedding.model_name gen_ai.response.model",
     "session": "gen_ai.conversation.id session.id",
     "ttft_s": "gen_ai.response.time_to_first_chunk gen_ai.latency.time_to_first_token",
-    "server_latency": "gen_ai.latency.e2e gen_ai.latency.time_to_first_token gen_ai.latency.time_in_queue",
+    "e2el_s": "gen_ai.latency.e2e",
     "stream": "llm.is_streaming",
     "error": "error.type",
 }
@@ -82,7 +82,7 @@ def read_span(reading: Reading, raw: Row) -> Request:
         return next((attributes[name] for name in ATTRIBUTES[meaning] if name in attributes), None)
 
     usage = {count: first(count) for count in COUNTS}
-    is_servers = first("server_latency") is not None
+    is_servers = any(name.startswith("gen_ai.latency.") for name in attributes)
     operation = word(first("operation"))
     if not operation and word(row.get("spankind")) in (*OPERATIONS, *OTHER_KINDS):  # Phoenix's column
         operation = word(row.get("spankind"))
@@ -103,7 +103,8 @@ def read_span(reading: Reading, raw: Row) -> Request:
         endpoint = "chat"  # the span holds messages, and not that API's items
     stream = parameters.get("stream", first("stream"))
     request = logged_request(reading, endpoint, prompt, parameters, usage, stream=stream and is_true(stream))
-    if type(ttft_s := parse_cell(first("ttft_s"))) in (int, float):
+    # Without streaming, SGLang gives the whole latency as the time to the first token.
+    if type(ttft_s := parse_cell(first("ttft_s"))) in (int, float) and first("ttft_s") != first("e2el_s"):
         recorded = replace(request.turns[0].recorded or Recorded(), ttft_ms=ttft_s * 1e3)
         request.turns = (replace(request.turns[0], recorded=recorded),)
     request.start = row.get("starttimeunixnano") or row.get("starttime")

@@ -74,9 +74,8 @@ def _load_requests(
         # If the window is empty, scheduling says so, with the file's span.
         start_s, end_s = window_s(workload)
         requests = [each for each in requests if start_s <= each.start_s < end_s] or requests
-        source = source.noting(
-            *[f"The window holds {len(requests):,} of {total:,} requests."] * (len(requests) < total)
-        )
+        if len(requests) < total:
+            source = source.noting(f"The window holds {len(requests):,} of {total:,} requests.")
     rows = join_sessions(requests)
     requests.clear()  # a large log would otherwise be held twice
     if isinstance(workload, TraceConfig):
@@ -109,9 +108,8 @@ def _data_set_notes(rows: Sequence[Conversation], workload: DatasetConfig, is_lo
             f"workload.output_len=answers, but {workload.path} has no recorded answers. "
             "Name their column with +workload.columns.answer=NAME"
         )
-    return [
-        f"{missing:,} of {len(turns):,} turns have no recorded answer, and keep their usual limit."
-    ] * bool(missing)
+    note = f"{missing:,} of {len(turns):,} turns have no recorded answer, and keep their usual limit."
+    return [note] if missing else []
 
 
 def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | LengthPlan:
@@ -147,11 +145,8 @@ def _load_table(table: "Table", workload: TraceConfig, seed: int) -> Lane | Leng
     def routed(turn: Turn) -> Turn:
         if ENDPOINTS[endpoint := next_endpoint()].generates or not isinstance(turn.prompt, Synthetic):
             return replace(turn, endpoint=endpoint)
-        return replace(
-            batch_turn(turn.prompt.stream, endpoint, turn.prompt.length),
-            at_s=turn.at_s,
-            recorded=turn.recorded,
-        )
+        batch = batch_turn(turn.prompt.stream, endpoint, turn.prompt.length)
+        return replace(batch, at_s=turn.at_s, recorded=turn.recorded)
 
     return lengths.to_lane().map_turns(routed)
 

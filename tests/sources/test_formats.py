@@ -33,6 +33,10 @@ def test_rows_are_found_under_the_one_list_that_can_be_meant(write):
     assert (plan.num_requests, "under result.items" in notes(plan)) == (2, True)
 
 
+def test_rows_are_found_though_the_first_page_has_none(write):
+    assert with_text(write([{"data": []}, {"data": [{"prompt": "A"}]}])).num_requests == 1
+
+
 def test_several_lists_are_named_and_workload_rows_chooses(write):
     path = write(json.dumps({"train": [{"prompt": "A"}], "test": [{"prompt": "B"}]}), "splits.json")
     with pytest.raises(UserError, match=r"train, test.*workload\.rows"):

@@ -49,3 +49,14 @@ def test_the_call_with_a_tools_result_follows_its_recorded_pause(name):
     (task,) = build_plan(DatasetConfig(path=str(LOGS / name)), 0).conversations
     assert task.is_sequential
     assert (task.turns[1].at_s, task.turns[1].think_s >= 0.5) == (None, True)
+
+
+@pytest.mark.parametrize("name", ["vllm_spans.jsonl", "sglang_spans.jsonl"])
+def test_a_servers_own_spans_give_each_requests_lengths_and_latencies(name):
+    plan = build_plan(TraceConfig(path=str(LOGS / name)), 0)
+    assert [(turn.prompt.length, turn.max_tokens) for turn in plan.turns()] == [(10, 2), (20, 3), (30, 4)]
+    for turn in plan.turns():  # these requests were not streamed, so SGLang has no time for their first token
+        assert turn.recorded.e2el_ms > (turn.recorded.ttft_ms or 0)
+        assert (turn.recorded.ttft_ms is None) == name.startswith("sglang")
+    assert {turn.sampling["temperature"] for turn in plan.turns()} == {0.5}
+    assert (plan.endpoints, plan.source.warnings) == (["completions"], {})

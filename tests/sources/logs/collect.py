@@ -7,6 +7,7 @@ Start the server with OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf and
 """
 
 import json
+import re
 import sys
 import threading
 import time
@@ -50,4 +51,9 @@ if __name__ == "__main__":
         }
         requests.post(f"{url}/v1/completions", json=body | {"model": model}).raise_for_status()
     time.sleep(15)
-    Path(path).write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in exports))
+    text = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in exports)
+    for host in set(
+        re.findall(r'"host_id","value":\{"stringValue":"(\w+)"', text)
+    ):  # SGLang's id of the machine
+        text = text.replace(host, "host").replace(host[:8], "host")
+    Path(path).write_text(text)
