@@ -56,7 +56,9 @@ if __name__ == "__main__":
     for pair in range(options.pairs):
         for share in sorted(found, reverse=pair % 2 == 1):
             found[share].append(measure(options.overrides, share))
-            print(share, {name: round(float(value), 2) for name, value in found[share][-1].items()}, flush=True)
+            print(
+                share, {name: round(float(value), 2) for name, value in found[share][-1].items()}, flush=True
+            )
     print("| Mean ± standard deviation | With questions | Without |")
     for name in found[0][0]:
         values = ([each[name] for each in sweeps] for sweeps in found.values())

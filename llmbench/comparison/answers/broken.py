@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from llmbench.comparison.answers.estimates import ByQuestion, Finding, excess_z, means_by_question, percent
-from llmbench.comparison.answers.pairs import question_of
+from llmbench.comparison.answers.pairs import has_saved_output, question_of
 from llmbench.core.records import Record
 
 MIN_REPEATS = 3
@@ -41,7 +41,7 @@ def fault_of(record: Record) -> str | None:
 
 def find_broken(baseline: Sequence[Record], variant: Sequence[Record], margin: float) -> Finding | None:
     """None unless clearly more of the variant's answers are broken. Healthy models loop too, on random tokens."""
-    sides = [[each for each in side if each.status == "ok"] for side in (baseline, variant)]
+    sides = [list(filter(has_saved_output, side)) for side in (baseline, variant)]
     if not all(sides):
         return None
     faults = [list(map(fault_of, side)) for side in sides]

@@ -55,10 +55,16 @@ def question_of(record: Record) -> str:
     return f"{record.conversation.rpartition('@')[0]}/{record.turn}"
 
 
+def has_saved_output(record: Record) -> bool:
+    """An imported or private run may have no text, and the first releases saved no tool calls."""
+    is_whole = record.status == "ok" and bool(record.calls or not record.tool_calls)
+    return is_whole and (record.text is not None or bool(record.vectors or record.ranking))
+
+
 def _by_prompt(records: Iterable[Record]) -> dict[str, list[Record]]:
     found: dict[str, list[Record]] = {}
     for record in records:
-        if record.status == "ok" and record.prompt_digest:
+        if record.prompt_digest and has_saved_output(record):
             found.setdefault(record.prompt_digest, []).append(record)
     # Repeats are taken from all over, since those of one run or one launch agree more than others do.
     return {digest: each[:: -(-len(each) // MAX_REPEATS)] for digest, each in found.items()}

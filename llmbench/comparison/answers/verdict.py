@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from llmbench.comparison.answers.broken import find_broken
 from llmbench.comparison.answers.estimates import Decision, Finding
-from llmbench.comparison.answers.pairs import match
+from llmbench.comparison.answers.pairs import has_saved_output, match
 from llmbench.comparison.answers.shift import (
     Shift,
     have_one_tokenizer,
@@ -188,6 +188,8 @@ def _no_evidence(baseline: Answers, variant: Answers) -> Finding:
         return Finding(
             "unknown", "one side answered none of the questions, and its questions.jsonl has the errors"
         )
+    if not all(any(map(has_saved_output, side.timed)) for side in (baseline, variant)):
+        return Finding("unknown", "one side has no saved answers")
     return Finding("unknown", "the two sides have no answers to the same prompts")
 
 

@@ -154,7 +154,7 @@ class Questioning:
         return records
 
     def _send(self, number: int, ready: ReadyJob, questions: Sequence[Question]) -> list[Record]:
-        engine, own, server = ready.engine, self._copies[number], servers_of(ready.job)[0]
+        engine, own, server = ready.engine, self._copies[number], servers_of(ready.job)[-1]
         # A gateway's cache would repeat its answer to an equal request, and so hide any difference.
         more_tokens = 0 if engine.process else self._asks_of_server[server]
         self._asks_of_server[server] += 1

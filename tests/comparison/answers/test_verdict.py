@@ -218,6 +218,12 @@ def test_one_wholly_different_answer_in_six_holds_up_the_decision_until_more_are
     ]
 
 
+@pytest.mark.parametrize("lost", [{"text": None}, {"text": "", "tool_calls": 1}])
+def test_answers_that_were_not_saved_are_no_evidence(lost):
+    before = STEADY.answers(range(20), Random(0))
+    assert decide(before * 2, [structs.replace(each, **lost) for each in before]) == "unknown"
+
+
 def test_a_wider_margin_accepts_broken_answers_but_does_not_call_them_the_same():
     before, after = (
         each.answers(range(200), Random(0)) for each in (STEADY, replace(STEADY, broken_rate=0.2))
