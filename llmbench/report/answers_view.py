@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from llmbench.comparison.answers.estimates import percent
+from llmbench.comparison.answers.estimates import percent, span
 from llmbench.comparison.answers.texts import Example
 from llmbench.comparison.answers.verdict import AnswersVerdict
 from llmbench.comparison.changes import Change
@@ -40,7 +40,7 @@ def with_answers(comparison: Comparison, sentences: list[tuple[str, str]]) -> li
             own[-1] += f" {clause[0].upper()}{clause[1:]}."
         if (score := _score(comparison, verdict)) and "score" not in comparison.deciding:
             own[-1] += (
-                f" Its score goes from {percent(score.baseline)} to {percent(score.value)}{_span(score)}."
+                f" Its score goes from {percent(score.baseline)} to {percent(score.value)}{_points(score)}."
             )
     return [*(sentence for own in said.values() for sentence in own), *counts]
 
@@ -115,9 +115,8 @@ def _fold(verdict: AnswersVerdict, example: Example, place: int) -> Fold:
 
 
 def _variant_cells(verdict: AnswersVerdict) -> list[str]:
-    shift = _pct(verdict.token_shift_pct)
-    if verdict.token_shift_pct is not None:
-        shift += f" ({_pct(verdict.token_shift_pct_low)} to {_pct(verdict.token_shift_pct_high)})"
+    ends = ((each or 0) / 100 for each in (verdict.token_shift_pct_low, verdict.token_shift_pct_high))
+    shift = _pct(verdict.token_shift_pct) + span(*ends)
     return [verdict.decision, shift, _share(verdict.identical_share)]
 
 
@@ -133,7 +132,7 @@ def _score(comparison: Comparison, verdict: AnswersVerdict) -> Change | None:
     )
 
 
-def _span(score: Change) -> str:
+def _points(score: Change) -> str:
     return f" (a change of {score.low_pct:+.1f} to {score.high_pct:+.1f} points)"
 
 

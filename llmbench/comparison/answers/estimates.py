@@ -10,6 +10,7 @@ from llmbench.comparison.intervals import ALPHA
 from llmbench.core.distributions import t_quantile
 
 MIN_QUESTIONS = 5
+SMALLEST_SHOWN = 0.0001
 
 Decision = Literal["same", "changed", "undecided", "unknown"]
 ByQuestion = Mapping[Any, float]
@@ -90,10 +91,17 @@ def means_by_question(values: Sequence[tuple[Hashable, float]]) -> ByQuestion:
 
 
 def percent(share: float) -> str:
-    """Two significant digits, but a share that is short of the whole never reads as 100%."""
+    """Two significant digits, but never 0% for more than none, or 100% for less than all."""
+    if 0 < share < SMALLEST_SHOWN:
+        return f"under {SMALLEST_SHOWN:.2%}"
     if 0.995 <= share < 1:
         return f"{min(100 * share, 99.9):.1f}%"
     return f"{100 * share:.{0 if share >= 0.0995 or not share else 1 if share >= 0.00995 else 2}f}%"
+
+
+def span(low: float, high: float) -> str:
+    """An interval in brackets, to follow its estimate. It is left out where both ends read the same."""
+    return "" if percent(low) == percent(high) else f" ({percent(low)} to {percent(high)})"
 
 
 def _variance(before: ByQuestion, after: ByQuestion, centres: tuple[float, float]) -> float:

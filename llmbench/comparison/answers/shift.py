@@ -15,6 +15,7 @@ from llmbench.comparison.answers.estimates import (
     excess_z,
     mean_of_parts,
     percent,
+    span,
 )
 from llmbench.comparison.answers.pairs import Prompt
 from llmbench.core.records import Position, Record
@@ -129,7 +130,7 @@ class Shift:
             return Finding(
                 "undecided", f"{evidence}, but in fewer than {MIN_QUESTIONS} answers", size.value > margin
             )
-        evidence += f" ({percent(size.low)} to {percent(size.high)})"
+        evidence += span(size.low, size.high)
         if floor is not None:
             evidence += f", against {percent(floor.value)} between two runs of the baseline"
         excess = size.minus(floor or NO_FLOOR)
