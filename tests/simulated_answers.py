@@ -97,9 +97,10 @@ class Model:
 def judge_in_batches(answer_before, answer_after, seed, sizes=(6, 6, 12, 24, 48)):
     """Asks as a paired sweep does, until the verdict needs no more. Each side is a function of a prompt's number."""
     before, after, numbers = [], [], iter(range(1000 * seed, 1000 * seed + 1000))
+    verdict = None
     for size in sizes:
         prompts = list(islice(numbers, size))
-        is_repeated = not (before and before[0].positions)
+        is_repeated = not (before and before[0].positions) or verdict.is_suspect
         before += map(answer_before, prompts * (1 + is_repeated))
         after += map(answer_after, prompts)
         if not (verdict := judge_answers(Answers(asked=before), Answers(asked=after), 5.0)).needs_questions:

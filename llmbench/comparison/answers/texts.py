@@ -100,7 +100,7 @@ class Agreement:
         return len(self.within) >= MIN_QUESTIONS
 
     def judge(self, margin: float, flip_rate: float = 0.0) -> Finding:
-        """The answers changed if more than `margin` of the baseline's agreement with itself was lost.
+        """The answers changed if they agree with the baseline's by `margin` less than its own do.
 
         `flip_rate` is how many tokens in one may differ for a cause that is known to be within the margin.
         """
@@ -133,7 +133,7 @@ class Agreement:
         evidence += f", against {percent(_identical_share(self.within))} between two runs of the baseline"
         within = _means(self.within)
         least = {at: (1 - margin) * each for at, each in within.items()}
-        excused = self._after_flips(least, flip_rate)
+        excused = self._after_flips({at: each - margin for at, each in within.items()}, flip_rate)
         if difference(excused, across, unseen=0).high < 0:
             return Finding("changed", evidence)
         if fmean(within.values()) < MIN_OWN_AGREEMENT:
@@ -155,7 +155,7 @@ class Agreement:
     def _is_below_neighbours(self, margin: float, flip_rate: float) -> bool:
         """The baseline agrees with itself at least as well as its answers behind two different marks do."""
         loose = {
-            at: (1 - margin) * found
+            at: found - margin
             for at in self.across
             if (other := self.prompts[at].neighbour)
             and (found := agreement(self.prompts[at].baseline[0], other)) is not None
@@ -164,7 +164,8 @@ class Agreement:
             means_by_question([(question_of(self.prompts[at].baseline[0]), side[at]) for at in loose])
             for side in (self._after_flips(loose, flip_rate), _means(self.across))
         )
-        return len(least) >= MIN_QUESTIONS and difference(least, across, unseen=0).high < 0
+        is_telling = len(least) >= MIN_QUESTIONS and fmean(loose.values()) >= MIN_OWN_AGREEMENT
+        return is_telling and difference(least, across, unseen=0).high < 0
 
     def _after_flips(self, agreements: ByQuestion, flip_rate: float) -> ByQuestion:
         return {at: each * max(1 - flip_rate, 0) ** self._tokens(at) for at, each in agreements.items()}

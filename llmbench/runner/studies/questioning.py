@@ -55,6 +55,7 @@ class Questioning:
         self._users: dict[int, int] = {}
         self._refuses_logprobs: set[int] = set()
         self._gives_positions: set[int] = set()
+        self._has_suspect = False
         self._mark = secrets.randbelow(MARKS)
         self._asks_of_server = Counter[str]()
         self._started_s, self._spent_s, self._timed_questions = time.monotonic(), 0.0, 0
@@ -125,6 +126,7 @@ class Questioning:
                 undecided.append(verdict)
             elif verdict and folder.questions_path.is_file():
                 self._open.remove(number)
+        self._has_suspect = any(each.is_suspect for each in undecided)
         return undecided
 
     def _ask(self, number: int) -> None:
@@ -133,8 +135,9 @@ class Questioning:
         started_s, variant = time.monotonic(), self._variants[number]
         with variant.lent() as ready:
             records = self._answers(number, ready, self._batch)
-            # How much the baseline differs from itself. For probabilities, the first batch shows that well enough.
-            if number == BASELINE and not {BASELINE, *self._open} <= self._gives_positions:
+            # How much the baseline differs from itself. For a clear token shift, the first batch shows that.
+            has_shifts = {BASELINE, *self._open} <= self._gives_positions
+            if number == BASELINE and (self._has_suspect or not has_shifts):
                 records += self._answers(number, ready, self._batch[::-1])
         if any(each.positions for each in records):
             self._gives_positions.add(number)

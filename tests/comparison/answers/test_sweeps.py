@@ -1,6 +1,7 @@
 """Whole commands against scripted models whose answers are known."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from math import log
@@ -10,7 +11,7 @@ import pytest
 
 import llmbench as api
 from llmbench.comparison import schedule
-from tests.commands import attached, llmbench
+from tests.commands import attached, line_count, llmbench
 from tests.scripted import DONE, event, usage
 
 pytestmark = pytest.mark.slow
@@ -154,6 +155,41 @@ def test_without_probabilities_real_questions_stand_in_for_random_tokens_and_the
     )
     assert (answers["decision"], answers["token_shift_pct"]) == (decision, None)
     assert "Why is the sky blue" in (result.folder / "1/questions.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "decision", "goes_on"), [("never", "same", False), ("[29]", "changed", True)]
+)
+def test_asking_outlasts_its_share_of_the_time_only_where_a_pass_hangs_on_it(
+    sweep, text, monkeypatch, spoiled, decision, goes_on
+):
+    def variant(call):
+        is_spoiled = asks_for_logprobs(call) and re.search(f"Question .?{spoiled} ", prompt_of(call))
+        Model(wording="v" if is_spoiled else "w")(call)
+
+    monkeypatch.setattr(
+        "llmbench.runner.studies.paired.can_stop", lambda _: True
+    )  # the speed is decided at once
+    result, answers, _ = sweep(Model(), variant, *text, "verdict.budget_s=200000", "answers.time_share=0.001")
+    assert (answers["decision"], line_count(result.folder / "1/questions.jsonl") > 8) == (decision, goes_on)
+
+
+def test_embeddings_of_random_tokens_are_compared_on_real_questions(sweep):
+    def embedder(noise):
+        def script(call):
+            randoms = [Random(repr(each)) for each in call.body["input"]]
+            vectors = [[each.gauss(0, 1) + noise * each.gauss(0, 1) for _ in range(32)] for each in randoms]
+            data = [{"index": at, "embedding": each} for at, each in enumerate(vectors)]
+            call.at(0.01)
+            call.refuse(200, {"data": data, "usage": {"prompt_tokens": 8}})
+
+        return script
+
+    _, answers, servers = sweep(
+        embedder(0), embedder(0.3), "workload=poisson", "workload.endpoint=embeddings"
+    )
+    assert (answers["decision"], "its vectors moved" in answers["evidence"]) == ("changed", True)
+    assert any("Why is the sky blue" in str(each.body) for each in servers[1].calls)
 
 
 def test_with_no_time_for_questions_one_server_s_answers_are_to_other_prompts_and_so_unknown(serve, tmp_path):

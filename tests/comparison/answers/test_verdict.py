@@ -88,6 +88,18 @@ def test_repeats_behind_other_marks_bound_how_much_the_baseline_differs_from_its
     assert sum(decide_marked(Writer(), Writer(), seed) == "changed" for seed in range(60)) <= 3
 
 
+@pytest.mark.parametrize("marks", ["aa", "ab"])
+def test_a_few_more_shared_letters_among_answers_that_never_repeat_are_no_change(marks):
+    def side(start):
+        return [
+            answer(at, f"{start} {sentence(at, lap, start)}", prompt_digest=f"{mark} {at}")
+            for lap, mark in enumerate(marks)
+            for at in range(200)
+        ]
+
+    assert decide(side("w11"), side("w27")) == "undecided"
+
+
 def test_a_baseline_whose_probabilities_move_by_themselves_is_not_blamed():
     verdict = judge_probabilities(Model(0.4, spread=0), Model(0.4, spread=0), 0, count=32)
     assert (verdict.token_shift_pct_low > 5, verdict.decision) == (True, "same")
