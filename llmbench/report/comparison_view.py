@@ -149,7 +149,9 @@ def _change_grid(variant: str, comparison: Comparison) -> Grid:
     notes, deciding = [], sum(each.metric in comparison.deciding for each in changes)
     if 0 < deciding < len(changes):
         first = "first row decides" if deciding == 1 else f"first {deciding} rows decide"
-        notes.append(f"The {first} the answer, and the others are for context.")
+        notes.append(
+            f"The {first} the answer. The others are for context, with a margin of {changes[-1].margin_pct:g}%."
+        )
     for caveat in filter(None, dict.fromkeys(each.caveat for each in changes)):
         notes.append(f"* {caveat[0].upper()}{caveat[1:].rstrip('.')}.")
     header, rows = ["", "result", "change", "95% interval"], [_row(each) for each in changes]
@@ -190,7 +192,7 @@ SECTIONS = (_changes, _speedups, answers_section, examples_section, _variants, _
 
 
 def signed(pct: float | None, unit: str = "%") -> str:
-    return ABSENT if pct is None else f"{pct:+,.1f}{unit}"
+    return ABSENT if pct is None else f"{pct:+z,.1f}{unit}"
 
 
 def _amount(change: Change) -> str:
