@@ -21,7 +21,7 @@ from metronome import TOKENIZER
 
 import llmbench
 
-REPLICAS = 2
+REPLICAS = {"replicas": 2, "sticky": 4}
 PAUSE_S = 0.01
 # nginx hashes the session's header, and takes turns when a request has none.
 NGINX = """
@@ -57,11 +57,11 @@ def running(command: list[str], port: int) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def deployment(model: str, scratch: Path) -> Iterator[tuple[list[str], Servers]]:
+def deployment(model: str, replicas: int, scratch: Path) -> Iterator[tuple[list[str], Servers]]:
     """Yields the overrides that measure through the router, and each server by its address."""
     with ExitStack() as stack:
         servers: Servers = {}
-        for port in (free_port() for _ in range(REPLICAS)):
+        for port in (free_port() for _ in range(replicas)):
             flags = (
                 f"--alias smol --host 127.0.0.1 --port {port} -c 8192 -np 4 -t 1 --offline --no-ui --metrics"
             )
@@ -99,7 +99,7 @@ def find_the_slow_replica(through: list[str], servers: Servers, folder: Path, re
     load += ["workload.input_len=16", "workload.output_len=8", "workload.text=spec_bench"]
     is_right = []
     for seed in range(repeats):
-        for slow in (None, list(servers)[seed % REPLICAS]):
+        for slow in (None, list(servers)[seed % len(servers)]):
             with slowed(servers[slow]) if slow else ExitStack():
                 run = llmbench.run(
                     *through, *load, f"seed={seed}", f"hydra.run.dir={folder}/{len(is_right)}", quiet=True
@@ -111,10 +111,12 @@ def find_the_slow_replica(through: list[str], servers: Servers, folder: Path, re
 
 
 def compare_routing(through: list[str], folder: Path, budget_s: float) -> bool:
-    agents = ["workload=agent", "workload.concurrency=2", "workload.steps=4", "workload.tool_delay_s=0"]
-    agents += ["workload.system_len=16", "workload.input_len=96", "workload.tool_result_len=16"]
+    """One agent runs at a time, so that the servers do not compete for this machine's cores."""
+    agents = ["workload=agent", "workload.concurrency=1", "workload.steps=4", "workload.tool_delay_s=0"]
+    agents += ["workload.system_len=16", "workload.input_len=48", "workload.tool_result_len=16"]
     agents += ["workload.output_len=2", "workload.text=spec_bench"]
-    verdict = ["verdict=paired", f"verdict.budget_s={budget_s}", "verdict.metrics=[mean_ttft_ms]"]
+    verdict = ["verdict=paired", f"verdict.budget_s={budget_s}", "answers.time_share=0"]
+    verdict += ["verdict.metrics=[mean_ttft_ms,cached_token_share]"]
     routing = "client.session_header=null,X-Session-Id"
     sweep = llmbench.sweep(*through, *agents, *verdict, routing, f"hydra.sweep.dir={folder}/routing")
     in_turns, sticky = (run.summary for run in sweep.runs)
@@ -136,7 +138,7 @@ def main() -> int:
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        deployment(options.model, Path(scratch)) as (through, servers),
+        deployment(options.model, REPLICAS[options.what], Path(scratch)) as (through, servers),
     ):
         folder = options.output or Path(scratch)
         if options.what == "sticky":
