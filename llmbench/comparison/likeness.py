@@ -131,7 +131,9 @@ def _limits_of_design(matchup: Matchup) -> Iterator[Check]:
             "would show higher latencies and a larger change, so the intervals are widened to allow for that. "
             "For a sharper answer, compare throughput in a closed loop, or latency at a lower rate.",
         )
-    ideal, cached = (runs[0].summary.get(key) for key in ("ideal_prefix_reuse", "cached_token_share"))
+    # If one side comes near the ideal, the other's misses are its own, as with a router that takes turns.
+    best = max(runs, key=lambda run: run.summary.get("cached_token_share") or 0)
+    ideal, cached = (best.summary.get(key) for key in ("ideal_prefix_reuse", "cached_token_share"))
     if ideal and cached is not None and ideal - cached > MISSED_REUSE_SHARE:
         yield Check(
             "cold_blocks",
