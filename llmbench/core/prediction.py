@@ -9,8 +9,8 @@ from msgspec import Struct
 class Prediction(Struct):
     profile: str
     """The path of the profile."""
-    confirm: str
-    """The command that measures the same load on real servers."""
+    confirm: list[str]
+    """The arguments after `llmbench` that measure the same load on real servers."""
     error_pct: dict[str, float]
     """For each metric, the mean size of the profile's errors on loads that it was not fitted to."""
     bounds: dict[str, tuple[float, float]] = {}

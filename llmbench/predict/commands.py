@@ -1,7 +1,6 @@
 """The commands that a prediction prints: the real run that confirms it, and the profile that would cover it."""
 
 import re
-import shlex
 from collections.abc import Sequence
 
 from llmbench.config.engine import EngineConfig
@@ -10,7 +9,7 @@ from llmbench.predict.profile import Profiled
 
 PRICE_KEY = r"engine\.(usd_\w+|gpus|long_prompt_\w+)"
 SERVER_KEY = re.compile(rf"(?!{PRICE_KEY}$)(engine|sampling|client)\b.*")
-SIMULATION_KEY = re.compile(r"engine(\.(name|profile|replicas|routing))?|(hydra\.(run|sweep)|search)\b.*")
+SIMULATION_KEY = re.compile(r"engine(\.(name|profile|replicas|routing))?|search\b.*")
 LONGER_BUDGET_S = 3 * DEFAULT_BUDGET_S
 MOST_LISTED_URLS = 8
 
@@ -20,25 +19,24 @@ def server_arguments(command: Sequence[str]) -> list[str]:
     return [word for word in command if "=" in word and SERVER_KEY.fullmatch(_key(word))]
 
 
-def confirming_command(server: Profiled, engine: EngineConfig, command: Sequence[str]) -> str:
+def confirming_command(server: Profiled, engine: EngineConfig, command: Sequence[str]) -> list[str]:
     """Addresses that llmbench cannot know are written in capitals."""
     arguments = _reaching(server)
     if engine.replicas > 1:
-        kept = [each for each in arguments if re.match(r"engine(\.tokenizer)?$|sampling|client", _key(each))]
-        kept = [each for each in kept if _key(each) != "engine"]
+        kept = [each for each in arguments if re.match(r"engine\.tokenizer|sampling|client", _key(each))]
         arguments = [f"engine={server.engine or 'vllm'}", *kept, *_fleet(engine)]
-    return _joined([], command, arguments)
+    return _joined(command, arguments)
 
 
 def extending_command(
     server: Profiled, engine: EngineConfig, command: Sequence[str], *, for_load: bool
-) -> str:
+) -> list[str]:
     """A profile covers the lengths of the workload that it is given. More time lets it try fuller batches."""
     flags = ["--budget-s", f"{LONGER_BUDGET_S:g}"] * for_load + ["--output", str(engine.profile)]
     own = [word for word in command if not re.match(rf"(slo|measure|mlflow)\b|{PRICE_KEY}$", _key(word))]
     if own[:1] == ["rerun"]:
         own = ["workload=trace", f"workload.path={own[1]}"]
-    return f"{_joined(['profile'], own, _reaching(server))} {shlex.join(flags)}"
+    return ["profile", *_joined(own, _reaching(server)), *flags]
 
 
 def _reaching(server: Profiled) -> list[str]:
@@ -53,18 +51,11 @@ def _fleet(engine: EngineConfig) -> list[str]:
     return [f"engine.url=[{','.join(urls)}]", *["engine.routing=sticky"] * (engine.routing == "sticky")]
 
 
-def _joined(verb: list[str], command: Sequence[str], arguments: list[str]) -> str:
+def _joined(command: Sequence[str], arguments: list[str]) -> list[str]:
     """Where the command and the profile set one key, the command's value stands."""
+    rerun, command = (command[:2], command[2:]) if "rerun" in command[:1] else ([], command)
     own = [word for word in command if not ("=" in word and SIMULATION_KEY.fullmatch(_key(word)))]
-    own = [
-        word
-        for place, word in enumerate(own)
-        if "=" not in word or _key(word) not in map(_key, own[place + 1 :])
-    ]
-    arguments = [word for word in arguments if _key(word) not in map(_key, own)]
-    rerun, own = (own[:2], own[2:]) if own[:1] == ["rerun"] else ([], own)
-    words = ["llmbench", *verb, *rerun, *arguments, *own]
-    return shlex.join(word.replace("\\:", ":") for word in words)  # Hydra escapes colons, but need not
+    return [*rerun, *{_key(word): word for word in (*arguments, *own)}.values()]
 
 
 def _key(word: str) -> str:

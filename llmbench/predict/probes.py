@@ -135,9 +135,11 @@ class Profiler:
         trials = (self._closed_loop, self._open_loop, self._overload)
         for done, trial in enumerate(trials):  # spread over the time, as the server's speed may wander
             left_s = self.budget_s * (1 - TRIAL_SHARE * (len(trials) - done)) - self.spent_s
+            until_s = self.spent_s + left_s / (len(trials) - done)
             share_s = max(left_s / (len(trials) - done) / MIXES_PER_TRIAL, MIX_SHARE * self.budget_s / 2)
             for number in range(MIXES_PER_TRIAL):
-                yield self._mix(done * MIXES_PER_TRIAL + number, share_s)
+                if not number or self.spent_s < until_s:  # slow requests may have used the time up
+                    yield self._mix(done * MIXES_PER_TRIAL + number, share_s)
             yield trial(TRIAL_SHARE * self.budget_s)
 
     def _find_rules(self) -> None:

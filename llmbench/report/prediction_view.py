@@ -17,7 +17,7 @@ from llmbench.report.capacity_view import capacity_answer, dollars, with_interva
 from llmbench.report.grid import ABSENT, Grid, counted, joined, listed, number, percent
 from llmbench.report.page import Page, Section
 from llmbench.report.run_answer import slo_in_words
-from llmbench.report.setup_view import read_runs
+from llmbench.report.setup_view import command_line, read_runs
 
 LEAD = "Predicted, not measured."
 MAIN_METRICS = ("median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "output_throughput", "slo_attainment")
@@ -213,7 +213,10 @@ def _confirming(folder: RunFolder) -> list[str]:
     if not (prediction := folder.holds_run() and folder.read_provenance().prediction):
         return []
     compare = f"llmbench compare {shlex.quote(str(folder.path))} THAT_RUN"
-    return [f"To confirm it, run: {prediction.confirm}", f"Then this gives the prediction's error: {compare}"]
+    return [
+        f"To confirm it, run: {command_line(prediction.confirm)}",
+        f"Then this gives the prediction's error: {compare}",
+    ]
 
 
 def _figure(key: str, value: float) -> str:

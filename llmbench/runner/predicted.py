@@ -25,6 +25,7 @@ from llmbench.predict.commands import confirming_command, extending_command
 from llmbench.predict.forecast import Doubt, doubt_of, lengths_beyond
 from llmbench.predict.profile import Profile, read_profile
 from llmbench.predict.traffic import Fleet, Traffic
+from llmbench.report.setup_view import command_line
 from llmbench.runner.preparation import NO_TOKENIZER_NOTE, JobPlanner
 from llmbench.runner.provenance import describe_run
 from llmbench.sources.saved import write_trace
@@ -139,7 +140,9 @@ def predict(job: Job, planner: JobPlanner, folder: RunFolder) -> None:
     else:
         extend = extending_command(profile.server, engine, job.command, for_load=doubt is not None)
         reasons = "; and ".join(doubt.beyond if doubt else scenario.beyond)
-        message = f"This load is beyond the profile's range: {reasons}. To extend the range, run: {extend}"
+        message = (
+            f"This load is beyond the profile's range: {reasons}. To extend it, run: {command_line(extend)}"
+        )
         provenance.checks.append(Check("beyond_profile", message))
         provenance.planned_requests = None
         folder.requests_path.write_bytes(b"")

@@ -13,7 +13,6 @@ from llmbench.core.errors import UserError
 from llmbench.core.plan import Plan, Recorded, Synthetic, Turn
 from llmbench.core.records import Record
 from llmbench.measure.result import RunResult
-from llmbench.predict.commands import server_arguments
 from llmbench.predict.loads import Load, excerpts, load_of
 from llmbench.predict.profile import Profile, Profiled
 from llmbench.predict.selftest import profile_of_recordings
@@ -36,7 +35,7 @@ def profile_saved(
     loads = [_load_of_run(run, replicas or 1) for run in runs]
     loads += [_load_of_file(path, job, replicas or 1) for path in paths if not path.is_dir()]
     server, told = _server_of(runs) if runs else (Profiled(), {})
-    if server_arguments(job.command):
+    if any(word.startswith("engine=") for word in job.command):
         named = profiled_server({"name": job.config.engine.name}, job.command, job.config.sampling.in_use())
         server = structs.replace(server, engine=named.engine, arguments=named.arguments)
     say("Fitting the model, and testing it")

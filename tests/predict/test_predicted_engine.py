@@ -105,9 +105,9 @@ def test_the_replicas_are_those_of_a_traces_busiest_part_and_not_of_its_mean(pre
         (3, True, 700),
         (2, False, 700),
     ]
-    confirm = search.json("0/provenance.json")["prediction"]["confirm"]
+    confirm = search.out.partition("To confirm it, run: ")[2].splitlines()[0]
     assert confirm.startswith("llmbench engine=vllm 'engine.url=[URL1,URL2,URL3]'")
-    assert "search" not in confirm
+    assert " search" not in confirm
     assert llmbench("report", search.folder, "slo.ttft_ms=30000").status == 0
     assert search.json("judged/slo.ttft_ms=30000/capacity.json")["replicas"] == 2
 

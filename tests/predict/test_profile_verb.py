@@ -88,7 +88,7 @@ def test_a_server_is_profiled_over_http_and_the_printed_run_gives_the_error(tmp_
         usable.write(tmp_path / "profile.json")
         load = [*shape, "workload.rate=40", "workload.num_prompts=40", "mlflow.enabled=false"]
         predicted = llmbench("engine=predicted", "engine.profile=profile.json", *load, folder=tmp_path / "p")
-        confirm = shlex.split(predicted.json("provenance.json")["prediction"]["confirm"])
+        confirm = shlex.split(predicted.out.partition("To confirm it, run: ")[2].splitlines()[0])
         real = llmbench(*confirm[1:], folder=tmp_path / "real")
     assert real.summary["plan_hash"] == predicted.summary["plan_hash"]
     errors = json.loads(llmbench("compare", real.folder, predicted.folder, "--json").out)["prediction_errors"]
