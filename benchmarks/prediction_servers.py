@@ -18,9 +18,9 @@ from llmbench.core.run_folder import RunFolder
 from llmbench.predict.probes import Profiler
 from llmbench.runner.profiling import profile_server
 
-PROFILED = ["workload=poisson", "workload.input_len=[32,320]", "workload.output_len=[8,32]"]
-OPEN = ["workload=poisson", "workload.input_len=[64,192]", "workload.output_len=[12,24]"]
-CLOSED = ["workload=poisson", "workload.input_len=200", "workload.output_len=[16,32]", "workload.rate=null"]
+PROFILED = ["workload=poisson", "workload.input_len=[16,128]", "workload.output_len=[4,16]"]
+OPEN = ["workload=poisson", "workload.input_len=[32,96]", "workload.output_len=[6,12]"]
+CLOSED = ["workload=poisson", "workload.input_len=80", "workload.output_len=[8,14]", "workload.rate=null"]
 OPEN_LOAD, TRACE_LOAD, USERS = 0.7, 0.5, 3
 
 
@@ -32,7 +32,7 @@ def run(folder: Path, *overrides: str) -> llmbench.Run:
 def workloads(capacity: float, seconds: float, number: int) -> dict[str, list[str]]:
     """Each round has other arrivals, and another part of the trace."""
     trace = Path(os.environ["LLMBENCH_DATA_DIR"], "AzureLLMInferenceTrace_conv.csv")
-    azure = ["workload=trace", f"workload.path={trace}", "workload.length_scale=0.1"]
+    azure = ["workload=trace", f"workload.path={trace}", "workload.length_scale=0.04"]
 
     def sized(load: float) -> list[str]:
         return [f"workload.num_prompts={max(round(load * capacity * seconds), 4)}", f"seed={number + 1}"]
@@ -99,9 +99,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server", nargs="*", help="the overrides that attach to the server")
     parser.add_argument("--slots", type=int, default=4, help="how many requests the server runs at once")
-    parser.add_argument("--budget-s", type=float, default=120, help="of the profile")
+    parser.add_argument("--budget-s", type=float, default=75, help="of the profile")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=8, help="of each workload in each round")
+    parser.add_argument("--seconds", type=float, default=7, help="of each workload in each round")
     parser.add_argument("--output", type=Path, default="outputs/prediction_servers", help="a new folder")
     options = parser.parse_args()
     measure(options)
