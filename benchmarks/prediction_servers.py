@@ -49,6 +49,7 @@ def workloads(capacity: float, seconds: float, number: int) -> dict[str, list[st
 
 def figures(runs: list[llmbench.Run]) -> list[float]:
     records: list[Record] = [each for run in runs for each in RunFolder(run.folder).read_records()]
+    records = [each for each in records if each.status == "ok"]
     medians = [median(getattr(each, field) for each in records) for field in ("ttft_ms", "e2el_ms")]
     return [
         *medians,
@@ -99,9 +100,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server", nargs="*", help="the overrides that attach to the server")
     parser.add_argument("--slots", type=int, default=4, help="how many requests the server runs at once")
-    parser.add_argument("--budget-s", type=float, default=75, help="of the profile")
+    parser.add_argument("--budget-s", type=float, default=60, help="of the profile")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=7, help="of each workload in each round")
+    parser.add_argument("--seconds", type=float, default=6, help="of each workload in each round")
     parser.add_argument("--output", type=Path, default="outputs/prediction_servers", help="a new folder")
     options = parser.parse_args()
     measure(options)

@@ -31,6 +31,7 @@ MOST_REQUESTS = 1200
 MIXES_PER_TRIAL = 4
 TRIAL_SHARE, MIX_SHARE, BATCH_SHARE, FILL_SHARES = 0.1, 0.035, 0.08, (0.03, 0.12, 0.25)  # of the budget
 OPEN_LOOP_LOAD = 0.7
+MOST_FAILED, TRIES = 0.05, 3  # a stray failure, as of llama.cpp on random tokens, must not end a profile
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,24 @@ class Profiler:
         self._fitted: list[Load] = []
         self._trials: list[Load] = []
         self._added_tokens: list[int] = []
+        self._failed: list[Probe] = []  # the tries of the probe that is to be sent again
         self._has_cache: bool | None = None
         self._model: Model
         self.spent_s = 0.0
         self._probes = self._design()
 
     def choose(self) -> Probe | None:
-        return next(self._probes, None)
+        return self._failed[-1] if self._failed else next(self._probes, None)
 
     def learn(self, probe: Probe, records: Sequence[Record]) -> None:
         failed = [each for each in records if each.status != "ok"]
-        if len(failed) > 0.1 * len(records) or not records:
+        self.spent_s += max((each.ended_s or 0 for each in records), default=0)
+        self._failed = (
+            [*self._failed, probe] if len(failed) > MOST_FAILED * len(records) or not records else []
+        )
+        if self._failed:
+            if len(self._failed) < TRIES:
+                return
             cause = (failed[0].error or failed[0].status) if failed else "none was sent"
             raise UserError(
                 f"{len(failed)} of the {len(records)} requests of the probe `{probe.name}` failed: {cause}\n"
@@ -103,7 +111,6 @@ class Profiler:
                 "A profile needs streamed replies with their token counts and no hidden reasoning, and this server "
                 "sent none"
             )
-        self.spent_s += max(each.ended_s or 0 for each in records)
         if probe.role == "cache":
             is_quicker = load.ttft_s[1:].max(initial=0) < 0.6 * load.ttft_s[0]
             self._has_cache = bool(load.cached[-1] > load.prompt[-1] / 2 or is_quicker)

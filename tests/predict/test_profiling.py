@@ -52,14 +52,20 @@ def test_a_hidden_slow_replica_and_a_wildly_wandering_speed_are_refused(servers,
     assert reason in profiled(servers, *lengths(*SHAPE.values()), budget_s=100)[0].refusal
 
 
-def test_a_probe_that_fails_ends_the_profile_with_the_servers_words():
+def test_a_probe_that_fails_is_sent_again_and_at_last_ends_the_profile_with_the_servers_words():
     profiler = Profiler(*lengths(*SHAPE.values()))
-    probe = profiler.choose()
-    records = [
-        replace(each, status="error", error="no such model") for each in serve([Simulation(Model())], probe)
-    ]
-    with pytest.raises(UserError, match="`one at a time` failed: no such model"):
+
+    def send(failures):
+        records = serve([Simulation(Model())], probe := profiler.choose())
+        records[:failures] = [
+            replace(each, status="error", error="no such model") for each in records[:failures]
+        ]
         profiler.learn(probe, records)
+        return probe.name
+
+    assert [send(each) for each in (1, 0, 3, 3)] == ["one at a time"] * 2 + ["one prompt three times"] * 2
+    with pytest.raises(UserError, match="`one prompt three times` failed: no such model"):
+        send(3)
 
 
 def test_requests_without_latencies_count_as_load():
