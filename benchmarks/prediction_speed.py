@@ -24,7 +24,7 @@ HOUR_S = 3600
 SERVER = Model(
     slots=128, step_s=0.017, per_sequence_s=5e-5, prefill_s=1e-4, context_s=1.4e-7, kv_tokens=120_000
 )
-SLO = ["slo.ttft_ms=1000", "slo.tpot_ms=60"]
+SLO = ["slo.ttft_ms=1000", "slo.tpot_ms=60", "engine.usd_per_hour=2.5", "engine.gpus=1"]
 CASES = {
     "run, 1×": ["workload.multiply=1", "engine.replicas=2"],
     "run, 3×": ["workload.multiply=3", "engine.replicas=6"],
