@@ -3,15 +3,14 @@
 import re
 import shlex
 import signal
-import sys
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
 
-from tests import queueing
 from tests.commands import finish, line_count, llmbench, start, wait_for
 from tests.embedded.support import save_model
+from tests.predict.scripted_servers import exact_profile, linear_model
 from tests.queueing import Model, Queueing
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_collector_pauses")]
@@ -92,19 +91,14 @@ def test_is_speculation_worth_it(tmp_path):
 
 
 def test_how_many_gpus():
-    with Queueing(FAST) as server:
-        study, own = commands_of("how-many-gpus.md", server.url)
-        small = [
-            "search.budget_s=3",
-            "search.start=8",
-            "search.max=16",
-            "workload.output_len=2",
-            "preflight=false",
-        ]
-        launched = [
-            "engine=vllm",
-            "engine.model=queueing",
-            f"engine.command=[{sys.executable},{queueing.__file__}]",
-        ]
-        assert "Capacity and cost" in answer_of(*study, *launched, *small)
-        assert "replica" in answer_of(*own, *small, "slo.ttft_ms=5000", "slo.tpot_ms=5000")
+    Path("day.jsonl").write_text(
+        "".join(f'{{"at_s": {row / 50}, "input_tokens": 20, "output_tokens": 3}}\n' for row in range(20))
+    )
+    with Queueing(Model(slots=2, step_s=0.005)) as first, Queueing(FAST) as second:
+        profile, search, predict, measure, compare = commands_of("how-many-gpus.md", first.url, second.url)
+        assert "h100.html" in llmbench(*profile, "--budget-s", "0.5").out
+        exact_profile(linear_model(0.005)).write(Path("h100.json"))  # on a busy machine it may be refused
+        assert "The fewest replicas" in answer_of(*search)
+        answer_of(*predict)
+        answer_of(*measure)
+    assert "The prediction's error is" in llmbench(*compare).out
