@@ -48,8 +48,8 @@ class Observed:
     """Until the last reply had ended."""
 
     def cpu_us_per_token(self) -> float:
-        """Over the steady part of the run, so that no client pays for its start-up or its report."""
-        steady = self.cpu[(self.cpu[:, 0] > self.arrived_s[0] + 1) & (self.cpu[:, 0] < self.arrived_s[-1])]
+        """From the end of the first reply to the last request. Before that, a client has no reply to decode."""
+        steady = self.cpu[(self.cpu[:, 0] > self.last_s.min()) & (self.cpu[:, 0] < self.arrived_s[-1])]
         (from_s, cpu_from_s), (to_s, cpu_to_s) = steady[0], steady[-1]
         return 1e6 * (cpu_to_s - cpu_from_s) / (self._tokens_by(to_s) - self._tokens_by(from_s))
 

@@ -66,13 +66,7 @@ class HttpCourier:
             if exchange.ended_s >= exchange.started_s:  # a request that was not yet due gets no record
                 self._finish(record, exchange)
             raise
-        if (
-            (reader := self._sender.batch_reader)
-            and (ticket := exchange.ticket)
-            and exchange.sent_s is not None
-        ):
-            ended_ms = 1000 * (exchange.ended_s - exchange.sent_s)
-            reader.foresight.note_reply(ticket, exchange.tape.count_events(), record, ended_ms)
+        self._teach_foresight(record, exchange)
         self._finish(record, exchange)
         return Arrival(record.status, ended_s, answer)
 
@@ -92,6 +86,12 @@ class HttpCourier:
         note_times(record, exchange, self._origin_s)
         record.resends, record.replica = exchange.resends, exchange.served_by or record.replica
         self._on_record(record)
+
+    def _teach_foresight(self, record: Record, exchange: Exchange) -> None:
+        reader, ticket = self._sender.batch_reader, exchange.ticket
+        if reader is not None and ticket is not None and exchange.sent_s is not None:
+            ended_ms = 1000 * (exchange.ended_s - exchange.sent_s)
+            reader.foresight.note_reply(ticket, exchange.tape.count_events(), record, ended_ms)
 
     def _judge_server(self, exchange: Exchange) -> None:
         """Gives up when requests go unanswered one after another, with no byte on any stream meanwhile."""
