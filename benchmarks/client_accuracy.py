@@ -35,7 +35,7 @@ COLUMNS = {
     "timed_pct": "Streams timed (%)",
     "flagged": "Raised `client_limit`",
 }
-DEFAULT_LOADS = ["40", "100", "200", "400", "200+https", "300+stall", "300+stall+closed"]
+DEFAULT_LOADS = ["40", "100", "200", "400", "550", "700", "200+https", "300+stall", "300+stall+closed"]
 PYTHON_PEER_LOAD = "100"
 TTFT_MS, ITL_MS, STALL_MS = 50, 10, 50
 MAX_ORDINARY_RATE = 100
@@ -62,7 +62,7 @@ def errors(reported: Reported, seen: Observed) -> Figures:
     return figures | {
         "true_tpot": true_tpot_ms,
         "true_itl_p99": true_itl_ms[1],
-        "tpot_pct": 100 * (reported.median_tpot_ms / true_tpot_ms - 1),
+        "tpot_pct": 100 * ((reported.median_tpot_ms or np.nan) / true_tpot_ms - 1),
         "rate": (len(seen.arrived_s) - 1) / np.ptp(seen.arrived_s),
         "cpu_us": seen.cpu_us_per_token(),
         "load_mb": seen.load_peak_bytes / 1e6,
@@ -97,7 +97,7 @@ def runs_on(name: str, load: str) -> bool:
     if name in PYTHON_PEERS:
         return load == PYTHON_PEER_LOAD
     if name == "baseline":
-        return "+" not in load
+        return "+closed" in load or ("+" not in load and rate_of(load) <= 400)
     return name == "llmbench" or not any(kind in load for kind in ("+mlflow", "+stall", "+closed"))
 
 

@@ -50,6 +50,8 @@ class Observed:
     def cpu_us_per_token(self) -> float:
         """From the end of the first reply to the last request. Before that, a client has no reply to decode."""
         steady = self.cpu[(self.cpu[:, 0] > self.last_s.min()) & (self.cpu[:, 0] < self.arrived_s[-1])]
+        if len(steady) < 2:
+            return np.nan  # the client fell so far behind that it had no steady part
         (from_s, cpu_from_s), (to_s, cpu_to_s) = steady[0], steady[-1]
         return 1e6 * (cpu_to_s - cpu_from_s) / (self._tokens_by(to_s) - self._tokens_by(from_s))
 

@@ -1,4 +1,4 @@
-"""The time from the command to the printed answer of one request to a running server, and that of `--help`.
+"""The time from the command to the printed answer of one request to a running server, on one core.
 
     python benchmarks/startup.py [--baseline CHECKOUT] [--vllm-rs PATH]
 
@@ -18,7 +18,7 @@ from statistics import median
 
 from clients import Load, vllm_command
 from huggingface_hub import snapshot_download
-from metronome import NO_TELEMETRY, TOKENIZER, metronome
+from metronome import CLIENT_CORE, NO_TELEMETRY, TOKENIZER, metronome
 
 TTFT_MS, ITL_MS = 5, 0.1
 MAX_TIME_OVER_BASELINE = 0.5
@@ -29,11 +29,11 @@ CASES = {
 }
 
 
-def seconds_until(words: str, command: list[str], cores: set[int]) -> tuple[float, float]:
+def seconds_until(words: str, command: list[str]) -> tuple[float, float]:
     """Until the command prints a line with these words, and until it ends."""
     with tempfile.TemporaryDirectory() as scratch:
         began_s, printed_s, output = time.monotonic(), None, ""
-        pinned = ["taskset", "-c", ",".join(map(str, cores)), *command]
+        pinned = ["taskset", "-c", str(CLIENT_CORE), *command]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(pinned, cwd=scratch, env=os.environ | NO_TELEMETRY, **pipes) as process:  # type: ignore[call-overload]
             for line in process.stdout:
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--baseline", metavar="CHECKOUT")
     parser.add_argument("--vllm-rs", metavar="PATH")
     parser.add_argument("--rounds", type=int, default=7)
-    options, cores = parser.parse_args(), os.sched_getaffinity(0)
+    options = parser.parse_args()
     checkouts = {"llmbench": Path(__file__).absolute().parents[1]}
     checkouts |= {"baseline": Path(options.baseline).absolute()} if options.baseline else {}
     tokenizer = snapshot_download(TOKENIZER, allow_patterns=["*token*", "config.json"])
@@ -75,7 +75,7 @@ def main() -> None:
             commands["One request, without MLflow", "vllm-rs"] = ("Median TTFT", one_request)
         for _ in range(1 + options.rounds):
             for key, (words, command) in commands.items():
-                times[key].append(seconds_until(words, command, cores))
+                times[key].append(seconds_until(words, command))
     # The first round fills the caches of files and of bytecode.
     medians = {key: [median(column) for column in zip(*rows[1:], strict=True)] for key, rows in times.items()}
     print("| Command | Client | Until the answer (s) | Until the end (s) |\n|---|---|---|---|")

@@ -25,6 +25,7 @@ READS_AT_ONCE = 8  # the reads between two looks at the clock
 SKIMS_AT_ONCE = 2
 SLICE_S = 0.0005  # the longest that a first token or a new connection waits
 MAX_PAUSE_S = 0.001  # once a pass is this late, a slice is read even though the loop is busy
+BUSY_READING_SHARE = 0.25  # of the time since the last slice
 MIN_STREAMS_TO_BATCH = 16  # with fewer, reading at once is cheap, and keeps very fast chunks apart
 REVIEW_EVERY_S = 0.05
 
@@ -67,7 +68,7 @@ class BatchReader:
         self._loop: EventLoop = sockets.loop
         self._sockets, self._sampler = sockets, sampler
         self._hurry_until_s = math.inf if are_ends_awaited else 0.0
-        self._max_unread_s = min(MAX_UNREAD_S, idle_timeout_s / 4)
+        self._max_unread_s = min(MAX_UNREAD_S / (4 if are_ends_awaited else 1), idle_timeout_s / 4)
         self._timed, self._skimmed = _Passes(), _Passes()
         self._timed_chunks = 0
         self._safe_share = 0.0
@@ -129,6 +130,8 @@ class BatchReader:
         for stream in [each for each in skimmed.values() if each.tape.heard_s < overdue_s]:
             stream.may_end_soon = False  # its next read decides that again
             stream.wake_at(1)
+        may_nap = bool(skimmed) and now_s > self._hurry_until_s
+        self._loop.set_nap(RELAXED_PASS_EVERY_S if may_nap else 0)
         self._next_review = None
         if timed or skimmed:
             self._next_review = self._loop.call_later(REVIEW_EVERY_S, self._review, now_s)
@@ -148,6 +151,7 @@ class BatchReader:
     def _wake(self) -> None:
         for passes in (self._timed, self._skimmed):
             self._loop.remove_reader(passes.epoll)
+        self._read_s = time.monotonic()
         self._timed.begin(self._loop.unseen_since_s)
         self._timed.unseen_since_s = self._timed.began_s
         self._skimmed.begin(self._loop.unseen_since_s)
@@ -156,8 +160,11 @@ class BatchReader:
     def _work(self, spare_s: float) -> float:
         now_s, timed, skimmed = time.monotonic(), self._timed, self._skimmed
         every_s = PASS_EVERY_S if now_s < self._hurry_until_s else RELAXED_PASS_EVERY_S
-        if now_s > self._read_s + every_s + MAX_PAUSE_S:
-            spare_s = min(SLICE_S, self._loop.until_next_write_s())
+        slice_s = SLICE_S
+        if (unread_s := now_s - self._read_s) > every_s + MAX_PAUSE_S:
+            # Replies that end unseen keep their connections, and opening more would make the loop busier still.
+            slice_s = max(SLICE_S, BUSY_READING_SHARE * unread_s)
+            spare_s = min(slice_s, self._loop.until_next_write_s())
         if spare_s <= 0:
             return 0
         if not timed.unread and now_s >= timed.began_s + every_s:
@@ -169,7 +176,7 @@ class BatchReader:
                 return math.inf
         self._woke_aiohttp = False
         if timed.unread or skimmed.unread:
-            self._read_until(now_s + min(spare_s, SLICE_S))
+            self._read_until(now_s + min(spare_s, slice_s))
         if timed.unread or skimmed.unread or self._woke_aiohttp:
             return 0
         return max(0, timed.began_s + every_s - time.monotonic())

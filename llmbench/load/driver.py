@@ -18,11 +18,12 @@ from llmbench.load.host import CpuMeter
 from llmbench.load.http import Sender, open_sender
 from llmbench.load.lookahead import Lookahead
 from llmbench.load.pacing import Pacer
-from llmbench.load.process_setup import require_files, undisturbed
+from llmbench.load.process_setup import make_room_for, require_files, undisturbed
 from llmbench.load.shard import Shard
 from llmbench.load.slots import BorrowedSlots, SlotMessage, Slots
 
 TICK_S = 0.01
+FEW_HANDSHAKES = 16
 QUIET_S = 0.005  # bodies are encoded when the next write is at least this far off
 ENCODE_SLICE_S = 0.0005  # the time that each tick may spend on encoding bodies
 LONG_ENCODE_SLICE_S = 0.002  # the same, when few encoded bodies are left
@@ -52,14 +53,15 @@ class BrokerLink(Protocol):
 
 def drive(shard: Shard, hooks: LoadHooks, broker: BrokerLink | None = None) -> WorkerStats:
     async def run() -> WorkerStats:
-        async with open_sender(
-            shard.targets, shard.client, any(lane.awaits_ends for lane in shard.lanes)
-        ) as sender:
+        async with open_sender(shard.targets, shard.client, shard.awaits_ends) as sender:
+            if shard.is_secure and len(replicas := shard.first_replicas()) > FEW_HANDSHAKES:
+                await sender.open_spares(replicas)
             return await _Driver(shard, hooks, sender, broker).run()
 
     with undisturbed():
         closed_loops = [lane for lane in shard.lanes if not lane.is_open_loop]
         require_files(sum(max((users for _, users in lane.steps), default=0) for lane in closed_loops))
+        make_room_for(sum(lane.most_at_once for lane in shard.lanes))
         with asyncio.Runner(loop_factory=EventLoop) as runner:
             return runner.run(run())
 

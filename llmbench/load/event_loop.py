@@ -29,6 +29,7 @@ class _Selector(selectors.DefaultSelector):
     def __init__(self) -> None:
         super().__init__()
         self.spare_time_job: SpareTimeJob | None = None
+        self.nap_s = 0.0
         self.writes: list[tuple[float, int, Callable[[], None]]] = []
         self.unseen_since_s = self._polled_s = time.monotonic()
 
@@ -52,7 +53,15 @@ class _Selector(selectors.DefaultSelector):
             self._write_at(self.writes[0][0])
         return events
 
+    def until_next_write_s(self) -> float:
+        return self.writes[0][0] - SPIN_S - time.monotonic() if self.writes else math.inf
+
     def _wait(self, wait_s: float) -> list[tuple[selectors.SelectorKey, int]]:
+        if self.nap_s and wait_s > 0:
+            if events := self._wait(0):
+                return events
+            time.sleep(max(0, min(self.nap_s, self.until_next_write_s())))
+            wait_s = 0
         began_s, events = time.monotonic(), self._poll(wait_s)
         now_s = time.monotonic()
         was_woken = MIN_SLEEP_S < now_s - began_s < wait_s + MAX_OVERSLEEP_S
@@ -93,8 +102,11 @@ class EventLoop(asyncio.SelectorEventLoop):
         return self._own_selector.unseen_since_s
 
     def until_next_write_s(self) -> float:
-        writes = self._own_selector.writes
-        return writes[0][0] - SPIN_S - time.monotonic() if writes else math.inf
+        return self._own_selector.until_next_write_s()
+
+    def set_nap(self, seconds: float) -> None:
+        """Makes an idle loop sleep this long, or until a write, since waking for each packet and timer is costly."""
+        self._own_selector.nap_s = seconds
 
     def set_spare_time_job(self, job: SpareTimeJob | None) -> None:
         self._own_selector.spare_time_job = job

@@ -10,14 +10,17 @@ been closed while idle, and the record counts that.
 import asyncio
 import errno
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import chain, islice
 from typing import Any, cast
 from weakref import WeakSet
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.connector import Connection
 from yarl import URL
 
 from llmbench.config.client import ClientConfig
@@ -42,6 +45,8 @@ CONNECT_TIME_DECAY = 0.9
 KEEP_ALIVE_S = 2.0  # most servers drop an idle connection after 5 s, and a request must not race that
 SAFE_IDLE_SHARE = 0.7  # reuse a connection only within this share of the idle time that the server allows
 MAX_RESENDS = 5
+HANDSHAKES_AT_ONCE = 32
+MAX_OPENING_S = 5.0
 CLIENT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 HTTP_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
@@ -80,10 +85,11 @@ class _Attempt(aiohttp.Payload):
         factory, deadline_s = self._sender.sockets, self.exchange.started_s
         self.connection = connection = factory.by_descriptor[handle.fileno()]
         now_s = time.monotonic()
-        if connection.idle_since_s is None:
+        idle_s = 0 if connection.idle_since_s is None else max(now_s, deadline_s) - connection.idle_since_s
+        if not self.was_reused:
             self._sender.note_connect_time(now_s - connection.opened_s)
             self._sender.used_transports.add(transport)
-        elif max(now_s, deadline_s) - connection.idle_since_s > SAFE_IDLE_SHARE * factory.idle_limit_s:
+        elif idle_s > SAFE_IDLE_SHARE * factory.idle_limit_s:
             raise aiohttp.ClientConnectionResetError("the server is about to close this idle connection")
         written = self._sender.loop.create_future()
         write_now = partial(self._write_now, writer, transport, connection, written)
@@ -146,6 +152,7 @@ class Sender:
         self._session, self._targets, self._limits = session, targets, limits
         self.batch_reader = batch_reader
         self._connect_s = 0.0
+        self._spares: dict[int, deque[Connection]] = defaultdict(deque)
         self._destinations: dict[tuple[int, Route], tuple[URL, dict[str, str]]] = {}
 
     @property
@@ -160,8 +167,37 @@ class Sender:
     def note_connect_time(self, seconds: float) -> None:
         self._connect_s = max(seconds, CONNECT_TIME_DECAY * self._connect_s)
 
+    async def open_spares(self, replicas: Sequence[int]) -> None:
+        """Opens a connection for each of the first requests, since their TLS handshakes would fill a core.
+
+        A failure is left for the requests themselves to find.
+        """
+        connector, unopened = cast(aiohttp.BaseConnector, self._session.connector), iter(replicas)
+
+        async def open_each(some: Iterable[int]) -> None:
+            with suppress(*HTTP_FAULTS):
+                for replica in some:
+                    request = aiohttp.ClientRequest("POST", URL(self._targets[replica].url), loop=self.loop)
+                    spare = await connector.connect(request, [], self._session.timeout)
+                    self._spares[replica].append(spare)
+                    if spare.transport is not None:
+                        self.used_transports.add(spare.transport)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(MAX_OPENING_S):
+                began_s = time.monotonic()
+                await open_each(islice(unopened, 1))
+                self.note_connect_time(time.monotonic() - began_s)
+                await asyncio.gather(*(open_each(unopened) for _ in range(HANDSHAKES_AT_ONCE)))
+
+    def close_spares(self) -> None:
+        for spare in chain(*self._spares.values()):
+            spare.close()
+
     async def send(self, exchange: Exchange, request: Request, replica: int, patience: Patience) -> None:
         """Writes the request at `exchange.started_s`, and fills in the exchange, failures included."""
+        if spares := self._spares.get(replica):
+            spares.popleft().release()  # only now, since aiohttp's pool closes what lies idle in it
         while True:
             attempt = _Attempt(self, exchange, request, patience)
             try:
@@ -306,7 +342,11 @@ async def open_sender(
             auto_decompress=False,
             read_bufsize=1 << 30,  # the tape has the limit, and pausing a stream would falsify its times
         ) as session:
-            yield Sender(session, targets, limits, factory, batch_reader)
+            sender = Sender(session, targets, limits, factory, batch_reader)
+            try:
+                yield sender
+            finally:
+                sender.close_spares()
     finally:
         if batch_reader is not None:
             batch_reader.close()

@@ -1,17 +1,21 @@
 """Tunes the garbage collector, thread switching and the file limit during a load, and restores them afterwards."""
 
+import fcntl
 import gc
+import os
 import resource
 import sys
 import threading
 from asyncio.sslproto import SSLProtocol
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from llmbench.core.errors import UserError
 
 SPARE_FILES = 64
 WANTED_FILES = 1 << 20
+MAX_ROOM_FILES = 1 << 15
 FALLBACK_FILES = 10_240  # macOS refuses more than this, whatever its hard limit says
 GARBAGE_THRESHOLD = 1_000_000  # objects; a healthy run makes few reference cycles, so it never gets there
 GIL_SWITCH_S = 0.0002  # the longest that the progress and telemetry threads can hold up a send
@@ -44,6 +48,16 @@ def require_files(connections: int) -> None:
             f"The client may open {limit} files, too few for {connections} connections: raise `ulimit -Hn`, "
             "lower workload.concurrency, or raise client.workers"
         )
+
+
+def make_room_for(connections: int) -> None:
+    """Linux stops a process that has threads for many milliseconds whenever its table of files must double."""
+    highest = min(
+        connections + SPARE_FILES, MAX_ROOM_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1
+    )
+    if connections > SPARE_FILES / 2:
+        with suppress(OSError), Path(os.devnull).open() as file:
+            os.close(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, highest))
 
 
 def _change_settings() -> None:

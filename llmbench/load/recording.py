@@ -5,6 +5,8 @@ import time
 from bisect import bisect_right
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from itertools import compress, count
+from operator import eq
 
 import numpy as np
 
@@ -18,7 +20,8 @@ from llmbench.endpoints.target import Request
 from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
 
-DECODE_SLICE_BYTES = 16 << 10
+DECODE_SLICE_BYTES = 64 << 10
+FEW_CHUNKS = 16  # numpy is slower for so few
 NOT_STREAMED = "the reply was not an event stream. If the server cannot stream, set workload.stream=false"
 
 
@@ -119,9 +122,13 @@ def _note_times_of_output(record: Record, reply: Reply, exchange: Exchange) -> N
             record.last_untimed_chunk_ms = time_ms(reply.chunk_ends[-1])
     if record.chunks_timed and reply.first_answer_end is not None:
         record.first_answer_ms = time_ms(reply.first_answer_end)
-    reads = tape.reads_of(ends)
-    record.chunk_ms = ((np.frombuffer(tape.stamps_s)[reads] - sent_s) * 1000).round(3).tolist()
+    if len(ends) <= FEW_CHUNKS:
+        reads, record.chunk_ms = list(map(tape.read_of, ends)), list(map(time_ms, ends))
+    else:
+        found = np.frombuffer(tape.starts, np.int64).searchsorted(ends) - 1
+        reads = found.tolist()
+        record.chunk_ms = ((np.frombuffer(tape.stamps_s)[found] - sent_s) * 1000).round(3).tolist()
     record.ttft_ms = record.chunk_ms[0]
-    merged, late_reads = (reads[:-1] == reads[1:]).nonzero()[0].tolist(), set(tape.late_reads)
+    merged, late_reads = list(compress(count(), map(eq, reads, reads[1:]))), set(tape.late_reads)
     late = [chunk for chunk in merged if reads[chunk] in late_reads]
     record.merged_chunks, record.late_chunks = len(merged), sorted({*late, *(each + 1 for each in late)})

@@ -14,6 +14,10 @@ from llmbench.core.redaction import Secrets
 from llmbench.endpoints.target import Request, Target
 from llmbench.load.slots import Steps
 
+STREAM_TOKENS_PER_S = 100  # assumed of a server before it has been measured
+RAMP_MARGIN = 1.5
+MAX_RAMP_S = 4.0
+
 
 class Bodies(Protocol):
     """Makes each turn's request. It is pickled for other processes."""
@@ -56,11 +60,6 @@ class Lane:
         return not self.is_open_loop and len(self.steps) == 1
 
     @property
-    def awaits_ends(self) -> bool:
-        """Whether a request may have to wait for a reply to end."""
-        return self.cap is not None or any(len(each.turns) > 1 for each in self.conversations)
-
-    @property
     def most_at_once(self) -> int:
         return len(self.conversations) if self.cap is None else min(self.cap, len(self.conversations))
 
@@ -92,6 +91,29 @@ class Shard:
         lanes = [Lane.of(part) for part in plan.lanes]
         outline = plan.map_lanes(lambda lane: msgspec.structs.replace(lane, conversations=(), corpus=None))
         return cls(lanes, outline, targets, sticky, bodies, client, secrets)
+
+    @property
+    def awaits_ends(self) -> bool:
+        """Whether a request may have to wait for a reply to end, or a reply be cancelled at one of its tokens."""
+        conversations = (each for lane in self.lanes for each in lane.conversations)
+        return any(lane.cap is not None for lane in self.lanes) or any(
+            len(each.turns) > 1 or each.turns[0].cancel_after_tokens is not None for each in conversations
+        )
+
+    @property
+    def is_secure(self) -> bool:
+        return any(each.url.startswith("https:") for each in self.targets)
+
+    def first_replicas(self) -> list[int]:
+        """The target of each request that is likely to be sent before any reply has ended."""
+        found = []
+        for lane in self.lanes:
+            at_start = lane.steps[0][1] if lane.steps else lane.most_at_once
+            for conversation, position in zip(lane.conversations[:at_start], lane.positions, strict=False):
+                turn = conversation.turns[0]
+                if (turn.at_s or 0) < min(RAMP_MARGIN * turn.max_tokens / STREAM_TOKENS_PER_S, MAX_RAMP_S):
+                    found.append(self.replica(position, 0))
+        return found
 
     def replica(self, position: int, turn: int) -> int:
         """The index of a request's target. It follows from the plan alone, whatever the number of workers."""

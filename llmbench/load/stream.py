@@ -10,12 +10,12 @@ from llmbench.load.foresight import Foresight
 from llmbench.load.sockets import ANCILLARY_BYTES, Ancillary, StampedSocket
 from llmbench.load.stream_sample import Ticket
 from llmbench.load.tape import Tape
+from llmbench.load.tls import SMALL_READ_BYTES
 
-FIRST_READ_BYTES = 448  # the usual chunk fits, and Python allocates so small a buffer quickly
 MAX_READ_BYTES = 65536
 MAX_UNREAD_BYTES = 16 << 10  # far less than a socket's buffer, so that the server never waits for room
-MAX_UNREAD_S = 0.5
-SHORTER_EVENTS = 0.8  # the coming events may be this much shorter than the last ones
+MAX_UNREAD_S = 1.0
+SHORTER_EVENTS = 0.9  # the coming events may be this much shorter than the last ones
 DISTINCT_BURSTS_S = 0.0002
 CHUNK_END = b"\n\n\r\n"  # the last bytes of an HTTP chunk that ends with a whole event
 LAST_CHUNK = b"0\r\n\r\n"
@@ -33,7 +33,7 @@ class Stream:
     watch_again: Callable[[], object]
     decrypt: Callable[[bytes], bytes] | None
     parse: Callable[[bytes], None]
-    read_bytes: int = FIRST_READ_BYTES
+    read_bytes: int = SMALL_READ_BYTES
     between_chunks: bool = False
     wake_bytes: int = 1
     """The socket counts as ready once it holds this many bytes."""

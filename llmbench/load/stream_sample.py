@@ -15,8 +15,8 @@ from llmbench.endpoints.decoder import ReplyDecoder
 from llmbench.load.host import core_demand_s
 
 ALL_TIMED_CHUNKS_PER_S = 36_000  # up to this load, every stream is timed
-SAMPLED_CHUNKS_PER_S = 8_000  # above it, the sample is about this large
-TLS_COST_FACTOR = 1.6
+SAMPLED_CHUNKS_PER_S = 4_000  # above it, the sample is about this large
+TLS_COST_FACTOR = 3
 MIN_TIMED_STREAMS = 32
 PACE_MEMORY_S = 0.5
 BUSY_SHARE = 0.9  # a slower or busier machine begins to sample once its core has been this full for a while

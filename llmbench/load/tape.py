@@ -6,9 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
 from aiohttp import StreamReader
-from numpy.typing import NDArray
 
 # A read is late if the socket went unread for this share of the time since the last read's data, or longer.
 LATE_SHARE = 1 / 3
@@ -53,12 +51,12 @@ class Tape:
         if size > self.max_bytes and self.listener is not None:
             self.listener.overflowed()
 
-    def reads_of(self, ends: list[int]) -> NDArray[np.intp]:
-        """Which read completed the body up to each of these offsets."""
-        return np.frombuffer(self.starts, np.int64).searchsorted(ends) - 1
+    def read_of(self, end: int) -> int:
+        """Which read completed the body up to this offset."""
+        return bisect_left(self.starts, end) - 1
 
     def time_of(self, end: int) -> float:
-        return self.stamps_s[bisect_left(self.starts, end) - 1]
+        return self.stamps_s[self.read_of(end)]
 
     def count_events(self, up_to: int | None = None) -> int:
         """Returns the number of server-sent events so far."""

@@ -8,7 +8,8 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-MIN_READ_BYTES = 256
+SMALL_READ_BYTES = 448  # the usual chunk fits, and Python allocates so small a buffer quickly
+RECORD_BYTES = 16 << 10
 
 _inputs: WeakKeyDictionary[ssl.SSLObject, ssl.MemoryBIO] = WeakKeyDictionary()
 
@@ -58,15 +59,17 @@ def _decrypt(
     session: ssl.SSLObject, incoming: ssl.MemoryBIO, transport: asyncio.Transport, data: bytes
 ) -> bytes:
     incoming.write(data)
-    plain = b""
+    parts, size = [], SMALL_READ_BYTES
     try:
-        while part := session.read(len(data) + MIN_READ_BYTES):
-            plain += part
-            if not incoming.pending and not session.pending():
-                return plain
+        while part := session.read(size):
+            parts.append(part)
+            if len(part) == size:
+                size = RECORD_BYTES
+            elif not incoming.pending:
+                return b"".join(parts)
     except ssl.SSLWantReadError:
-        return plain  # the rest of the record is still on its way
+        return b"".join(parts)  # the rest of the record is still on its way
     except ssl.SSLError:
         pass
     transport.abort()  # the server has ended the session, or broken it
-    return plain
+    return b"".join(parts)

@@ -47,7 +47,7 @@ class Skimming:
         monkeypatch.setattr(StreamSampler, "follow_load", lambda *_: None)
 
     def never_wake_skimmed_streams(self):
-        self._monkeypatch.setattr(batch_reader, "MAX_UNREAD_S", NEVER_S)
+        self._monkeypatch.setattr(batch_reader, "MAX_UNREAD_S", 4 * NEVER_S)
 
     def load(self, script, conversations, tls=False, **options):
         def opened_script(call):
@@ -169,7 +169,7 @@ def test_a_user_who_gives_up_after_some_tokens_does_so_at_once(skimming, serve):
 
 def test_a_reply_that_ends_shortly_before_its_timeout_is_not_cut_off(skimming, monkeypatch):
     skimming.never_wake_skimmed_streams()
-    monkeypatch.setattr(stream, "MAX_UNREAD_S", NEVER_S)
+    monkeypatch.setattr(stream, "MAX_UNREAD_S", 4 * NEVER_S)
     load, _ = skimming.load(whole_reply, singles(1, 10 * TOKENS, every_s=0), total_timeout_s=NEVER_S / 2)
     assert (load.only.status, load.only.chunks_timed) == ("ok", False)
 
@@ -234,7 +234,7 @@ def idle_core(monkeypatch):
 def test_the_sample_keeps_its_size_as_the_load_grows_and_takes_every_stream_at_an_ordinary_load(idle_core):
     sampler = StreamSampler(is_secure=False)
     assert [weight_at(sampler, streams) for streams in (100, 260)] == [1, 1]
-    assert [round(streams / weight_at(sampler, streams), -1) for streams in (510, 1020, 4000)] == [70, 80, 80]
+    assert [round(streams / weight_at(sampler, streams), -1) for streams in (510, 1020, 4000)] == [40, 40, 40]
     assert weight_at(sampler, 260) == 1
     assert weight_at(sampler, 40, gap_s=0.0005) == 1  # a sample of so few streams would be too small
 
@@ -243,4 +243,4 @@ def test_a_full_core_begins_to_sample_at_a_lower_load(monkeypatch):
     monkeypatch.setattr(stream_sample, "core_demand_s", time.monotonic)
     monkeypatch.setattr(stream_sample, "BUSY_FOR_S", 0)
     sampler = StreamSampler(is_secure=False)
-    assert (weight_at(sampler, 70), weight_at(sampler, 260)) == (1, 4)
+    assert (weight_at(sampler, 39), weight_at(sampler, 260)) == (1, 7)

@@ -1,10 +1,11 @@
 import ssl
+import time
 import urllib.request
 
 import pytest
 
 from llmbench.load.tls import certificates_loaded_on_use
-from tests.load.support import certified
+from tests.load.support import Load, certified, singles
 
 
 @pytest.mark.parametrize("is_trusted", [True, False])
@@ -27,3 +28,21 @@ def test_a_context_whose_certificates_wait_for_a_connection_trusts_the_same_serv
     else:
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
             opener.open(address)
+
+
+def test_the_connections_of_the_first_requests_are_opened_before_the_load_begins(serve):
+    context, ca_pem = certified()
+    server, accepted_s = serve(tls=context), []
+    server.verify_request = lambda *_: accepted_s.append(time.monotonic()) or True
+    load = Load(server, singles(20, tokens=50, every_s=0.001), ca_pem=ca_pem)
+    assert load.statuses == ["ok"] * 20
+    assert len(accepted_s) == 20
+    assert max(accepted_s) < load.origin
+
+
+def test_a_certificate_that_is_not_trusted_fails_the_requests_and_not_the_opening(serve):
+    load = Load(serve(tls=certified()[0]), singles(20, tokens=50, every_s=0), ca_pem=certified()[1])
+    assert all(
+        "CERTIFICATE_VERIFY_FAILED" in record.error for record in load.records if record.status == "error"
+    )
+    assert "error" in load.statuses

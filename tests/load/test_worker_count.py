@@ -28,11 +28,11 @@ def at_rate(rate, cap=None):
     ("plan", "workers"),
     [
         (at_rate(100), 1),
-        (at_rate(200), 2),
-        (at_rate(800), 7),
+        (at_rate(200), 1),
+        (at_rate(800), 3),
         (at_rate(800, cap=32), 1),
         (plan_of(singles(5000, tokens=256), 64), 1),
-        (plan_of(singles(5000, tokens=256), 1024), 4),
+        (plan_of(singles(5000, tokens=256), 1024), 3),
         (plan_of(singles(200, tokens=256, every_s=0)), 1),
     ],
     ids=["26k", "51k", "205k", "capped", "64 users", "1024 users", "one short burst"],
@@ -44,11 +44,11 @@ def test_the_token_rate_sets_the_number_of_workers(monkeypatch, plan, workers):
 @pytest.mark.parametrize(
     ("url", "cores", "free", "workers"),
     [
-        (REMOTE, 4, 4, 4),
-        (REMOTE, 16, 3, 3),
+        (REMOTE, 2, 2, 2),
+        (REMOTE, 16, 2, 2),
         (REMOTE, 16, 0, 1),
-        ("https://gpu.example", 16, 16, 9),
-        ("http://localhost:8000", 8, 8, 4),
+        ("https://gpu.example", 16, 16, 4),
+        ("http://localhost:8000", 4, 4, 2),
         ("http://[::1]:8000", 2, 2, 1),
     ],
 )
