@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmbench.config.compose.secrets import mask_override
 from llmbench.config.job import Invocation, Job
 from llmbench.config.rules import require_range
 from llmbench.config.run import MlflowConfig, RunConfig
@@ -189,6 +188,8 @@ def locate(name: str, tracking_uri: str | None) -> Path:
     if Path(name).exists():
         return Path(name)
     if not re.fullmatch(r"[0-9a-f]{32}", name):
+        from llmbench.config.compose.secrets import mask_override
+
         raise UserError(
             f"{mask_override(name)} is neither a folder nor an MLflow run id (32 hexadecimal digits)"
         )

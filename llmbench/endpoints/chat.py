@@ -82,6 +82,10 @@ class ChoiceDecoder(ReplyDecoder):
             choice.delta = choice.message or choice.delta
         self.take_event(event, end)
 
+    def holds_only(self, data: bytes, text: str) -> bool:
+        choices = (_Choice(text=text), _Choice(delta=_Delta(content=text)))
+        return self.read_event(data) in [_Event(choices=[choice]) for choice in choices]
+
     def delta_in(self, event: Any) -> Any:
         return event["choices"][0]["delta"]
 

@@ -6,11 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import msgspec
 
 from llmbench.endpoints.reply import MAX_MESSAGE_CHARS, Reply, error_message, message_in, tool_call
+from llmbench.endpoints.text_runs import find_text_run
 from llmbench.endpoints.usage import Counts, Usage, read_counts
 
 FINISH_REASONS = {
@@ -70,6 +73,10 @@ class ReplyDecoder:
         """Returns True for a delta that had no output in the fields that the API's module knows."""
         raise NotImplementedError
 
+    def holds_only(self, data: bytes, text: str) -> bool:
+        """Whether taking this event would only add this text. An API that says so is decoded faster."""
+        return False
+
     def delta_in(self, event: Any) -> Any:
         """The part of an event, as plain JSON, in which output would be."""
         return event["delta"]
@@ -124,9 +131,25 @@ class ReplyDecoder:
         # Only LF ends a line: U+2028 and U+0085 appear unescaped inside the JSON.
         lines, newline, rest = data.rpartition(b"\n")
         if newline:
-            self._take_lines(b"".join([*self._unfinished_line, lines]))
+            self._take_lines(self._take_text_run(b"".join([*self._unfinished_line, lines])))
             self._unfinished_line.clear()
         self._unfinished_line.append(rest)
+
+    def _take_text_run(self, lines: bytes) -> bytes:
+        """Takes the lines up to the end of a run of events that hold only text, and returns the others."""
+        if (run := find_text_run(lines, self.holds_only)) is None:
+            return lines
+        start, before_lines = run.bounds[0], self._offset - 1
+        self._take_lines(lines[: start - 1])
+        if not (self.reply.first_answer_end and self._is_between_events()):
+            return lines[start:]
+        ends = [before_lines + bound for bound in run.bounds[1:]]
+        self.texts += filter(None, run.texts)
+        self.reply.chunk_ends += compress(ends, run.texts)
+        for end in compress(ends, map(not_, run.texts)):
+            self._take_data(run.empty_event, end)
+        self._offset += run.bounds[-1] - start
+        return lines[run.bounds[-1] :]
 
     def _take_lines(self, lines: bytes) -> None:
         """This loop sets the client's cost per token, so it has a fast path for the usual event.

@@ -14,7 +14,6 @@ from llmbench.measure.summary import Analysis
 from llmbench.report import run_charts
 from llmbench.report.grid import FEW_SAMPLES, Grid, figure, joined, marked_figure, number, percent
 from llmbench.report.page import Fact, Fold, Headline, Page, Section
-from llmbench.report.prediction_view import as_prediction
 from llmbench.report.run_answer import answer
 from llmbench.report.setup_view import has_follow_ups, job_label, load_of, page_about
 
@@ -141,6 +140,11 @@ def run_page(analysis: Analysis) -> Page:
     page.sections = [
         section(analysis) for section in (_imported_sections(analysis) if provenance.imported else SECTIONS)
     ]
+    if provenance.prediction is None:
+        return page
+
+    from llmbench.report.prediction_view import as_prediction
+
     return as_prediction(page, analysis)
 
 

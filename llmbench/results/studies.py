@@ -1,16 +1,14 @@
 """The result of each kind of study. A study answers for all its jobs: their status and their checks are its own."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llmbench.capacity.choice import Candidate, Choice, choose
-from llmbench.capacity.result import Capacity
-from llmbench.comparison.comparison import Comparison, compare
-from llmbench.comparison.curves import Curves, find_curves
-from llmbench.comparison.trials import Trials, read_trials
 from llmbench.comparison.variants import flatten
 from llmbench.config.study import searched_key
 from llmbench.core.checks import Check
@@ -20,6 +18,13 @@ from llmbench.core.run_folder import RunFolder, read_json, write_json
 from llmbench.core.sweep_folder import Listing, SweepFolder, sweep_of
 from llmbench.measure.result import RunResult
 from llmbench.results.upgrade import upgraded_listing
+
+if TYPE_CHECKING:  # a single run needs none of these, and would wait for their import
+    from llmbench.capacity.choice import Candidate, Choice
+    from llmbench.capacity.result import Capacity
+    from llmbench.comparison.comparison import Comparison
+    from llmbench.comparison.curves import Curves
+    from llmbench.comparison.trials import Trials
 
 # The workload keys that set what requests hold. The others set the load, which a search varies.
 CONTENT_KEY = re.compile(
@@ -37,7 +42,7 @@ class StudyResult:
         return self.folder.path
 
     @cached_property
-    def children(self) -> list["Result"]:
+    def children(self) -> list[Result]:
         """The jobs that left a result, in order."""
         return [open_result(job.path) for job in self.folder.jobs() if holds_result(job.path)]
 
@@ -45,7 +50,7 @@ class StudyResult:
     def runs(self) -> list[RunResult]:
         return [each for each in self.children if isinstance(each, RunResult)]
 
-    def name_of(self, child: "Result") -> str | None:
+    def name_of(self, child: Result) -> str | None:
         return dict(enumerate(self.listing.jobs)).get(int(child.path.name))
 
     @property
@@ -87,11 +92,15 @@ class SweepResult(StudyResult):
 
     @cached_property
     def comparison(self) -> Comparison:
+        from llmbench.comparison.comparison import compare
+
         return compare(self.folder.runs())
 
     @cached_property
     def curves(self) -> Curves | None:
         """Set for a sweep over the load, which is shown as curves and not as changes."""
+        from llmbench.comparison.curves import find_curves
+
         return find_curves(self.comparison)
 
     @property
@@ -107,6 +116,8 @@ class SearchResult(SweepResult):
 
     @cached_property
     def capacity(self) -> Capacity:
+        from llmbench.capacity.result import Capacity
+
         return read_json(self.folder.capacity_path, Capacity)
 
     @property
@@ -124,12 +135,14 @@ class SearchResult(SweepResult):
     def checks(self) -> list[Check]:
         return self.capacity.caveats if self.has_answer else []
 
-    def name_of(self, child: "Result") -> str | None:
+    def name_of(self, child: Result) -> str | None:
         probes = dict(enumerate(self.capacity.probes if self.has_answer else []))
         probe = probes.get(int(child.path.name))
         return f"{searched_key(self.capacity.search)}={probe.load}" if probe else None
 
     def as_candidate(self, label: str) -> Candidate:
+        from llmbench.capacity.choice import Candidate
+
         if not self.has_answer:
             return Candidate(label, str(self.path), None)
         run = self.runs[0]
@@ -150,6 +163,8 @@ class ChoiceResult(StudyResult):
         return [each for each in self.children if isinstance(each, SearchResult)]
 
     def candidates(self, prefix: str = "") -> list[Candidate]:
+        from llmbench.capacity.choice import Candidate
+
         found = {each.path: each for each in self.searches}
         candidates = []
         for number, name in enumerate(self.listing.jobs):
@@ -161,6 +176,8 @@ class ChoiceResult(StudyResult):
 
     @cached_property
     def choice(self) -> Choice:
+        from llmbench.capacity.choice import choose
+
         return choose(self.candidates())
 
     @property
@@ -176,6 +193,8 @@ class TrialsResult(StudyResult):
 
     @cached_property
     def trials(self) -> Trials:
+        from llmbench.comparison.trials import Trials, read_trials
+
         return read_trials(self.path) or Trials({})
 
     @cached_property
@@ -244,6 +263,8 @@ def is_of_searches(result: Result) -> bool:
 
 def choose_among(results: Sequence[Result]) -> Choice | None:
     """Ranks the searches in these results. None unless they hold searches only, and more than one."""
+    from llmbench.capacity.choice import choose
+
     distinct = list({each.path: each for each in results}.values())
     if not all(map(is_of_searches, distinct)):
         return None

@@ -6,8 +6,6 @@ how it ended and the command that made it are worked out from the other files.
 
 import re
 
-from llmbench.capacity.result import Capacity
-from llmbench.comparison.trials import read_trials
 from llmbench.core.records import State
 from llmbench.core.run_folder import RunFolder, read_json
 from llmbench.core.sweep_folder import Listing, Recipe, SweepFolder
@@ -24,6 +22,8 @@ def upgraded_listing(folder: SweepFolder) -> Listing | None:
     searches = [each for job in folder.jobs() if (each := SweepFolder(job.path)).holds_sweep()]
     if not (folder.holds_sweep() or runs or searches):
         return None
+    from llmbench.comparison.trials import read_trials
+
     configs = [run.read_config() for run in runs[:1]]
     if read_trials(folder.path):
         listing.kind, listing.state = "trials", "finished"
@@ -45,6 +45,8 @@ def upgraded_listing(folder: SweepFolder) -> Listing | None:
 
 
 def _search_state(search: SweepFolder) -> State:
+    from llmbench.capacity.result import Capacity
+
     if not search.capacity_path.is_file():
         return "aborted"
     caveats = read_json(search.capacity_path, Capacity).caveats

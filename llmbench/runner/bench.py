@@ -13,7 +13,6 @@ from llmbench.runner.engine_host import EngineHost
 from llmbench.runner.freshness import Freshness
 from llmbench.runner.interrupts import Interrupts
 from llmbench.runner.measure import ReadyJob, Watch, measure
-from llmbench.runner.predicted import PredictedEngine, predict
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.resuming import KnownServers
 
@@ -32,6 +31,8 @@ class Bench:
         """Starts or attaches the job's engine, unless it is up already. Its log goes to `folder`."""
         folder.path.mkdir(parents=True, exist_ok=True)
         if job.config.engine.is_predicted:
+            from llmbench.runner.predicted import PredictedEngine
+
             self.known_servers.refuse_changed(
                 job, simulated := PredictedEngine(job.config, self.planner.plan(job.config))
             )
@@ -54,7 +55,9 @@ class Bench:
     ) -> RunResult:
         """Measures one whole run, and saves its records. With `marks`, real text is marked against caches."""
         with self.engine_for(job, folder) as engine:
-            if isinstance(engine, PredictedEngine):
+            if job.config.engine.is_predicted:
+                from llmbench.runner.predicted import predict
+
                 predict(job, self.planner, folder)
             else:
                 measure(self.ready(job, engine, marks=marks), folder, watch)

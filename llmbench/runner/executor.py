@@ -1,12 +1,12 @@
 """Runs any study. The folder, validation, resuming, hooks, the answer and its logging are the same for all of them."""
 
 import shlex
+import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from llmbench import tracking
 from llmbench.config.job import Invocation
 from llmbench.core.errors import UserError
 from llmbench.core.records import State
@@ -46,7 +46,8 @@ def execute(invocation: Invocation) -> Result:
 
 def _execute(invocation: Invocation, interrupts: Interrupts, deadline: Deadline | None) -> Result:
     study, path = study_of(invocation), invocation.folder
-    tracking.forget_failed_stores()
+    if tracking := sys.modules.get("llmbench.tracking"):  # importing it now would delay the answer
+        tracking.forget_failed_stores()
     with locked(path), interrupts.caught(), ExitStack() as stack:
         if study.kind == "run" and holds_result(path):
             what = "a run" if RunFolder(path).holds_run() else "a sweep or a search"
@@ -141,6 +142,8 @@ def _publish(result: Result, session: Session, *, is_job: bool) -> Result:
         show(result, is_job=is_job)
         write_report(result)
     if result.has_answer or session.is_logged:
+        from llmbench import tracking
+
         config, name = session.invocation.jobs[0].config.mlflow, session.invocation.name
         print_whereabouts(result.path, tracking.log_result(result, config, name or None, with_children=False))
     return result

@@ -114,7 +114,7 @@ class ReadyJob:
             shard = self._shard(warmup_plan(self.prepared.plan, count), in_this_process=True)
             run_load(
                 shard,
-                LoadHooks(lambda lead_s: time.monotonic() + lead_s, lambda _: None, self.engine.exit_report),
+                LoadHooks(lambda _: time.monotonic(), lambda _: None, self.engine.exit_report),
             )
 
     def send(

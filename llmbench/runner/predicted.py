@@ -67,9 +67,8 @@ class PredictedEngine(Engine):
 
 def validate_prediction(config: RunConfig, planner: JobPlanner) -> None:
     """A damaged or refused profile ends a sweep before its first job."""
-    if config.engine.is_predicted:
-        _usable_profile(config)
-        require_text_generation(planner.plan(config))
+    _usable_profile(config)
+    require_text_generation(planner.plan(config))
 
 
 def _usable_profile(config: RunConfig) -> Profile:

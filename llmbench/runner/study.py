@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from llmbench import tracking
-from llmbench.comparison.answers.verdict import GATE_KEY
-from llmbench.comparison.margins import parse_margins
 from llmbench.config.job import Invocation, Job
 from llmbench.config.study import VerdictConfig
 from llmbench.core.errors import UserError
@@ -18,9 +15,11 @@ from llmbench.report.progress import say
 from llmbench.report.views import show_outputs, write_report
 from llmbench.results import Result, RunResult
 from llmbench.runner.bench import Bench
-from llmbench.runner.predicted import validate_prediction
 from llmbench.runner.preparation import JobPlanner
 from llmbench.runner.resuming import ChangedError
+
+if TYPE_CHECKING:
+    from llmbench.tracking import Logged
 
 
 @dataclass
@@ -38,7 +37,10 @@ class Study:
         for job in self.invocation.jobs:
             with job.environment(), job.named_in_errors():
                 _validate_metrics(job.config.verdict)
-                validate_prediction(job.config, planner)
+                if job.config.engine.is_predicted:
+                    from llmbench.runner.predicted import validate_prediction
+
+                    validate_prediction(job.config, planner)
                 self.validate_job(job, planner)
 
     def validate_job(self, job: Job, planner: JobPlanner) -> None:
@@ -69,7 +71,7 @@ class Session:
     bench: Bench
     conduct: Callable[[Study], Result]
     """Runs a study that is one job of this one."""
-    _parent: tracking.Logged | None = None
+    _parent: "Logged | None" = None
 
     @property
     def folder(self) -> SweepFolder:
@@ -77,6 +79,8 @@ class Session:
 
     def keep(self, run: RunResult, job: Job) -> None:
         """Writes a job's summary and report, and logs it under the study."""
+        from llmbench import tracking
+
         run.save()
         if job.config.print_output:
             show_outputs(run)
@@ -84,7 +88,9 @@ class Session:
         if parent := self.open_parent():
             tracking.log_run(run.analysis, job.config.mlflow, job.name or None, parent.run_id)
 
-    def open_parent(self) -> tracking.Logged | None:
+    def open_parent(self) -> "Logged | None":
+        from llmbench import tracking
+
         self._parent = self._parent or tracking.open_parent(
             self.folder.path, self.invocation.jobs[0].config.mlflow, self.invocation.name or "sweep"
         )
@@ -114,8 +120,12 @@ class Session:
 
 def _validate_metrics(verdict: VerdictConfig) -> None:
     if verdict.margins is not None:
+        from llmbench.comparison.margins import parse_margins
+
         parse_margins(verdict.margins)
     for key in verdict.metrics or []:
+        from llmbench.comparison.answers.verdict import GATE_KEY
+
         if key != GATE_KEY and find_metric(key).better is None:
             raise UserError(
                 f"verdict.metrics can't use {key}, since neither more nor less of it is better in itself"

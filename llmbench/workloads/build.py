@@ -22,9 +22,7 @@ from llmbench.core.errors import UserError
 from llmbench.core.plan import Conversation, Lane, Plan, Source, Synthetic, Turn
 from llmbench.workloads.arrivals import random_stream
 from llmbench.workloads.batches import batch_size_of, load_batches
-from llmbench.workloads.custom import load_custom
 from llmbench.workloads.options import add_giving_up, add_images, add_real_text, chosen_endpoint, route
-from llmbench.workloads.replay import load_file
 from llmbench.workloads.shaping import in_laps
 from llmbench.workloads.spec_bench import load_spec_bench
 from llmbench.workloads.synthetic import LengthPlan, load_agent, load_poisson
@@ -103,8 +101,12 @@ def _read_rows(workload: WorkloadConfig, seed: int) -> Plan | Lane | LengthPlan:
         case AgentConfig():
             return load_agent(workload, seed)
         case PythonConfig():
+            from llmbench.workloads.custom import load_custom
+
             return load_custom(workload, seed)
         case TraceConfig() | DatasetConfig():
+            from llmbench.workloads.replay import load_file
+
             return load_file(workload, seed)
     raise UserError(f"workload.name cannot be {workload.name!r}: choose a workload with workload=NAME")
 
