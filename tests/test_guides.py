@@ -84,6 +84,10 @@ def test_replay_my_traffic():
 
 def test_is_speculation_worth_it(tmp_path):
     (command,) = commands_of("is-speculation-worth-it.md")
+    # The tiny model has no EAGLE head, and too short a context for Spec-Bench.
+    command = [
+        each.removesuffix(",eagle") for each in command if not re.search("=outputs/|category|prompts", each)
+    ]
     small = ["workload=poisson", "workload.output_len=8", "verdict.budget_s=2"]
     assert "Speed-up of speculative=ngram" in answer_of(
         *command, *small, f"engine.model={save_model(tmp_path / 'model')}"
