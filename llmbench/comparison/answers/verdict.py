@@ -18,7 +18,7 @@ from llmbench.comparison.answers.shift import (
 from llmbench.comparison.answers.texts import Agreement, Example, most_changed
 from llmbench.core.records import Record
 
-# Greedy answers part at one to two times the token shift (benchmarks/answers.md). The rest is room for error.
+# Greedy answers part about as often as the token shift (benchmarks/answers.md). The rest is room for error.
 FLIPS_PER_SHIFT = 5
 SURE_QUESTIONS = 32  # where time allows, since fewer could all miss a fault that spoils one answer in ten
 GATE_KEY = "token_shift_pct"
