@@ -94,6 +94,13 @@ def test_is_speculation_worth_it(tmp_path):
     )
 
 
+def test_is_quantisation_worth_it(tmp_path):
+    (command,) = commands_of("is-quantisation-worth-it.md")
+    small = ["workload.category=qa", "workload.num_prompts=4", "workload.output_len=4", "verdict.budget_s=2"]
+    out = answer_of(*command, *small, f"engine.model={save_model(tmp_path / 'model')}")
+    assert ("of token probability moved" in out, "USD" in out) == (True, True)
+
+
 def test_how_many_gpus():
     Path("day.jsonl").write_text(
         "".join(f'{{"at_s": {row / 50}, "input_tokens": 20, "output_tokens": 3}}\n' for row in range(20))
