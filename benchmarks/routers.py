@@ -113,7 +113,7 @@ def find_the_slow_replica(through: list[str], servers: Servers, folder: Path, re
 def compare_routing(through: list[str], folder: Path, budget_s: float) -> bool:
     """One agent runs at a time, so that the servers do not compete for this machine's cores."""
     agents = ["workload=agent", "workload.concurrency=1", "workload.steps=4", "workload.tool_delay_s=0"]
-    agents += ["workload.system_len=16", "workload.input_len=448", "workload.tool_result_len=40"]
+    agents += ["workload.system_len=16", "workload.input_len=256", "workload.tool_result_len=72"]
     agents += ["workload.output_len=2", "workload.text=spec_bench"]
     verdict = ["verdict=paired", f"verdict.budget_s={budget_s}", "answers.time_share=0"]
     verdict += ["verdict.metrics=[mean_ttft_ms,cached_token_share]"]
