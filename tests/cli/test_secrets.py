@@ -102,7 +102,8 @@ def test_a_secret_in_every_place_reaches_the_server_and_no_file_message_or_store
         *(
             "mlflow.enabled=true",
             f"mlflow.tracking_uri={new_mlflow_store(work)}",
-            "mlflow.experiment=${oc.env:TEAM}",
+            "+mlflow.tags.team=${oc.env:TEAM}",
+            f"+mlflow.tags.deploy_token={planted['tag']}",
         ),
     ]
     planted["path"] = root[1:]
@@ -113,14 +114,17 @@ def test_a_secret_in_every_place_reaches_the_server_and_no_file_message_or_store
         llmbench("compare", work / "sweep", *exports),
         llmbench("compare", work / "sweep", "--json"),
         llmbench("report", work / "sweep/0", "slo.ttft_ms=1"),
-        llmbench(*command[1:-6], "--cfg", "job", "--resolve"),
+        llmbench(*command[1:-7], "--cfg", "job", "--resolve"),
         again := llmbench("rerun", work / "sweep/0", folder=work / "again"),
     ]
 
     sent = "".join(f"{call.body} {call.headers} {call.path}" for call in server.calls)
-    assert [place for place in planted if planted[place] not in sent] == ["argument", "metrics", "env-set"], (
-        sweep.err
-    )
+    assert [place for place in planted if planted[place] not in sent] == [
+        "argument",
+        "metrics",
+        "env-set",
+        "tag",
+    ], sweep.err
     assert planted.found_in(work, *results) == []
     assert ("bad request" in sweep.out + sweep.err, len(list(work.rglob("mlflow.json")))) == (True, 3)
     assert ("sampling.extra_body.auth.key" in again.err, "from_env" in again.err) == (True, False)

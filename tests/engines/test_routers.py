@@ -53,6 +53,7 @@ def test_the_headline_names_a_slow_replica_behind_a_router_that_gets_each_conver
     )
     headline = " ".join(result.out.split())
     assert "Replica gpu-1:8000 was slower than the others. Over its 16 requests, its median TTFT" in headline
+    assert headline.count("was slower") == 1
     assert sorted(result.summary["groups"]["replica"]) == ["gpu-0:8000", "gpu-1:8000", "gpu-2:8000"]
     assert Counter(call.headers["X-Session"] for call in server.calls) == Counter(
         each["conversation"] for each in result.records
