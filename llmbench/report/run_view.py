@@ -135,7 +135,8 @@ def run_page(analysis: Analysis) -> Page:
     label, load = job_label(analysis.folder.path), load_of(analysis)
     title = f"{label}: {load}" if label else load[0].upper() + load[1:]
     page = page_about([analysis], title, commands=[provenance.command])
-    page.answer, page.checks, page.headlines = answer(analysis), summary.checks, _headlines(summary)
+    page.answer, page.headlines = answer(analysis), _headlines(summary)
+    page.checks = [each for each in summary.checks if each.name != "uneven_replica"]  # the answer says it
     page.setup += [*_stated(("Preflight", joined(*findings))), *notes]
     page.sections = [
         section(analysis) for section in (_imported_sections(analysis) if provenance.imported else SECTIONS)
