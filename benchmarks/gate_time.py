@@ -28,7 +28,7 @@ GATE = [
     "--margins",
     "output_throughput:3,p95_e2el_ms:10",
     "--labels",
-    "main,pr",
+    "main,pr-412",
 ]
 STATUSES = ("passed", "regression", "nothing to compare", "can't tell")
 

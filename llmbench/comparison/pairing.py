@@ -21,9 +21,10 @@ from llmbench.measure.metrics import Metric
 MIN_ROUNDS = 8
 MIN_DRIFTING_LOAD_S = 60.0
 SMOOTHING_ERRORS = 7.0  # a percentile is averaged over the ranks within this many standard errors of its own
-# How congestion widens an open loop's interval. Both were fitted to the scenarios of benchmarks/verdict_accuracy.py.
-HARMLESS_CONGESTION = 0.065
-CONGESTION_FACTOR = 14.0
+# How congestion widens an open loop's interval. They were fitted to the scenarios of benchmarks/verdict_accuracy.py.
+HARMLESS_CONGESTION = 0.04
+CONGESTION_FACTOR = 12.0
+CHANCE_CONGESTION = 0.075  # one burst of arrivals can give a lightly loaded server this much
 MAX_BOUND = 100  # an interval that reaches past this ratio has no useful upper end
 TOO_FEW_ROUNDS = "There are too few rounds in which both sides have a value to give an interval."
 TOO_SHORT = "The comparison has been too short to tell a change from a slow drift."
@@ -51,7 +52,8 @@ class Side:
         lead_in_s = sum(block.lead_in_s * (block.window_s or 0) for block in self.blocks) / (window_s or 1)
         if not lead_in_s or not len(self.measurement.requests):
             return 1.0
-        backlog = 1 + CONGESTION_FACTOR * (congestion(self.measurement) - HARMLESS_CONGESTION)
+        seen = congestion(self.measurement)
+        backlog = 1 + CONGESTION_FACTOR * (seen - HARMLESS_CONGESTION) if seen > CHANCE_CONGESTION else 1
         return max(settling_s(self.measurement, window_s) / lead_in_s, backlog, 1.0)
 
 
