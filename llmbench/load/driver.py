@@ -1,6 +1,7 @@
 """Sends one shard from this process. Each lane has a pacer, and a periodic tick looks for a reason to stop."""
 
 import asyncio
+import math
 import socket
 import time
 from array import array
@@ -40,6 +41,8 @@ class LoadHooks:
     """A reason ends the load at once, and cancels the requests in flight."""
     should_drain: Callable[[], bool] = lambda: False
     """Once true, no new conversation starts and those in flight finish. The load counts as complete."""
+    max_lead_s: float = math.inf
+    """Limits the notice that a load in this process takes for opening its first connections."""
 
 
 class BrokerLink(Protocol):
@@ -77,7 +80,7 @@ class _Driver:
         self._stopped: str | None = None
         self._lookaheads = [Lookahead(lane, shard.bodies, len(shard.lanes)) for lane in shard.lanes]
         slots = [Slots(lane.steps) for lane in shard.lanes] if broker is None else self._borrow(shard, broker)
-        self._origin_s = hooks.origin(sender.lead_s)
+        self._origin_s = hooks.origin(min(sender.lead_s, hooks.max_lead_s))
         self._courier = HttpCourier(shard, sender, self._origin_s, hooks.on_record)
         self._pacers = [
             Pacer(lane, own_slots, lookahead.take, self._courier, self._origin_s, hooks.should_drain)

@@ -31,7 +31,7 @@ def wanted_workers(shard: Shard) -> int:
 
 def local_workers(shard: Shard) -> int:
     """A server on this machine is left half of the cores. They look free now, but it needs them under load."""
-    is_server_local = any(_is_loopback(target.url) for target in shard.targets)
+    is_server_local = any(is_loopback(target.url) for target in shard.targets)
     workers = min(wanted_workers(shard), usable_cores() // 2 if is_server_local else usable_cores())
     return 1 if workers <= 1 else max(1, min(workers, free_cores(CORE_WATCH_S)))
 
@@ -59,7 +59,7 @@ def _cpu_s(turn: Turn, token_cpu_s: float) -> float:
     return REQUEST_CPU_S + turn.max_tokens * token_cpu_s + generated * PROMPT_TOKEN_CPU_S
 
 
-def _is_loopback(url: str) -> bool:
+def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
         address = ipaddress.ip_address(host)

@@ -1,5 +1,6 @@
 """One run against a ready engine: preflight, warm-up and the measured load, saved as it goes."""
 
+import math
 import shlex
 import time
 from array import array
@@ -123,6 +124,7 @@ class ReadyJob:
         on_record: Callable[[Record], None],
         on_sample: Callable[[Sample], None],
         watch: Watch | None = None,
+        max_lead_s: float = math.inf,
     ) -> SentLoad:
         """Sends a plan and samples the server meanwhile. Call it with the interrupts deferred."""
         origin_s: float | None = None
@@ -154,7 +156,7 @@ class ReadyJob:
             return reason or (ENDED_BY_WATCH if "cancel" in endings else None)
 
         with ExitStack() as telemetry:
-            hooks = LoadHooks(begin, note_record, stop_reason, lambda: "drain" in endings)
+            hooks = LoadHooks(begin, note_record, stop_reason, lambda: "drain" in endings, max_lead_s)
             result = run_load(self._shard(plan), hooks)
         if result.stop_reason == ENDED_BY_WATCH:
             result = replace(result, stop_reason=None)

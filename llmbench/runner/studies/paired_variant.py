@@ -1,5 +1,6 @@
 """One variant of a paired sweep: it sends blocks, and adds their records to an ordinary run folder."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from itertools import takewhile
 
 from msgspec import structs
 
-from llmbench.comparison.blocks import OpenBlock, cut_block
+from llmbench.comparison.blocks import OpenBlock, cut_block, users
 from llmbench.comparison.schedule import Round
 from llmbench.config.job import Job
 from llmbench.core.checks import Check
@@ -19,6 +20,7 @@ from llmbench.core.redaction import quoted
 from llmbench.core.run_folder import RunFolder, append_lines, drop_torn_line
 from llmbench.engines.counters import acceptance_between, add_acceptance
 from llmbench.engines.engine import Engine
+from llmbench.load.worker_count import is_loopback
 from llmbench.measure.scoring import load_scorer, scored
 from llmbench.runner.bench import Bench
 from llmbench.runner.engine_host import EngineHost
@@ -30,6 +32,7 @@ from llmbench.workloads.variation import on_lap
 # Generated arrivals cover this long, so that a few chance gaps don't shape every block.
 ARRIVALS_FOR_S = 120.0
 DRAIN_WAIT_S = 10.0
+LOCAL_LEAD_S, LOCAL_LEAD_PER_USER_S = 0.005, 0.001  # to open a connection on this machine
 SHORT_PROMPT_CHARS = 500
 # A server is lost once this many requests in a row got no reply, a broken one, or a gateway's word that it is gone.
 LOST_REQUESTS = 8
@@ -157,7 +160,11 @@ class PairedVariant:
             counters_before = engine.read_acceptance()
             if block.plan.conversations:
                 result = ready.send(
-                    fresh.applied_to(block.plan), lambda _: None, samples.append, block
+                    fresh.applied_to(block.plan),
+                    lambda _: None,
+                    samples.append,
+                    block,
+                    _lead_s(block, engine),
                 ).result
                 if reason := result.stop_reason or self._bench.interrupts.reason:
                     is_signal = self._bench.interrupts.received is not None
@@ -248,6 +255,14 @@ class PairedVariant:
                 for each in sent.samples
             ],
         )
+
+
+def _lead_s(block: OpenBlock, engine: Engine) -> float:
+    """The wait in which a load opens its connections is most of the pause between blocks, so it is kept short."""
+    if block.is_padded:
+        return 0.0  # its first requests are not measured, and may be late
+    is_near = all(each.url.startswith("http:") and is_loopback(each.url) for each in engine.targets)
+    return LOCAL_LEAD_S + LOCAL_LEAD_PER_USER_S * users(block.plan) if is_near else math.inf
 
 
 def _merged_workers(earlier: list[WorkerStats], latest: list[WorkerStats]) -> list[WorkerStats]:
