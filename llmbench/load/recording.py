@@ -20,7 +20,10 @@ from llmbench.endpoints.target import Request
 from llmbench.load.exchange import Exchange
 from llmbench.load.shard import Shard
 
-DECODE_SLICE_BYTES = 64 << 10
+DECODE_SLICE_BYTES = 16 << 10
+SKIMMED_SLICE_BYTES = (
+    64 << 10
+)  # under a heavy load, saving CPU matters more than a send that is a little late
 FEW_CHUNKS = 16  # numpy is slower for so few
 NOT_STREAMED = "the reply was not an event stream. If the server cannot stream, set workload.stream=false"
 
@@ -71,10 +74,12 @@ async def note_answer(record: Record, exchange: Exchange, request: Request, shar
 
 async def _decode(record: Record, exchange: Exchange, request: Request) -> Reply:
     body, decoder = exchange.tape.body(), ENDPOINTS[record.endpoint or "chat"].decoder()
-    for start in range(0, len(body), DECODE_SLICE_BYTES):
+    was_skimmed = exchange.ticket is not None and exchange.ticket.timed_bytes is not None
+    slice_bytes = SKIMMED_SLICE_BYTES if was_skimmed else DECODE_SLICE_BYTES
+    for start in range(0, len(body), slice_bytes):
         if start:
             await asyncio.sleep(0)  # other streams and deadlines come first
-        decoder.feed(body[start : start + DECODE_SLICE_BYTES])
+        decoder.feed(body[start : start + slice_bytes])
     reply = decoder.finish()
     if exchange.fault is not None and not reply.done and not reply.error_event:
         reply.status, reply.error = exchange.fault
