@@ -126,6 +126,7 @@ def _distinct(texts: Iterable[str]) -> str:
     start = _shared_start([each[:-1] for each in phrases])
     end = _shared_start([each[: len(start) : -1] for each in phrases])[::-1]
     rests = [" ".join(each[len(start) : len(each) - len(end)]) for each in phrases]
+    rests[:-1] = [each.removesuffix(",") for each in rests[:-1]]
     if all(re.fullmatch(r"\d+(\.\d+)?", each) for each in rests):
         rests.sort(key=float)
     if len(rests) > MAX_VALUES:
