@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from llmbench.predict.loads import Integers, Load, Peaks, Replay, peaks_of, replay
 from llmbench.predict.model import (
@@ -107,8 +107,8 @@ def fit_model(loads: Sequence[Load], given: Mapping[str, int], start: Model | No
 def _loss_with_rules(fit: Fit) -> float:
     """Each rule must earn its place, so that noise does not pass for a limit."""
     rules = fit.model.rules
-    count = sum(map(bool, (rules.requests, rules.budget, rules.prefills_first, rules.plans_ahead)))
-    count += 2 * bool(rules.kv)  # it is chosen among many values, so it fits noise more easily
+    count = sum(map(bool, astuple(rules)))
+    count += bool(rules.kv)  # twice, since it is chosen among many values, so it fits noise more easily
     return fit.loss * (1 + RULE_SHARE) ** count + RULE_LOSS * count
 
 

@@ -17,7 +17,7 @@ from llmbench.predict.profile import Profile, Range, Trial
 MIN_TIMED_REQUESTS = 30
 STRETCHES, HELD_OUT_STRETCHES = 6, (1, 4)
 LEAST_SPEED_ERROR = 0.015  # the model leaves out each step's jitter, which no trial of a few seconds shows
-MOST_SPEED_ERROR = 0.15
+MOST_SPEED_ERROR = 0.1  # beyond it, slow spells decide the capacity, and the model has none
 MOST_SCATTER = 0.2
 MOST_OVERTAKEN = 0.1
 GAIN_QUANTILES = 16
