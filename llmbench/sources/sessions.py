@@ -34,8 +34,6 @@ def join_sessions(requests: Sequence[Request]) -> list[Conversation]:
 
 def _conversation(group: list[Request]) -> Conversation:
     first = group[0]
-    if len(group) == 1:
-        return Conversation(first.id, first.turns, first.category, first.adapter, model=first.model)
     names_steps = first.step or any(each.after for each in group)
     is_timed = not names_steps and all(each.turns[0].at_s is not None for each in group)
     if is_timed:
