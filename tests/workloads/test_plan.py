@@ -31,6 +31,6 @@ def test_a_truncated_text_still_fits_when_a_paired_comparison_varies_it(write, t
         max_request_tokens=100,
         max_input_tokens=None,
     )
-    plan = JobPlanner().prepare(compose(line).jobs[0].config, engine).plan
+    plan = JobPlanner().prepare(compose(line).jobs[0].config, engine, marks=True).plan
     text = next(fresh(plan, 1).turns()).prompt
     assert 85 <= tokenizer.count_prompt([{"role": "user", "content": text}]) <= 90

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -31,6 +32,13 @@ workload:
     agents:
       workload: {name: agent, num_prompts: 2, branches: 2, steps: 3, tool_delay_s: 0.05, output_len: 3}
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_salt():
+    """Each run draws its synthetic prompts afresh, and these tests compare the prompts of two runs."""
+    with mock.patch("llmbench.runner.freshness.salt_of", return_value=1):
+        yield
 
 
 @pytest.fixture(scope="module")
