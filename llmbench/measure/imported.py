@@ -57,11 +57,10 @@ def imported_summary(summary: Metrics, measurement: Measurement, imported: Impor
         untold, f"The result file of {imported.tool} does not hold it."
     )
     found = summary | dict.fromkeys(untold) | figures
-    for key in filter(
-        found.get, figures
-    ):  # by another rule for percentiles, a part could come out above its whole
-        if found.get(scheduled := key.replace("_", "_scheduled_", 1)) and scheduled != key:
-            found[scheduled] = max(found[scheduled], found[key])
+    # By another rule for percentiles, a part could come out above its whole.
+    for key, value in figures.items():
+        if value and found.get(scheduled := key.replace("_", "_scheduled_", 1)) and scheduled != key:
+            found[scheduled] = max(float(found[scheduled] or 0), value)
     return found | {
         "measured_by": " ".join(filter(None, [imported.tool, imported.version])),
         "unknown": {key: reason for key, reason in reasons.items() if found[key] is None},
