@@ -63,6 +63,10 @@ class Budget:
     """The load that was asked for, or as much of it as fits before the deadline."""
 
     def __post_init__(self) -> None:
+        self.time_afresh()
+
+    def time_afresh(self) -> None:
+        """Forgets the pace so far. The pilot holds the warm-up and the first questions, which never come again."""
         self._first_spent_s = self.spent_s
         self._first_left_s = self.time_left_s() if self.time_left_s else 0.0
         self.fit_to_clock()
@@ -127,6 +131,7 @@ class PairedStudy:
             while len(recent) > 1 and sum(len(each.records) for each in recent) > RECENT_RECORDS:
                 recent.popleft()
         if step.is_pilot:
+            self.budget.time_afresh()
             self._shape = self._fitted_shape(step.shape)
             self._recent.clear()
             return

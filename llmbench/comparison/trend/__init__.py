@@ -18,7 +18,7 @@ from llmbench.core.run_folder import FORMAT
 from llmbench.measure.metrics import Metric, find_metric
 
 FOLLOWED_METRICS = (*MAIN_METRICS[1:], "p95_ttft_ms", "p95_e2el_ms", "score")
-FALSE_ALARM_CHANCE = 0.04  # for one series, over all its metrics
+FALSE_ALARM_CHANCE = 0.025  # for one series, over all its metrics
 RARE_SHARE = 0.25  # of the nights; a fact that changes more often is named only at the change itself
 MOVED_LENGTH_SHARE = 0.05
 
