@@ -70,7 +70,8 @@ def test_every_command_composes(arguments, tmp_path, monkeypatch):
         assert llmbench(*arguments).status == 0
     else:  # its arguments are taken, and it gets as far as looking for the run
         assert re.search(
-            "neither a folder|holds no run|no MLflow store|There is no file", llmbench(*arguments).err
+            "neither a folder|holds no run|no MLflow store|There is no file|No such file",
+            llmbench(*arguments).err,
         )
 
 

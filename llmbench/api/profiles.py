@@ -82,6 +82,22 @@ class ProfileArguments:
         if self.recordings and self.budget_s:
             raise UserError("--from sends nothing, so it takes no --budget-s")
 
+    @property
+    def command(self) -> list[str]:
+        from llmbench.config.compose.secrets import mask_override
+
+        flags = {
+            "--replicas": self.replicas,
+            "--limits": ",".join(f"{name}={value}" for name, value in self.limits.items()),
+            "--budget-s": self.budget_s,
+            "--config-dir": self.config_dir,
+            "--config-name": self.config_name != "config" and self.config_name,
+            "--output": self.output,
+        }
+        given = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+        recordings = ["--from", *self.recordings] if self.recordings else []
+        return ["profile", *map(mask_override, self.overrides), *recordings, *given]
+
 
 def make_profile(asked: ProfileArguments) -> Profile:
     from llmbench.report.html import write_html
@@ -95,7 +111,7 @@ def make_profile(asked: ProfileArguments) -> Profile:
     if path.exists():
         say(f"{path} held an earlier profile, which is now {path.replace(f'{path}.earlier')}.")
     made.write(path)
-    page = profile_page(made, path)
+    page = profile_page(made, path, asked.command)
     write_html(page, _page_path(path))
     if not is_quiet():
         print_page(page)

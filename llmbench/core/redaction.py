@@ -89,6 +89,13 @@ class Secrets:
         return value
 
 
+# The messages that earlier releases saved have no marks, and a server's words follow one of these.
+UNMARKED_WORDS = re.compile(
+    r"(failed, mostly with: |stopped answering \(|baseline failed \(|The engine ended with .*?\. )([^«]+)\Z",
+    re.DOTALL,
+)
+
+
 def quoted(text: object) -> str:
     """Marks a server's words in a message. They can repeat a prompt, so they are kept out of what is published."""
     return f"«{str(text).replace('«', '<').replace('»', '>')}»"
@@ -96,6 +103,7 @@ def quoted(text: object) -> str:
 
 def without_quotes(text: str) -> str:
     """An HTTP status is kept. A message that was cut to length may end inside the quotation."""
+    text = UNMARKED_WORDS.sub(lambda found: found[1] + quoted(found[2]), text)
     return re.sub(r"«(HTTP \d{3})?[^»]*»?", lambda found: f"{found[1] or ''} {LEFT_OUT}".lstrip(), text)
 
 

@@ -143,6 +143,16 @@ class Measurement:
         """Figures that are taken once for a run, such as the client's CPU time, apply only to the whole run."""
         return self.has_all_rounds and not self.group
 
+    @cached_property
+    def shares_its_time(self) -> bool:
+        """Whether requests outside this group were in flight while it was measured."""
+        table, window = self.run.table, self.windows.get(None)
+        others = np.ones(len(table), bool)
+        others[self.traffic.rows] = False
+        if window is not None:
+            others &= (table["scheduled_s"] < window.end_s) & (table["ended_s"] > window.start_s)
+        return bool(others.any())
+
     def count(self, status: str) -> int:
         return int(self.requests.has("status", status).sum())
 

@@ -135,7 +135,7 @@ def _no_time(m: Measurement) -> str | None:
 
 
 def _no_rate(m: Measurement) -> str | None:
-    if m.group and m.group[0] in SHARING_KINDS and len(m.traffic) < len(m.run.table):
+    if m.group and m.group[0] in SHARING_KINDS and m.shares_its_time:
         return "Its requests shared the server's time with others, so read output_throughput_per_user for its speed."
     return _no_time(m)
 

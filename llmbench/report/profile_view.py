@@ -1,6 +1,7 @@
 """The page of a profile: the server in plain terms, and how well the model predicts it."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
 
@@ -19,13 +20,15 @@ LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2el": "end-to-end"}
 CURVE_POINTS = 40
 
 
-def profile_page(profile: Profile, path: Path) -> Page:
+def profile_page(profile: Profile, path: Path, command: list[str]) -> Page:
+    """For a profile that `command` has just made."""
     server = profile.server
     source = "probes" if profile.source == "probes" else "recorded traffic"
     setup = [
+        ("Date", f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"),
         ("Model", server.model or ""),
         ("Server", joined(server.engine, server.version, separator=" ")),
-        ("Hardware", listed(server.gpus)),
+        ("Hardware", listed(server.gpus) or "the server's is not known"),
         ("Made from", f"{counted(profile.requests, 'request')} of {source}"),
     ]
     test = Section(
@@ -37,6 +40,7 @@ def profile_page(profile: Profile, path: Path) -> Page:
             f"The model does not describe this server, so the profile gives no prediction. {profile.refusal}"
         ],
         setup=[fact for fact in setup if fact[1]],
+        command=command_line(command),
         sections=[test],
     )
     if not profile.refusal:

@@ -26,7 +26,8 @@ def best_at_seven(call):
 def test_optuna_finds_the_known_best_as_one_mlflow_parent_with_its_trials(serve, tmp_path):
     from mlflow import MlflowClient
 
-    mlflow_store = new_mlflow_store(tmp_path)
+    mlflow_store, prompts = new_mlflow_store(tmp_path), tmp_path / "prompts.jsonl"
+    prompts.write_text('{"prompt": "Go on."}\n')
     search = [
         "sampling.top_k=range(1,12)",
         "hydra.sweeper.n_trials=8",
@@ -35,8 +36,7 @@ def test_optuna_finds_the_known_best_as_one_mlflow_parent_with_its_trials(serve,
     result = llmbench(
         *OPTUNA,
         *attached(serve(best_at_seven)),
-        *["workload=dataset", "workload.path=traces/prompts.jsonl", "workload.num_prompts=1"],
-        *["workload.max_turns=1", "workload.output_len=40"],
+        *["workload=dataset", f"workload.path={prompts}", "workload.output_len=40"],
         *search,
         "objective=total_output_tokens",
         "hydra.sweeper.direction=maximize",

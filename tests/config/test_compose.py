@@ -146,6 +146,8 @@ def test_every_option_composes(path):
             "python": ["workload._target_=a.b"],
         }.get(path.stem, []),
     }
+    if path.stem in ("predicted", "replicas"):
+        needs[group] = ["engine=predicted", "engine.profile=file.json", "slo.ttft_ms=1"]
     jobs = compose(CommandLine([f"{group}={path.stem}", *needs.get(group, [])])).jobs
     assert f"{group}={path.stem}" in jobs[0].command
 

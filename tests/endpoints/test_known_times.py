@@ -172,7 +172,7 @@ def summarised(spelling, chunking, truth, draw):
             for number in range(3)
         ]
 
-    return summary_of(asyncio.run(records()))
+    return summary_of(asyncio.run(records()), prefix_sharing=True)
 
 
 def truths(draw):

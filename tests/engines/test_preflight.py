@@ -169,7 +169,8 @@ def test_on_embeddings_only_what_applies_to_them_is_probed(serve_toy, opened):
 
     toy = serve_toy(adapters=("a", "b"), speculates=True, routes={"/v1/embeddings": embed})
     found = outcomes(opened(url=toy.url), SETTINGS, ["a", "b"], "embeddings")
-    assert found == {"truncate_prompt_tokens": "applied", "adapter a": "applied", "adapter b": "not_shown"}
+    # No server is known to choose an adapter on this API, so one that shows no effect stops the run.
+    assert found == {"truncate_prompt_tokens": "applied", "adapter a": "applied", "adapter b": "ignored"}
 
 
 def test_a_slow_upload_is_told_from_a_slow_model(serve_toy, opened, monkeypatch):

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from llmbench.config.compose.secrets import mask_override
 from llmbench.config.masking import comparable, config_to_save, masked_keys
-from llmbench.core.redaction import MASK, Secrets, body_without_secrets, mask_config
+from llmbench.core.redaction import MASK, Secrets, body_without_secrets, mask_config, without_quotes
 
 SECRET = "s3cr3t-dummy-value"
 
@@ -266,3 +266,16 @@ def test_a_logged_body_keeps_its_schemas_and_its_routing_but_no_secret():
         != body_without_secrets({"user": "other-123456"})["user"]
     )
     assert body_without_secrets(kept) == kept
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "9 of 9 requests failed, mostly with: HTTP 500: my prompt",
+        "The run is partial: the server stopped answering (my prompt).",
+        "The run is partial: The engine ended with status 1. The end of its log:\nmy prompt",
+    ],
+)
+def test_a_servers_words_are_left_out_of_a_message_that_an_earlier_release_saved(saved):
+    public = without_quotes(saved)
+    assert ("my prompt" in public, public.startswith(saved[:30])) == (False, True)

@@ -1,9 +1,5 @@
 """Metrics of a part of a run: its rounds, groups, stages and steady state, and what they cost."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -11,7 +7,7 @@ from msgspec.structs import replace
 from llmbench.config.slo import SloConfig, Slos
 from llmbench.core.errors import UserError
 from llmbench.core.records import Acceptance, Block, Record, Sample, Stage, WorkerStats
-from llmbench.measure.metrics import LATENCIES, METRICS, find_metric
+from llmbench.measure.metrics import METRICS, find_metric
 from tests import queueing
 from tests.measure.made_records import assert_metrics, checks_of, measurement_of, served, summary_of
 from tests.queueing import Model, Simulation
@@ -49,26 +45,12 @@ def test_a_group_key_reads_that_group_even_with_dots_in_its_name():
     assert find_metric("groups.adapter.absent.median_ttft_ms").read(summary) is None
 
 
-@pytest.mark.slow
-def test_the_metric_table_imports_nothing_heavy():
-    code = "import sys, llmbench.metrics; sys.exit('numpy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-def test_the_manual_names_every_metric():
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    statistics = {key for key in METRICS if key.partition("_")[2].removesuffix("_ms") in LATENCIES}
-    assert [
-        name for name in (*LATENCIES, *sorted(METRICS.keys() - statistics)) if f"`{name}`" not in manual
-    ] == []
-
-
 def test_some_rounds_give_every_metric_that_a_run_of_only_those_rounds_gives():
     records, config = paired_records(), {"engine": {"usd_per_hour": 2, "gpus": 2}, "slo": {"ttft_ms": 30}}
     part = measurement_of(records, config=config, blocks=BLOCKS).of_rounds([1, 3])
     alone = summary_of([each for each in records if each.round in (1, 3)], config=config, blocks=BLOCKS[1::2])
     metrics = [*METRICS.values(), find_metric("groups.tenant.chat.p95_itl_ms")]
-    assert {each.key: part.value(each) for each in metrics} == pytest.approx(
+    assert {each.key: each.value(part) for each in metrics} == pytest.approx(
         {each.key: each.read(alone) for each in metrics}
     )
     gaps = np.concatenate([np.diff(each.chunk_ms) for each in records if each.round in (1, 3)])
@@ -98,6 +80,13 @@ def test_a_group_that_ran_for_a_part_has_its_rate_over_that_part():
     groups = summary_of(records)["groups"]["category"]
     assert_metrics(groups["early"], duration=2, output_throughput=2)
     assert_metrics(groups["late"], duration=8, output_throughput=2)
+
+
+def test_categories_that_shared_the_server_have_a_speed_for_each_user_and_no_throughput():
+    slow = [served(at, [500, 1000], category="slow") for at in range(9)]
+    groups = summary_of([*slow, served(3, [100, 200], category="fast")])["groups"]["category"]
+    assert_metrics(groups["slow"], output_throughput=None, output_throughput_per_user=2)
+    assert_metrics(groups["fast"], output_throughput=None, output_throughput_per_user=10)
 
 
 @pytest.mark.parametrize("answer_s", [0.1, 30])

@@ -40,6 +40,7 @@ def test_the_first_third_of_a_table_predicts_the_rest(tmp_path):
     assert made.status == 0, made.err
     assert "the limit of 4 running requests comes first" in " ".join(made.out.split())
     assert "Predicted against measured" in (tmp_path / "new/a.html").read_text()
+    assert f"llmbench profile --from {table} --limits requests=4 --output new/a.json" in made.out
     engine = ["engine=predicted", "engine.profile=new/a.json", "mlflow.enabled=false"]
     run = llmbench(*engine, "workload=trace", f"workload.path={table}", folder=tmp_path / "run")
     truth_ms = sum(each.e2el_ms for each in records) / len(records)

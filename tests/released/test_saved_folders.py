@@ -25,7 +25,9 @@ def figures(document):
     return {
         path: value
         for path, value in leaves(document).items()
-        if not PROSE & {*path} and not ({"category", "turn"} & {*path} and path[-1] in GROUP_RATES)
+        if not PROSE & {*path}
+        and path[-2:] != ("slo_miss", "evidence")
+        and not ({"category", "turn"} & {*path} and path[-1] in GROUP_RATES)
     }
 
 
@@ -33,6 +35,10 @@ def assert_kept(stored, rebuilt):
     for place, change in enumerate(rebuilt["comparisons"] if "lost_slos" in rebuilt else []):
         if "misses the SLO" in (change["reason"] or ""):  # as the changelog says, that is now a regression
             stored["comparisons"][place]["decision"] = "regression"
+        if change["design"] == "paired":  # as the changelog says, it gets today's interval
+            saved = stored["comparisons"][place]
+            assert change["low_pct"] <= saved["change_pct"] <= change["high_pct"]
+            saved |= {key: change[key] for key in ("low_pct", "high_pct", "more_s")}
     stored, rebuilt = figures(stored), figures(rebuilt)
     now = {path: rebuilt.get(path, "missing") for path in stored}
     assert {

@@ -32,6 +32,12 @@ def test_a_batch_files_bodies_get_only_the_sampling_that_the_user_sets(serve, wr
     assert sampling_sent() == chosen
     llmbench("rerun", tmp_path / "set", folder=tmp_path / "again")
     assert (len(server.calls), sampling_sent()) == (6, chosen)
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\nsampling: {temperature: 0, seed: 4}\n"
+    )
+    llmbench("--config-dir", tmp_path, "experiment=mine", *command, folder=tmp_path / "file")
+    assert (len(server.calls), sampling_sent()) == (8, chosen)
 
 
 def test_an_aiperf_sessions_later_request_carries_its_history_after_its_pause(serve, write, tmp_path):

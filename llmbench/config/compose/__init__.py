@@ -59,7 +59,7 @@ def compose(line: CommandLine) -> Invocation:
         whole.hydra.mode = RunMode.MULTIRUN if is_sweep else RunMode.RUN
         folder = _output_folder(whole, is_sweep)
         folder = line.folder or folder
-        factory = JobFactory(line, whole, folder, axes, Callbacks(whole))
+        factory = JobFactory(line, whole, folder, axes, Callbacks(whole), loader)
         if is_sweep:
             combinations = edges(overrides) if is_tuned else grid(overrides)
             jobs = [factory.compose(loader, each, number) for number, each in enumerate(combinations)]

@@ -22,6 +22,7 @@ from llmbench.config.job import Job
 from llmbench.config.masking import environment_part
 from llmbench.config.rules import require_choice
 from llmbench.config.run import RunConfig
+from llmbench.config.sampling import SERVER_DEFAULTED_KEYS, named_in
 from llmbench.config.unused import is_unused
 from llmbench.config.workload import WORKLOADS
 from llmbench.core.errors import UserError
@@ -41,6 +42,7 @@ class JobFactory:
     folder: Path
     axes: list[str]
     callbacks: Callbacks
+    loader: ConfigLoader
     _hidden: dict[str, dict[str, int]] = field(default_factory=dict, repr=False)
 
     def compose(self, loader: ConfigLoader, overrides: list[str], number: int) -> Job:
@@ -76,6 +78,7 @@ class JobFactory:
         command = ["--config-dir", self.line.config_dir] if self.line.config_dir else []
         command += ["--config-name", self.line.config_name] if self.line.config_name != "config" else []
         command += [mask_override(each) for each in overrides if _is_needed_alone(each, config)]
+        command += self._sampling_from_files(composed, config, overrides)
         command += [_env_override(*each) for each in env.items() if each[0] not in settings.job.env_copy]
         if config.verdict.is_paired:
             command.append(WHOLE_RUNS)  # a variant that runs alone has nothing to be paired with
@@ -88,6 +91,23 @@ class JobFactory:
             bool(settings.callbacks),
             environment_part({key: OmegaConf.to_container(composed[key]) for key in SECTIONS_WITH_SECRETS}),
         )
+
+    def _sampling_from_files(
+        self, composed: DictConfig, config: RunConfig, overrides: list[str]
+    ) -> list[str]:
+        """A file's own request bodies get only the keys that the command names, so it names the user's files' too."""
+        experiment = composed.hydra.runtime.choices.get("experiment")
+        files = [f"experiment/{experiment}"] * bool(experiment)
+        files += [self.line.config_name] * (self.line.config_name != "config")
+        sources = self.loader.get_sources() if files else []
+        bodies = [each.load_config(file).config for file in files for each in sources if each.is_config(file)]
+        keys = {key for body in bodies for key in OmegaConf.select(body, "sampling", default=None) or ()}
+        unnamed = keys - {*named_in(overrides), *config.sampling.in_use()}
+        return [
+            f"sampling.{key}={getattr(config.sampling, key)}"
+            for key in SERVER_DEFAULTED_KEYS
+            if key in unnamed
+        ]
 
 
 def _run_config(composed: DictConfig) -> RunConfig:
