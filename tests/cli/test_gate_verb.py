@@ -86,10 +86,11 @@ def test_a_slower_build_fails_and_the_same_folder_is_measured_afresh(serve, tmp_
 
 
 def test_the_deadline_ends_the_rounds_in_time_and_names_a_margin_that_can_be_resolved(serve, files, tmp_path):
-    def noisy(call):
-        steady(0.01 + call.number * 0.618 % 1 * 0.03)(call)
+    def noisy(least_s):
+        return lambda call: steady(least_s + call.number * 0.618 % 1 * 0.03)(call)
 
-    overrides = [*QUICK, urls(serve(noisy), serve(noisy)), "verdict.deadline_s=6"]
+    # The candidate is a little slower, since an unchanged one passes a margin of 0 now and then.
+    overrides = [*QUICK, urls(serve(noisy(0.01)), serve(noisy(0.013))), "verdict.deadline_s=6"]
     result = llmbench(
         "gate", *overrides, "--margins", "mean_e2el_ms:0", *files.flags, "--json", folder=tmp_path
     )

@@ -38,7 +38,7 @@ def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, t
     names = {
         run.info.run_name for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
     }
-    assert (parent.info.status, len(names), "frequency_penalty=0.5 repeat=2" in names) == (
+    assert (parent.info.status, len(names), any(each.startswith("0.5, 2: ") for each in names)) == (
         "FINISHED",
         6,
         True,
@@ -47,7 +47,7 @@ def test_a_sweep_ends_with_verdicts_under_one_parent_and_compare_agrees(serve, t
         assert json.loads(llmbench("compare", name, "--json").out)["comparisons"] == saved["comparisons"]
     exports = ["--markdown", "out.md", "--csv", "out.csv", "--html", "out.html"]
     assert llmbench("compare", result.folder, *exports, "--gate", "median_ttft_ms:5").status == 1
-    assert all("worse" in (tmp_path / name).read_text() for name in exports[1::2])
+    assert all("regression" in (tmp_path / name).read_text() for name in exports[1::2])
     assert llmbench("compare", result.folder, "--gate", "median_ttft_ms:5000").status == 0
     pair = json.loads(llmbench("compare", result.folder / "0", result.folder / "1", "--json").out)
     assert {each["verdict"] for each in pair["comparisons"]} == {"needs_repeats"}

@@ -3,7 +3,8 @@
 import pytest
 
 from llmbench.comparison.comparison import compare
-from llmbench.comparison.gate import GateStatus, gate_status, parse_gate
+from llmbench.comparison.gate import GateStatus, gate_status
+from llmbench.comparison.margins import parse_margins
 from llmbench.core.checks import Check
 from llmbench.report.comparison_view import answer
 from tests.report.saved_runs import failure, record, save_run
@@ -32,7 +33,7 @@ def sweep(path, baseline, variant, settings=None, **provenance):
 
 
 def gate(runs, margins="median_e2el_ms:5"):
-    comparison = compare(runs, margins_pct=parse_gate(margins))
+    comparison = compare(runs, margins_pct=parse_margins(margins))
     return gate_status(comparison), " ".join(answer(comparison)), comparison.comparisons
 
 

@@ -22,7 +22,8 @@ def worker_processes():
 
 
 @pytest.mark.slow
-def test_one_worker_and_two_send_the_same_requests_on_the_same_schedule(serve, tmp_path):
+def test_one_worker_and_two_send_the_same_requests_on_the_same_schedule(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("llmbench.runner.freshness.salt_of", lambda _: 7)  # both runs draw the same prompts
     seen = {}
     for workers in (1, 2):
         server = serve()

@@ -39,7 +39,9 @@ def test_twenty_tokens_in_the_first_event_are_left_out_of_the_decoding_pace(run)
 
     result = run(script, "workload.output_len=31")
     assert "large_first_chunk" in result.checks
-    assert result.summary["mean_decode_tpot_ms"] / result.summary["mean_tpot_ms"] > 2.7  # 30 gaps against 11
+    decoding_ms = result.summary["mean_e2el_ms"] - result.summary["mean_ttft_ms"]
+    assert result.summary["mean_decode_tpot_ms"] == pytest.approx(decoding_ms / 11, rel=0.1)  # and not / 30
+    assert result.summary["mean_tpot_ms"] is None
 
 
 def test_a_cut_prompt_and_an_ignored_output_limit_are_both_named(run):
