@@ -9,7 +9,7 @@ import numpy as np
 from llmbench.comparison.variants import flatten
 from llmbench.core.records import Metrics, Record, Stage
 from llmbench.measure.measurement import PERCENTILES
-from llmbench.measure.metrics import METRICS, SHARE
+from llmbench.measure.metrics import GROUP_KINDS, METRICS, SHARE, SHARING_KINDS
 from llmbench.measure.summary import Analysis
 from llmbench.report import run_charts
 from llmbench.report.grid import FEW_SAMPLES, Grid, figure, joined, marked_figure, number, percent
@@ -121,6 +121,7 @@ GROUP_COLUMNS = {
 }
 OPTIONAL_COLUMNS = ("gave_up",)
 SHOWN_ONLY_BY = {
+    "output_throughput": tuple(kind for kind in GROUP_KINDS if kind not in SHARING_KINDS),
     "offered_request_rate": ("stage", "tenant"),
     "slo_met": ("tenant",),
     "output_throughput_per_user": ("category", "adapter", "turn", "endpoint", "replica"),
