@@ -52,6 +52,7 @@ def _judge(
         or not any(key.startswith("workload.") for key in differing),
         are_greedy=are_greedy,
         samples_otherwise=not are_greedy and any(key.endswith(RANDOM_KEYS) for key in differing),
+        penalises_otherwise=any(key.endswith("_penalty") for key in differing),
         skipped_drafts=any(map(_skipped_drafts, runs, (before, after))),
     )
     gated_pct = gate.get(GATE_KEY)

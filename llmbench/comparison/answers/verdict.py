@@ -29,6 +29,7 @@ HEADLINES: dict[Decision, str] = {
     "unknown": "it is unknown whether its answers changed",
 }
 SAMPLED = "but those questions were answered greedily, and the two sides sample in different ways"
+PENALISED = "but those questions were short, and a penalty changes an answer more as it grows"
 UNDRAFTED = "but no token of those answers is known to have been drafted, so they do not test the speculation"
 UNEXPLAINED = "but the timed answers differ by much more, and nothing shows how much the baseline's do"
 
@@ -101,6 +102,8 @@ class Circumstances:
     are_greedy: bool = True
     samples_otherwise: bool = False
     """They sample in different ways, which greedy questions can't show."""
+    penalises_otherwise: bool = False
+    """Their penalties differ, which short questions may not show."""
     skipped_drafts: bool = False
     """A side speculates, but is not known to have drafted for the questions."""
 
@@ -120,6 +123,7 @@ def judge_answers(
     )
     doubts = {
         SAMPLED: circumstances.samples_otherwise,
+        PENALISED: circumstances.penalises_otherwise,
         UNDRAFTED: circumstances.skipped_drafts,
         UNEXPLAINED: is_unexplained,
     }

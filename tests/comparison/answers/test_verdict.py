@@ -147,6 +147,7 @@ def test_equal_probabilities_do_not_excuse_other_text(asked):
 
     usual, other = (each.answers(range(30), Random(0)) for each in (STEADY, Writer(replaced_rate=1)))
     assert judge([], []) == "same"
+    assert judge([], [], penalises_otherwise=True) == "undecided"
     assert judge(usual * 2, other) == "changed"
     assert judge(usual, other) == "undecided"
     assert judge(usual, other, are_greedy=False) == "same"
